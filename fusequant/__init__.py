@@ -1,0 +1,62 @@
+"""DeepSeek-style mixture-of-experts models in FP8 and FP4, inside Hugging Face transformers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fusequant.errors import FuseQuantError
+
+if TYPE_CHECKING:
+    from fusequant import nn, ops
+    from fusequant.kernels.backends import set_backend
+    from fusequant.kernels.formats import Format, Quantized
+    from fusequant.models.generation import generate
+    from fusequant.models.loading import load
+    from fusequant.models.patching import dequantize, patch, report
+    from fusequant.models.reports import PatchReport
+    from fusequant.runtime.recipes import Recipe, Scheme
+
+__version__ = "0.1.0"
+__all__ = [
+    "Format",
+    "FuseQuantError",
+    "PatchReport",
+    "Quantized",
+    "Recipe",
+    "Scheme",
+    "dequantize",
+    "generate",
+    "load",
+    "nn",
+    "ops",
+    "patch",
+    "report",
+    "set_backend",
+]
+
+# Imported on first use: `fusequant --help` needs no torch, and the operators need no transformers.
+_HOMES = {
+    "Format": "kernels.formats",
+    "PatchReport": "models.reports",
+    "Quantized": "kernels.formats",
+    "Recipe": "runtime.recipes",
+    "Scheme": "runtime.recipes",
+    "dequantize": "models.patching",
+    "generate": "models.generation",
+    "load": "models.loading",
+    "patch": "models.patching",
+    "report": "models.patching",
+    "set_backend": "kernels.backends",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("nn", "ops"):
+        return importlib.import_module(f"fusequant.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fusequant' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"fusequant.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Number formats, the operators and their back ends. Knows tensors only."""

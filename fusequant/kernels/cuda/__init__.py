@@ -1,0 +1,1 @@
+"""Elementwise kernels in TileLang: casts, SwiGLU, RMSNorm and routing."""

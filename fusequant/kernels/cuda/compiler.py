@@ -1,0 +1,116 @@
+"""Turns TileLang programs into callables. The only place that knows how TileLang compiles and caches.
+
+A program is named by "module:function" and its arguments, so that TileLang is imported on first use and not before.
+TileLang's own disk cache keeps the binaries: it publishes each one with an atomic rename, so processes can share it.
+"""
+
+import contextlib
+import functools
+import importlib
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from fusequant.errors import FuseQuantError
+
+Program = tuple[Hashable, ...]  # its name, then the arguments of the function that builds it
+Kernel = Callable[..., None]
+
+PRINT_SOURCE = "FUSEQUANT_PRINT_KERNELS"
+# The programs place their own guards and barriers.
+PASS_CONFIGS = {
+    "tl.disable_warp_specialized": True,
+    "tl.disable_thread_storage_sync": True,
+    "tl.disable_safe_memory_legalize": True,
+    "tl.disable_buffer_init_check": True,
+    "tl.disable_out_of_bound_warning": True,
+    "tl.disable_loop_unswitching": True,
+}
+
+_ARCH = "sm_90a"
+_kernels: dict[Program, Kernel] = {}
+_lock = threading.Lock()
+
+
+@functools.cache
+def missing_toolchain() -> str | None:
+    """What keeps kernels from being compiled here, with the remedy, or None."""
+    try:
+        from tilelang.contrib import nvcc
+    except (ImportError, OSError) as error:
+        return f"TileLang can't be imported ({error}); install it with `pip install tilelang==0.1.16`"
+    with contextlib.suppress(RuntimeError):
+        if os.path.isfile(nvcc.get_nvcc_compiler()):
+            return None
+    return "nvcc was not found; set CUDA_HOME, or run `pip install 'tilelang[nvcc]'`"
+
+
+def trace(program: Program) -> Any:
+    name, *arguments = program
+    module, function = str(name).split(":")
+    return getattr(importlib.import_module(f"fusequant.kernels.{module}"), function)(*arguments)
+
+
+def target(arch: str) -> dict[str, str]:
+    return {"kind": "cuda", "arch": arch}
+
+
+@contextlib.contextmanager
+def quiet_tilelang() -> Iterator[None]:
+    """TileLang logs each compilation to standard output, where results go."""
+    logger = logging.getLogger("tilelang")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def build(programs: Sequence[Program], arch: str = _ARCH) -> list[Any]:
+    """Compile in parallel, or fetch from the disk cache. Needs no GPU."""
+    import tilelang
+
+    def compile_one(function: Any) -> Any:
+        return tilelang.compile(function, target=target(arch), execution_backend="tvm_ffi", pass_configs=PASS_CONFIGS)
+
+    functions = [trace(program) for program in programs]
+    with quiet_tilelang(), ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(compile_one, functions))
+
+
+def prepare(programs: Sequence[Program]) -> None:
+    """Make these programs ready to launch."""
+    with _lock:
+        wanted = [program for program in dict.fromkeys(programs) if program not in _kernels]
+        try:
+            built = build(wanted) if wanted else []
+        except RuntimeError as error:
+            raise FuseQuantError(
+                f"compiling {wanted[0][0]} failed; check the CUDA toolkit, or set FUSEQUANT_BACKEND=reference:\n{error}"
+            ) from error
+        for program, compiled in zip(wanted, built, strict=True):
+            if os.environ.get(PRINT_SOURCE, "0") not in ("", "0"):
+                print(f"// {program}\n{compiled.get_kernel_source()}", file=sys.stderr)
+            # The bare entry point skips TileLang's Python wrapper, which costs more than the launch.
+            _kernels[program] = compiled.adapter.get_exportable_executable()[str(program[0]).split(":")[1]]
+
+
+def launch(program: Program, first: torch.Tensor, *arguments: Any) -> None:
+    """Run a program on the current stream of its first argument's device."""
+    kernel = _kernels.get(program)
+    if kernel is None:
+        prepare([program])
+        kernel = _kernels[program]
+    index = first.get_device()
+    if index < 0 or index == torch.cuda.current_device():
+        kernel(first, *arguments)
+    else:
+        with torch.cuda.device(index):
+            kernel(first, *arguments)

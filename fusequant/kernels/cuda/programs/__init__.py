@@ -1,0 +1,1 @@
+"""TileLang programs for any CUDA GPU. Importing one imports TileLang."""

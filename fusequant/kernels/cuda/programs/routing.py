@@ -1,0 +1,166 @@
+"""The expert path around its GEMMs: sort routes by expert, cast tokens into their rows, and sum the results.
+
+A route is one (token, slot) pair. Routes to the same expert get consecutive rows, with no padding. Their order within
+an expert varies from run to run, which no result depends on.
+"""
+
+from typing import Any
+
+import tilelang.language as T
+import torch
+
+from fusequant.kernels.cuda.programs import scaling
+from fusequant.kernels.cuda.programs.chunks import Chunks, begin, launch, matrix, position
+from fusequant.kernels.cuda.specs import MAX_EXPERTS, Operand, Tiling
+
+_SLOTS_AT_ONCE = 8  # independent loads in flight for each token
+
+
+@T.macro
+def _load_rows(rows: Any, route_rows: Any, token: Any, first: Any) -> None:
+    tokens, top_k = route_rows.shape
+    for i in T.unroll(_SLOTS_AT_ONCE):
+        rows[i] = T.if_then_else(token < tokens and first + i < top_k, route_rows[token, first + i], -1)
+
+
+def _increment(counters: Any, index: Any) -> Any:
+    return T.call_extern("int32", "atomicAdd", T.address_of(counters[T.int32(index)]), 1)
+
+
+@T.macro
+def _exclusive_sums(counts: Any, before: Any) -> None:
+    """For each of `counts`, its total over the lower threads of a full thread block."""
+    thread = T.get_thread_binding()
+    by_warp = T.alloc_shared((counts.shape[0], 32), T.int32)
+    for i in T.unroll(counts.shape[0]):
+        before[i] = counts[i]
+        for bit in T.unroll(5):
+            lower = T.shfl_up(before[i], 1 << bit)
+            before[i] += T.Select(thread % 32 >= 1 << bit, lower, 0)
+        if thread % 32 == 31:
+            by_warp[i, thread // 32] = before[i]
+    T.sync_threads()
+    for i in T.unroll(counts.shape[0]):
+        before[i] -= counts[i]
+        for warp in T.serial(thread // 32):
+            before[i] += by_warp[i, warp]
+
+
+def sort_routes(index_dtype: torch.dtype) -> Any:
+    """Give each route its row, or -1 if its index names no expert, and cut each expert's rows into GEMM tiles.
+
+    `tiles[0, 0]` is the number of tiles, and `tiles[1 + i]` is tile i's expert, first row and row count.
+    """
+
+    @T.prim_func
+    def sort_routes(
+        indices: matrix("indices", index_dtype, any_strides=True),
+        route_rows: matrix("route_rows", torch.int32),
+        tiles: matrix("tiles", torch.int32),
+        experts: T.int32,
+        tile_rows: T.int32,
+    ) -> None:
+        with T.Kernel(1, threads=MAX_EXPERTS):
+            thread = T.get_thread_binding()
+            tokens, top_k = indices.shape
+            next_row = T.alloc_shared((MAX_EXPERTS,), T.int32)
+            counts = T.alloc_local((2,), T.int32)  # this thread's expert: rows, tiles
+            before = T.alloc_local((2,), T.int32)
+            next_row[thread] = 0
+            begin()
+            T.sync_threads()
+            for route in T.serial(thread, tokens * top_k, MAX_EXPERTS):
+                expert = indices[T.truncdiv(route, top_k), T.truncmod(route, top_k)]
+                if expert >= 0 and expert < experts:
+                    T.evaluate(_increment(next_row, expert))
+            T.sync_threads()
+
+            counts[0] = next_row[thread]
+            counts[1] = T.truncdiv(counts[0] + tile_rows - 1, tile_rows)
+            _exclusive_sums(counts, before)
+            next_row[thread] = before[0]
+            for i in T.serial(counts[1]):
+                tiles[1 + before[1] + i, 0] = thread
+                tiles[1 + before[1] + i, 1] = before[0] + i * tile_rows
+                tiles[1 + before[1] + i, 2] = T.min(counts[0] - i * tile_rows, tile_rows)
+            if thread == experts - 1:
+                tiles[0, 0] = before[1] + counts[1]
+            T.sync_threads()
+
+            for route in T.serial(thread, tokens * top_k, MAX_EXPERTS):
+                token, slot = T.truncdiv(route, top_k), T.truncmod(route, top_k)
+                expert = indices[token, slot]
+                if expert >= 0 and expert < experts:
+                    route_rows[token, slot] = _increment(next_row, expert)
+                else:
+                    route_rows[token, slot] = -1
+
+    return sort_routes
+
+
+def dispatch(dtype: torch.dtype, target: Operand, tiling: Tiling) -> Any:
+    """Cast each token once, and write it to the row of each of its routes."""
+
+    @T.prim_func
+    def dispatch(
+        x: matrix("x", dtype),
+        route_rows: matrix("route_rows", torch.int32),
+        data: matrix("data", target.dtype),
+        sf: matrix("sf", target.sf_dtype, any_strides=True),
+        floor: T.float32,
+    ) -> None:
+        tokens, width = x.shape
+        with launch(tiling, tokens, width):
+            inputs = Chunks(dtype, tiling.chunk, True)
+            codes = Chunks(target.dtype, tiling.chunk, True)
+            values = T.alloc_local((tiling.chunk,), T.float32)
+            begin()
+            token, column = position(tiling, 0)
+            inputs.load(0, x, token, column, width, token < tokens)
+            inputs.unpack(0, values)
+            scale = scaling.quantize_chunk(values, codes, tiling, target.format, floor)
+            rows = T.alloc_local((_SLOTS_AT_ONCE,), T.int32)
+            for first in T.serial(0, route_rows.shape[1], _SLOTS_AT_ONCE):
+                _load_rows(rows, route_rows, token, first)
+                for i in T.unroll(_SLOTS_AT_ONCE):
+                    if rows[i] >= 0:
+                        scaling.store_scale(sf, target, rows[i], column, data.shape[0], width, scale)
+                        codes.store(0, data, rows[i], column, width, True)
+
+    return dispatch
+
+
+def combine(dtype: torch.dtype, weight_dtype: torch.dtype, tiling: Tiling) -> Any:
+    """Sum each token's rows in FP32, in slot order, times their routing weights."""
+
+    @T.prim_func
+    def combine(
+        y: matrix("y", dtype),
+        route_rows: matrix("route_rows", torch.int32),
+        weights: matrix("weights", weight_dtype, any_strides=True),
+        out: matrix("out", dtype),
+    ) -> None:
+        tokens, width = out.shape
+        with launch(tiling, tokens, width):
+            chunks = Chunks(dtype, tiling.chunk, True, _SLOTS_AT_ONCE)
+            rows = T.alloc_local((_SLOTS_AT_ONCE,), T.int32)
+            factors = T.alloc_local((_SLOTS_AT_ONCE,), T.float32)
+            values = T.alloc_local((tiling.chunk,), T.float32)
+            total = T.alloc_local((tiling.chunk,), T.float32)
+            begin()
+            token, column = position(tiling, 0)
+            for j in T.unroll(tiling.chunk):
+                total[j] = 0.0
+            for first in T.serial(0, route_rows.shape[1], _SLOTS_AT_ONCE):
+                _load_rows(rows, route_rows, token, first)
+                for i in T.unroll(_SLOTS_AT_ONCE):
+                    chunks.load(i, y, T.max(rows[i], 0), column, width, rows[i] >= 0)
+                    factors[i] = T.if_then_else(rows[i] >= 0, T.float32(weights[token, first + i]), T.float32(0))
+                for i in T.unroll(_SLOTS_AT_ONCE):
+                    chunks.unpack(i, values)
+                    for j in T.unroll(tiling.chunk):
+                        total[j] += values[j] * factors[i]
+            chunks.pack(0, total)
+            chunks.store(0, out, token, column, width, token < tokens)
+
+    return combine

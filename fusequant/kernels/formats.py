@@ -1,0 +1,88 @@
+"""What a quantized tensor is: a format, and the data and scales that follow it."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+DATA_DTYPES = {"e4m3": torch.float8_e4m3fn, "e2m1": torch.int8}
+SCALE_DTYPES = {"fp32": torch.float32, "pow2": torch.float32, "e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn}
+LARGEST = {"e4m3": 448.0, "e2m1": 6.0}
+SMALLEST_NORMAL = {"e4m3": 2.0**-6, "e2m1": 1.0}
+MANTISSA_BITS = {"e4m3": 3, "e2m1": 1}
+AMAX_FLOORS = {"e4m3": 1e-4, "e2m1": 6 * 2.0**-126}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+class Format(NamedTuple):
+    """An element type, the (rows, columns) that share a scale, and the kind of scale.
+
+    `element` is "e4m3" or "e2m1". `scale` is "fp32", "pow2" (a power of two held in FP32), "e8m0" (the same, held as
+    its exponent) or "e4m3" (relative to a second, FP32 tensor scale, as in NVFP4).
+    """
+
+    element: str
+    block: tuple[int, int]
+    scale: str = "fp32"
+
+    def __str__(self) -> str:
+        return f"{self.element}:{self.block[0]}x{self.block[1]}:{self.scale}"
+
+    def data_columns(self, width: int) -> int:
+        """Bytes in a row of `width` values."""
+        return ceil_div(width, 2) if self.element == "e2m1" else width
+
+    def bytes_per_value(self) -> float:
+        scale_share = SCALE_DTYPES[self.scale].itemsize / (self.block[0] * self.block[1])
+        return (0.5 if self.element == "e2m1" else 1.0) + scale_share
+
+    def grid(self, rows: int, width: int) -> tuple[int, int]:
+        """How many blocks cover a matrix. The last block of each side may be short."""
+        return ceil_div(rows, self.block[0]), ceil_div(width, self.block[1])
+
+
+@functools.cache
+def parse_format(name: str) -> Format:
+    """The inverse of `str(format)`, which is how a format crosses a custom op's boundary."""
+    element, block, scale = name.split(":")
+    rows, columns = block.split("x")
+    return Format(element, (int(rows), int(columns)), scale)
+
+
+class Quantized(tuple[Tensor, Tensor]):
+    """The pair `(data, sf)`, which also remembers its `format` and, for NVFP4, its `tensor_scale`."""
+
+    format: Format
+    tensor_scale: Tensor | None
+
+    def __new__(cls, data: Tensor, sf: Tensor, format: Format, tensor_scale: Tensor | None = None) -> Quantized:
+        return tuple.__new__(cls, (data, sf))
+
+    def __init__(self, data: Tensor, sf: Tensor, format: Format, tensor_scale: Tensor | None = None) -> None:
+        self.format = format
+        self.tensor_scale = tensor_scale
+
+    def __getnewargs__(self) -> tuple[Tensor, Tensor, Format]:  # type: ignore[override]
+        return self.data, self.sf, self.format
+
+    @property
+    def data(self) -> Tensor:
+        return self[0]
+
+    @property
+    def sf(self) -> Tensor:
+        return self[1]
+
+
+def logical_shape(x: Tensor | Quantized) -> tuple[int, int]:
+    """Rows and values per row of a matrix, quantized or not."""
+    data = x if isinstance(x, Tensor) else x[0]
+    rows, columns = data.shape
+    return rows, columns * 2 if data.dtype == torch.int8 else columns

@@ -1,0 +1,141 @@
+"""FP8 linear, MLP and expert layers. Each has the signature of its twin in `reference.layers`."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels import settings
+from fusequant.kernels.cuda import elementwise
+from fusequant.kernels.cuda import tilings as elementwise_tilings
+from fusequant.kernels.cuda.compiler import Program, launch, prepare
+from fusequant.kernels.formats import AMAX_FLOORS, Format, Quantized, ceil_div
+from fusequant.kernels.hopper import tilings
+from fusequant.kernels.hopper.tilings import GemmTiling
+from fusequant.kernels.options import SwiGLU
+
+_FLOOR = AMAX_FLOORS["e4m3"]
+_FP8 = torch.float8_e4m3fn
+
+
+def gemm_program(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: bool) -> Program:
+    return "hopper.programs.gemm:gemm", tiling, dtype, grouped, with_bias
+
+
+@functools.cache
+def _prepare_gemms(dtype: torch.dtype, grouped: bool, with_bias: bool) -> None:
+    """Compile every tiling at once, so that no later token count meets the compiler."""
+    prepare([gemm_program(t, dtype, grouped, with_bias) for t in (tilings.GROUPED if grouped else tilings.DENSE)])
+
+
+def gemm(
+    x: Quantized, weight: Quantized, bias: Tensor | None, tiles: Tensor | None, tiling: GemmTiling, out: Tensor
+) -> None:
+    """out = x @ weight.T + bias. With `tiles`, which must be cut for `tiling`, each tile's rows use its expert."""
+    data, sf = weight
+    outputs, width = data.shape[-2:]
+    tokens, columns = out.shape
+    parts = columns // outputs
+    token_tiles = ceil_div(tokens, tiling.tokens) if tiles is None else tiles.shape[0] - 1
+    slots = settings.usable_multiprocessors(out.device) * tiling.blocks_per_sm
+    blocks = min(slots, token_tiles * parts * ceil_div(outputs, tiling.weight_rows))
+    if data.ndim != 3:
+        data, sf = data.view(-1, outputs, width), sf.view(-1, *sf.shape[-2:])
+    program = gemm_program(tiling, out.dtype, tiles is not None, bias is not None)
+    launch(program, *x, data, sf, bias, tiles, out, parts, blocks)
+
+
+def _empty_activations(like: Tensor, fmt: Format, rows: int, width: int) -> Quantized:
+    """Column-major scales make each stage's copy contiguous."""
+    sf = torch.empty_strided((rows, ceil_div(width, 128)), (1, rows), dtype=torch.float32, device=like.device)
+    return Quantized(like.new_empty((rows, width), dtype=_FP8), sf, fmt)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """Keeps an oddly placed input from compiling the slow, ragged variant of a cast."""
+    usable = x.stride(1) == 1 and elementwise.rows_aligned(0, x)
+    return x if usable else x.clone(memory_format=torch.contiguous_format)
+
+
+def _cast(x: Tensor, fmt: Format) -> Quantized:
+    out = _empty_activations(x, fmt, *x.shape)
+    elementwise.cast(_aligned(x), fmt, _FLOOR, *out)
+    return out
+
+
+def _swiglu_cast(x: Tensor, fmt: Format, clamp: float | None) -> Quantized:
+    out = _empty_activations(x, fmt, x.shape[0], x.shape[1] // 2)
+    elementwise.swiglu(x, SwiGLU(clamp), out, _FLOOR)
+    return out
+
+
+def _dense(x: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    tokens, width = x.data.shape
+    columns = weight.data.numel() // width
+    _prepare_gemms(dtype, False, bias is not None)
+    out = x.data.new_empty((tokens, columns), dtype=dtype)
+    tiling = tilings.dense_tiling(tokens, columns, settings.usable_multiprocessors(out.device))
+    gemm(x, weight, None if bias is None else bias.to(dtype), None, tiling, out)
+    return out
+
+
+def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activations: Format) -> Tensor:
+    return _dense(_cast(x, activations), weight, bias, x.dtype)
+
+
+def mlp(
+    x: Tensor,
+    gate_up: Quantized,
+    gate_up_bias: Tensor | None,
+    down: Quantized,
+    down_bias: Tensor | None,
+    activations: Format,
+    clamp: float | None,
+) -> Tensor:
+    hidden = _swiglu_cast(linear(x, gate_up, gate_up_bias, activations), activations, clamp)
+    return _dense(hidden, down, down_bias, x.dtype)
+
+
+def sort_routes(indices: Tensor, count: int, tile_rows: int) -> tuple[Tensor, Tensor]:
+    """The row of each route, and the table of tiles, with room for the most that any routing can need."""
+    routes = indices.numel()
+    most_tiles = min(routes, (routes + min(routes, count) * (tile_rows - 1)) // tile_rows)
+    route_rows = indices.new_empty(indices.shape, dtype=torch.int32)
+    tiles = indices.new_empty((1 + most_tiles, 3), dtype=torch.int32)
+    launch(("cuda.programs.routing:sort_routes", indices.dtype), indices, route_rows, tiles, count, tile_rows)
+    return route_rows, tiles
+
+
+def dispatch(x: Tensor, route_rows: Tensor, fmt: Format) -> Quantized:
+    out = _empty_activations(x, fmt, route_rows.numel(), x.shape[1])
+    program = "cuda.programs.routing:dispatch", x.dtype, elementwise.operand(_FP8, fmt), elementwise_tilings.DISPATCH
+    launch(program, _aligned(x), route_rows, *out, _FLOOR)
+    return out
+
+
+def combine(rows: Tensor, route_rows: Tensor, weights: Tensor) -> Tensor:
+    out = rows.new_empty((route_rows.shape[0], rows.shape[1]))
+    program = "cuda.programs.routing:combine", rows.dtype, weights.dtype, elementwise_tilings.COMBINE
+    launch(program, rows, route_rows, weights, out)
+    return out
+
+
+def experts(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    gate_up: Quantized,
+    down: Quantized,
+    activations: Format,
+    clamp: float | None,
+) -> Tensor:
+    count, hidden_size, width = down.data.shape
+    routes = indices.numel()
+    _prepare_gemms(x.dtype, True, False)
+    tiling = tilings.grouped_tiling(routes, count)
+    route_rows, tiles = sort_routes(indices, count, tiling.tokens)
+    hidden = x.new_empty((routes, 2 * width))
+    gemm(dispatch(x, route_rows, activations), gate_up, None, tiles, tiling, hidden)
+    rows = x.new_empty((routes, hidden_size))
+    gemm(_swiglu_cast(hidden, activations, clamp), down, None, tiles, tiling, rows)
+    return combine(rows, route_rows, weights)

@@ -1,0 +1,1 @@
+"""TileLang programs that need sm_90a. Importing one imports TileLang."""

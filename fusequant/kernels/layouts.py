@@ -1,0 +1,46 @@
+"""Where scales lie in memory. docs/operators.md draws the layouts.
+
+A scale tensor describes its own layout: integer dtypes hold one E8M0 byte for each byte of the dtype, and the strides
+say whether it is row- or column-major. Bytes are packed along the row, or down the rows for one-column blocks.
+"""
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels.formats import DATA_DTYPES, Format, ceil_div
+
+PACKED_DTYPES = (torch.int32, torch.int16, torch.uint8)
+COLUMN_ALIGNMENT = 4  # 16 bytes of 32-bit words, as TMA asks
+
+
+def packed_axis(block: tuple[int, int]) -> int:
+    return -2 if block[1] == 1 and block[0] > 1 else -1
+
+
+def scale_shape(block: tuple[int, int], rows: int, width: int, dtype: torch.dtype) -> tuple[int, int]:
+    down, across = ceil_div(rows, block[0]), ceil_div(width, block[1])
+    if dtype not in PACKED_DTYPES:
+        return down, across
+    if packed_axis(block) == -2:
+        return ceil_div(down, dtype.itemsize), across
+    return down, ceil_div(across, dtype.itemsize)
+
+
+def scale_dtype(fmt: Format) -> torch.dtype:
+    """The dtype in which the operators write scales."""
+    return torch.int32 if fmt.scale == "e8m0" else torch.float32
+
+
+def empty_data(like: Tensor, fmt: Format, rows: int, width: int) -> Tensor:
+    return like.new_empty((rows, fmt.data_columns(width)), dtype=DATA_DTYPES[fmt.element])
+
+
+def empty_scales(like: Tensor, fmt: Format, rows: int, width: int, column_major: bool) -> Tensor:
+    dtype = scale_dtype(fmt)
+    down, across = scale_shape(fmt.block, rows, width, dtype)
+    if not column_major:
+        return like.new_empty((down, across), dtype=dtype)
+    padded = ceil_div(down, COLUMN_ALIGNMENT) * COLUMN_ALIGNMENT
+    # No kernel writes the padding at the foot of each column.
+    storage = (like.new_empty if padded == down else like.new_zeros)((across, padded), dtype=dtype)
+    return storage.as_strided((down, across), (1, padded))

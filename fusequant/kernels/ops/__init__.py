@@ -1,0 +1,1 @@
+"""The public operators: argument checks and flag handling over `library`. `fusequant.ops` exports them."""

@@ -1,0 +1,142 @@
+"""Argument checks shared by the operators. Every message names the argument."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.formats import DATA_DTYPES, FLOAT_DTYPES, Format, Quantized, logical_shape
+from fusequant.kernels.layouts import PACKED_DTYPES, scale_dtype, scale_shape
+
+GROUP_WIDTHS = (16, 32, 64, 128)
+_READABLE_SCALES = (torch.float32, *PACKED_DTYPES)
+_CODE_DTYPES = (torch.float8_e4m3fn, torch.int8, torch.uint8)
+_RESULT_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+Pair = tuple[Tensor, Tensor]
+
+
+def one_of(name: str, value: Any, allowed: Sequence[Any]) -> None:
+    if isinstance(value, (Tensor, float)) or value not in allowed:
+        raise FuseQuantError(f"{name} must be one of {', '.join(map(repr, allowed))}; not {value!r}")
+
+
+def tensor(
+    name: str, x: Any, dtypes: Sequence[torch.dtype], shape: Sequence[int] | None = None, beside: Tensor | None = None
+) -> None:
+    if not isinstance(x, Tensor):
+        raise FuseQuantError(f"{name} must be a tensor, not {type(x).__name__}")
+    if x.dtype not in dtypes:
+        raise FuseQuantError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, not {x.dtype}")
+    if shape is not None and x.shape != shape:
+        raise FuseQuantError(f"{name} must have shape {tuple(shape)}, not {tuple(x.shape)}")
+    if beside is not None and x.device != beside.device:
+        raise FuseQuantError(f"{name} must be on {beside.device} like the input, not on {x.device}")
+
+
+def number(name: str, value: Any, least: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat)) or not value >= least:
+        raise FuseQuantError(f"{name} must be a number, at least {least}; not {value!r}")
+    return float(value)
+
+
+def detached(x: Tensor) -> Tensor:
+    return x.detach() if x.requires_grad else x
+
+
+def matrix(name: str, x: Any, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> Tensor:
+    """The matrix, outside autograd."""
+    tensor(name, x, dtypes)
+    if x.ndim != 2 or x.shape[1] == 0:
+        raise FuseQuantError(f"{name} must be a matrix with at least one column, not of shape {tuple(x.shape)}")
+    return detached(x)
+
+
+def writable(name: str, x: Tensor, contiguous_axis: int = 1) -> None:
+    strides, other = x.stride(), 1 - contiguous_axis
+    scattered = strides[contiguous_axis] != 1 and x.shape[contiguous_axis] > 1
+    overlapping = x.shape[other] > 1 and not x.shape[contiguous_axis] <= strides[other] < 2**31
+    if x.numel() and (scattered or overlapping):
+        lines = "rows" if contiguous_axis else "columns"
+        raise FuseQuantError(
+            f"{name} is written to, so its {lines} must be contiguous and apart; strides are {strides}"
+        )
+    if x.requires_grad:
+        raise FuseQuantError(f"{name} is written to, so it must not require a gradient; detach it")
+
+
+def pair(name: str, value: Any) -> Pair:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise FuseQuantError(f"{name} must be a pair (data, sf), not {type(value).__name__}")
+    return value[0], value[1]
+
+
+def block_size(name: str, block: Any) -> tuple[int, int]:
+    is_pair = isinstance(block, (tuple, list)) and len(block) == 2
+    if not (is_pair and all(isinstance(side, (int, torch.SymInt)) and side > 0 for side in block)):
+        raise FuseQuantError(f"{name} must be a pair of positive integers (rows, columns), not {block!r}")
+    return block[0], block[1]
+
+
+def token_block(num_per_channels: int, width: int) -> tuple[int, int]:
+    if not isinstance(num_per_channels, (int, torch.SymInt)) or (
+        num_per_channels not in GROUP_WIDTHS and num_per_channels != width
+    ):
+        raise FuseQuantError(f"num_per_channels must be 16, 32, 64, 128 or the row's {width}; not {num_per_channels!r}")
+    return 1, num_per_channels
+
+
+def scales(name: str, sf: Any, dtypes: Sequence[torch.dtype], block: tuple[int, int], of: Tensor) -> None:
+    tensor(name, sf, dtypes, beside=of)
+    shape = scale_shape(block, *logical_shape(of), sf.dtype)
+    if sf.shape != shape:
+        raise FuseQuantError(f"{name} must have shape {shape} for blocks of {block}, not {tuple(sf.shape)}")
+
+
+def quantized(x: Any, block_name: str, block: Any) -> tuple[Tensor, Tensor, tuple[int, int]]:
+    """Data, scales and block size of the argument `x`. A `Quantized` knows its block size."""
+    data, sf = pair("x", x)
+    known = x.format.block if isinstance(x, Quantized) else None
+    block = block_size(block_name, known if block is None else block)
+    if known is not None and block != known:
+        raise FuseQuantError(f"{block_name} says blocks of {block}, but x was cast in blocks of {known}")
+    data = matrix("x's data", data, _CODE_DTYPES)
+    if data.dtype == torch.uint8:
+        data = data.view(torch.int8)
+    scales("x's sf", sf, _READABLE_SCALES, block, data)
+    return data, detached(sf), block
+
+
+def target(fmt: str, block: tuple[int, int], width: int, round_sf: bool, use_packed_ue8m0: bool) -> Format:
+    one_of("fmt", fmt, ("e4m3", "e2m1"))
+    if fmt == "e2m1" and width % 2:
+        raise FuseQuantError(f"fmt 'e2m1' packs two values a byte, so x must give an even width, not {width}")
+    if use_packed_ue8m0 and not round_sf:
+        raise FuseQuantError("use_packed_ue8m0 stores exponents alone, so it needs round_sf=True")
+    return Format(fmt, block, "e8m0" if use_packed_ue8m0 else "pow2" if round_sf else "fp32")
+
+
+def result_dtype(fmt: str) -> torch.dtype:
+    one_of("fmt", fmt, ("bf16", "fp32"))
+    return _RESULT_DTYPES[fmt]
+
+
+def out_data(name: str, out: Any, fmt: Format, x: Tensor) -> Tensor:
+    rows, width = logical_shape(x)
+    tensor(name, out, (DATA_DTYPES[fmt.element],), (rows, fmt.data_columns(width)), x)
+    writable(name, out)
+    return out
+
+
+def out_scales(name: str, out: Any, fmt: Format, x: Tensor, column_major: bool) -> Tensor:
+    scales(name, out, (scale_dtype(fmt),), fmt.block, x)
+    writable(name, out, 0 if column_major else 1)
+    return out
+
+
+def given_scales(sf: Any, fmt: Format, x: Tensor) -> Tensor:
+    """Their strides tell the layout, but the dtype must agree with `use_packed_ue8m0`."""
+    scales("sf", sf, PACKED_DTYPES if fmt.scale == "e8m0" else (torch.float32,), fmt.block, x)
+    return detached(sf)

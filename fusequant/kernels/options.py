@@ -1,0 +1,25 @@
+"""The options that every back end's operators take."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class SwiGLU(NamedTuple):
+    """Everything about a SwiGLU besides its input. docs/operators.md defines each part."""
+
+    clamp: float | None = None
+    row_weights: Tensor | None = None
+    weight_factor: float = 1.0
+    expert_ends: Tensor | None = None  # rows that no expert owns are padding
+    alignment: int = 1
+    clamp_counts: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    """An RMSNorm. With a `residual`, the sum is normalized and also written to `summed`."""
+
+    weight: Tensor
+    eps: float
+    residual: Tensor | None = None
+    summed: Tensor | None = None

@@ -1,0 +1,114 @@
+"""Linear, MLP and expert layers over packed weights.
+
+Products are taken in FP32 and rounded to the input's dtype. Weights are decoded a slab of rows at a time, so no
+decoded copy of a weight exists.
+"""
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels.formats import Format, Quantized, ceil_div
+from fusequant.kernels.reference import casts, elements, fused, scales
+
+# A CPU slab stays in cache between the passes that decode it; a GPU slab is large enough to hide the launches.
+_CPU_SLAB, _GPU_SLAB = 1 << 20, 1 << 25
+
+
+def _as_activations(values: Tensor, fmt: Format | None, dtype: torch.dtype) -> Tensor:
+    """The FP32 numbers that enter a product."""
+    if fmt is None:
+        return values.to(dtype).float()
+    return casts.dequantize(casts.quantize(values, fmt))[:, : values.shape[1]]
+
+
+def _slab_product(x: Tensor, codes: Tensor, scale: Tensor, block: tuple[int, int]) -> Tensor:
+    tokens, (rows, width) = len(x), codes.shape
+    blocks = scales.to_blocks(codes, block)
+    if tokens < block[0]:
+        # Fewer numbers to scale on the activations' side than on the weights'.
+        scaled = x * scale.repeat_interleave(block[1], -1)[:, None, :width]
+        return torch.bmm(scaled, blocks.flatten(-2)[..., :width].mT).transpose(0, 1).flatten(1)[:, :rows]
+    return x @ blocks.mul_(scale[:, None, :, None]).flatten(-2).flatten(0, 1)[:rows, :width].T
+
+
+def _matrix_product(x: Tensor, weight: Quantized, index: tuple[int, ...], out: Tensor) -> None:
+    """out = x @ weight[index].T"""
+    fmt, data, width = weight.format, weight.data[index], x.shape[1]
+    scale = scales.read(weight.sf[index], fmt.block, fmt.grid(len(data), width))
+    shift = elements.FP16_SHIFT[fmt.element]
+    step = ceil_div(_CPU_SLAB if x.is_cpu else _GPU_SLAB, width * fmt.block[0])
+    for first in range(0, len(scale), step):
+        rows = slice(first * fmt.block[0], (first + step) * fmt.block[0])
+        codes = elements.decode_shifted(data[rows], fmt.element)[:, :width]
+        out[:, rows] = _slab_product(x, codes, scale[first : first + step] * shift, fmt.block)
+    if weight.tensor_scale is not None:
+        out *= weight.tensor_scale[index]
+
+
+def _product(x: Tensor, weight: Quantized, index: tuple[int, ...] = ()) -> Tensor:
+    """x @ weight[index].T, where a stack of matrices (gate and up) gives its products side by side."""
+    *stack, rows, _ = weight.data.shape[len(index) :]
+    parts = [(*index, part) for part in range(stack[0])] if stack else [index]
+    out = x.new_empty(len(x), len(parts) * rows)
+    with torch.autocast(x.device.type, enabled=False):
+        for part, columns in zip(parts, out.split(rows, 1), strict=True):
+            _matrix_product(x, weight, part, columns)
+    return out
+
+
+def _grouped_product(x: Tensor, weight: Quantized, expert_of_row: Tensor) -> Tensor:
+    """Each row times its expert's weight. Rows are sorted by expert; those of no expert give zeros."""
+    count, *stack, _ = weight.data.shape
+    out = x.new_zeros(len(x), torch.Size(stack).numel())
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        # A graph can't read the routes, so every expert sees every row.
+        for expert in range(count):
+            out = torch.where((expert_of_row == expert)[:, None], _product(x, weight, (expert,)), out)
+        return out
+    start = 0
+    for expert, size in enumerate(expert_of_row.bincount(minlength=count)[:count].tolist()):
+        if size:
+            out[start : start + size] = _product(x[start : start + size], weight, (expert,))
+        start += size
+    return out
+
+
+def _affine(x: Tensor, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    product = _product(x, weight)
+    return (product if bias is None else product + bias.float()).to(dtype)
+
+
+def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activations: Format | None) -> Tensor:
+    return _affine(_as_activations(x, activations, x.dtype), weight, bias, x.dtype)
+
+
+def mlp(
+    x: Tensor,
+    gate_up: Quantized,
+    gate_up_bias: Tensor | None,
+    down: Quantized,
+    down_bias: Tensor | None,
+    activations: Format | None,
+    clamp: float | None,
+) -> Tensor:
+    hidden = fused.activate(linear(x, gate_up, gate_up_bias, activations), clamp)
+    return _affine(_as_activations(hidden, activations, x.dtype), down, down_bias, x.dtype)
+
+
+def experts(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    gate_up: Quantized,
+    down: Quantized,
+    activations: Format | None,
+    clamp: float | None,
+) -> Tensor:
+    count = len(down.data)
+    routed = (indices >= 0) & (indices < count)
+    expert_of_row, route_of_row = indices.where(routed, count).flatten().sort(stable=True)
+    rows = _as_activations(x, activations, x.dtype)[route_of_row // indices.shape[1]]
+    hidden = fused.activate(_grouped_product(rows, gate_up, expert_of_row).to(x.dtype), clamp)
+    rows = _grouped_product(_as_activations(hidden, activations, x.dtype), down, expert_of_row).to(x.dtype)
+    by_route = rows[route_of_row.argsort()].unflatten(0, indices.shape)
+    return (by_route.float() * weights.float().where(routed, 0.0)[..., None]).sum(1).to(x.dtype)
