@@ -1,0 +1,1 @@
+"""Recipes and nn.Modules. Knows nothing of transformers."""

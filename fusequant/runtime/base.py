@@ -1,0 +1,55 @@
+"""What the quantized layers share."""
+
+import torch
+from torch import Tensor, nn
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels import backends
+from fusequant.kernels.formats import FLOAT_DTYPES
+from fusequant.kernels.hopper.support import layer_obstacle
+from fusequant.kernels.library.layers import scheme_name
+from fusequant.kernels.ops.checks import detached, number
+from fusequant.runtime.recipes import Scheme, as_scheme
+from fusequant.runtime.weights import PackedWeight
+
+Device = torch.device | str | None
+
+
+class QuantModule(nn.Module):
+    """A layer over packed weights. It has no dtype of its own: the output takes the input's."""
+
+    def __init__(self, scheme: Scheme | str) -> None:
+        super().__init__()
+        self.scheme = as_scheme(scheme)
+        self._scheme_name = scheme_name(self.scheme.weights, self.scheme.activations)
+
+    def extra_repr(self) -> str:
+        return str(self.scheme)
+
+    def _backend(self) -> backends.Choice:
+        weights = [child for child in self.children() if isinstance(child, PackedWeight)]
+        widths = tuple(weight.shape[-1] for weight in weights)
+        obstacle = layer_obstacle(self.scheme.weights, self.scheme.activations, widths, getattr(self, "num_experts", 0))
+        return backends.choose(weights[0].codes.device, obstacle)
+
+    def _as_rows(self, x: Tensor, width: int, codes: Tensor) -> Tensor:
+        layer = type(self).__name__
+        if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES:
+            raise FuseQuantError(f"{layer} takes a BF16, FP16 or FP32 tensor, not {getattr(x, 'dtype', type(x))}")
+        if x.ndim == 0 or x.shape[-1] != width:
+            raise FuseQuantError(f"{layer} takes input of shape (..., {width}), not {tuple(x.shape)}")
+        if x.device != codes.device:
+            raise FuseQuantError(f"{layer}'s weights are on {codes.device} but its input is on {x.device}; move one")
+        return x if x.ndim == 2 else x.reshape(-1, width)
+
+
+def frozen_bias(size: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(size, device=device, dtype=dtype), requires_grad=False)
+
+
+def checked_clamp(clamp: float | None) -> float | None:
+    return None if clamp is None else number("clamp", clamp, 0)
+
+
+def without_gradient(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else detached(bias)

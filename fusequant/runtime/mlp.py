@@ -1,0 +1,93 @@
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.formats import FLOAT_DTYPES, Format, Quantized
+from fusequant.kernels.library import layers
+from fusequant.kernels.ops import checks
+from fusequant.runtime.base import Device, QuantModule, checked_clamp, frozen_bias, without_gradient
+from fusequant.runtime.linear import check_plain_linear
+from fusequant.runtime.recipes import Scheme, as_scheme, checked_format
+from fusequant.runtime.weights import PackedWeight
+
+
+class SwiGLUCast(nn.Module):
+    """silu(gate) · up for x = [gate, up], cast to `format`, or to the activation format of a recipe or scheme."""
+
+    def __init__(self, format: Format | Scheme | str = "fp8", *, clamp: float | None = None) -> None:
+        super().__init__()
+        fmt = format if isinstance(format, Format) else as_scheme(format).activations
+        if fmt is None:
+            raise FuseQuantError(f"{format} doesn't quantize activations, so SwiGLUCast has no format to cast to")
+        self.format, self.clamp = checked_format("format", fmt), checked_clamp(clamp)
+        self._format_name = str(self.format)
+
+    def extra_repr(self) -> str:
+        return self._format_name
+
+    def forward(self, x: Tensor) -> Quantized:
+        checks.tensor("x", x, FLOAT_DTYPES)
+        if x.ndim == 0 or x.shape[-1] % 2 or x.shape[-1] == 0:
+            raise FuseQuantError(f"x holds a gate half and an up half, so it can't have shape {tuple(x.shape)}")
+        results = layers.swiglu_activations(x.detach().reshape(-1, x.shape[-1]), self._format_name, self.clamp)
+        data, sf, *tensor_scale = (result.view(*x.shape[:-1], result.shape[-1]) for result in results)
+        return Quantized(data, sf, self.format, *tensor_scale)
+
+
+class QuantMLP(QuantModule):
+    """down(silu(gate(x)) · up(x)), with one cast of x and one GEMM for gate and up."""
+
+    gate_up_bias: nn.Parameter | None
+    down_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        bias: bool = False,
+        scheme: Scheme | str = "fp8",
+        *,
+        clamp: float | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(scheme)
+        self.hidden_size, self.intermediate_size, self.clamp = hidden_size, intermediate_size, checked_clamp(clamp)
+        self.gate_up = PackedWeight((2, intermediate_size, hidden_size), self.scheme.weights, device)
+        self.down = PackedWeight((hidden_size, intermediate_size), self.scheme.weights, device)
+        self.register_parameter("gate_up_bias", frozen_bias(2 * intermediate_size, device, dtype) if bias else None)
+        self.register_parameter("down_bias", frozen_bias(hidden_size, device, dtype) if bias else None)
+
+    @classmethod
+    def from_linears(
+        cls,
+        gate: nn.Linear,
+        up: nn.Linear,
+        down: nn.Linear,
+        scheme: Scheme | str = "fp8",
+        *,
+        clamp: float | None = None,
+    ) -> Self:
+        """Quantize copies of the three projections."""
+        for name, linear in (("gate", gate), ("up", up), ("down", down)):
+            check_plain_linear(name, linear)
+        weight, biased = gate.weight, any(linear.bias is not None for linear in (gate, up, down))
+        layer = cls(
+            gate.in_features, gate.out_features, biased, scheme, clamp=clamp, device=weight.device, dtype=weight.dtype
+        )
+        layer.gate_up.assign(gate.weight, "gate.weight", (0,))
+        layer.gate_up.assign(up.weight, "up.weight", (1,))
+        layer.down.assign(down.weight, "down.weight")
+        if layer.gate_up_bias is not None and layer.down_bias is not None:
+            for bias, linear in zip((*layer.gate_up_bias.chunk(2), layer.down_bias), (gate, up, down), strict=True):
+                if linear.bias is not None:
+                    bias.copy_(linear.bias.detach())
+        return layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate_up = self.gate_up.tensors()
+        rows = self._as_rows(x, self.hidden_size, gate_up[0])
+        biases = without_gradient(self.gate_up_bias), without_gradient(self.down_bias)
+        return layers.mlp(rows, *gate_up, *self.down.tensors(), *biases, self._scheme_name, self.clamp).view(x.shape)

@@ -1,0 +1,112 @@
+"""Recipes: which layers are quantized, and with what arithmetic."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.formats import DATA_DTYPES, SCALE_DTYPES, Format
+
+_ROW_BLOCKS = ((1, 16), (1, 32), (1, 64), (1, 128))
+_SQUARE_BLOCKS = ((32, 32), (32, 128), (128, 32), (128, 128))
+
+
+def checked_format(role: str, fmt: Format, blocks: tuple[tuple[int, int], ...] = _ROW_BLOCKS) -> Format:
+    if not isinstance(fmt, Format):
+        raise FuseQuantError(f"{role} must be a fusequant.Format, not {fmt!r}")
+    block = tuple(fmt.block) if isinstance(fmt.block, list) else fmt.block
+    for field, value, allowed in (
+        ("element", fmt.element, tuple(DATA_DTYPES)),
+        ("block", block, blocks),
+        ("scale", fmt.scale, tuple(SCALE_DTYPES)),
+    ):
+        if value not in allowed:
+            raise FuseQuantError(f"the {field} of {role} must be one of {', '.join(map(repr, allowed))}; not {value!r}")
+    if fmt.scale == "e4m3" and fmt.element != "e2m1":
+        raise FuseQuantError(f"{role}: 'e4m3' scales go with 'e2m1' elements only, as in NVFP4")
+    return Format(fmt.element, (int(block[0]), int(block[1])), fmt.scale)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The arithmetic of one matrix product. Without `activations`, they stay in the model's dtype."""
+
+    weights: Format
+    activations: Format | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weights", checked_format("weights", self.weights, _ROW_BLOCKS + _SQUARE_BLOCKS))
+        if self.activations is not None:
+            object.__setattr__(self, "activations", checked_format("activations", self.activations))
+
+    def __str__(self) -> str:
+        known = next((name for name, scheme in SCHEMES.items() if scheme == self), None)
+        return known or f"{self.weights} × {self.activations or 'unquantized'}"
+
+
+_MXFP8 = Format("e4m3", (1, 32), "e8m0")
+_NVFP4 = Format("e2m1", (1, 16), "e4m3")
+SCHEMES = {
+    "fp8": Scheme(Format("e4m3", (128, 128)), Format("e4m3", (1, 128))),
+    "mxfp8": Scheme(_MXFP8, _MXFP8),
+    "mxfp4": Scheme(Format("e2m1", (1, 32), "e8m0"), Format("e4m3", (1, 128), "pow2")),
+    "nvfp4": Scheme(_NVFP4),
+    "nvfp4-a4": Scheme(_NVFP4, _NVFP4),
+}
+
+
+def as_scheme(scheme: Scheme | str) -> Scheme:
+    if isinstance(scheme, Scheme):
+        return scheme
+    if not isinstance(scheme, str) or scheme not in SCHEMES:
+        raise FuseQuantError(f"unknown recipe {scheme!r}; choose one of {', '.join(SCHEMES)}")
+    return SCHEMES[scheme]
+
+
+@dataclass(frozen=True, init=False)
+class Recipe:
+    """What to quantize in a model.
+
+    `linears` is the scheme for attention projections, dense MLPs and shared experts, and `experts` the one for routed
+    experts. Each is a name, a `Scheme`, or None to leave those layers alone. `weight_only` drops the activation
+    formats of both. `skip` holds shell-style patterns for module names; `head` also quantizes the output head.
+    """
+
+    linears: Scheme | None
+    experts: Scheme | None
+    skip: tuple[str, ...]
+    head: bool
+
+    def __init__(
+        self,
+        linears: Scheme | str | None = "fp8",
+        *,
+        experts: Scheme | str | None = "same",
+        weight_only: bool = False,
+        skip: Iterable[str] = (),
+        head: bool = False,
+    ) -> None:
+        for field, choice in (("linears", linears), ("experts", linears if experts == "same" else experts)):
+            scheme = None if choice is None else as_scheme(choice)
+            object.__setattr__(self, field, Scheme(scheme.weights) if scheme and weight_only else scheme)
+        patterns = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
+        if not all(isinstance(pattern, str) for pattern in patterns):
+            raise FuseQuantError(f"skip must hold patterns such as '*.kv_b_proj', not {skip!r}")
+        if head and self.linears is None:
+            raise FuseQuantError("head=True quantizes the output head with the scheme of `linears`, which is None")
+        object.__setattr__(self, "skip", patterns)
+        object.__setattr__(self, "head", head)
+
+    def __str__(self) -> str:
+        if self.linears == self.experts:
+            return str(self.linears)
+        return f"{self.linears or 'unquantized'} linears and {self.experts or 'unquantized'} experts"
+
+
+def as_recipe(recipe: Recipe | Scheme | str) -> Recipe:
+    return recipe if isinstance(recipe, Recipe) else Recipe(as_scheme(recipe))
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether the pattern fits a run of whole components of a dotted name: "layers.0" fits "model.layers.0.mlp"."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")

@@ -1,0 +1,115 @@
+"""A quantized weight as a module's state."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels import backends
+from fusequant.kernels.formats import AMAX_FLOORS, DATA_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, Format, Quantized, ceil_div
+from fusequant.kernels.library.registration import unit_stride
+from fusequant.kernels.ops import checks
+from fusequant.kernels.reference import casts, scales
+
+# Values handled at once, which bounds the FP32 temporaries.
+_CPU_SLAB, _GPU_SLAB = 1 << 19, 1 << 24
+_SAME_SIZE_INTEGERS = {torch.float8_e4m3fn: torch.int8, torch.float32: torch.int32}
+
+
+class PackedWeight(nn.Module):
+    """A stack of matrices [..., rows, width], each with its own scale grid and, in NVFP4, its own tensor scale.
+
+    Changing a model's dtype leaves these buffers alone: rounding codes or scales would change the weights in silence.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    tensor_scale: Tensor | None
+
+    def __init__(self, shape: Sequence[int], fmt: Format, device: torch.device | str | None = None) -> None:
+        super().__init__()
+        self.shape, self.format = torch.Size(shape), fmt
+        *stack, rows, width = self.shape
+        if min(self.shape) <= 0:
+            raise FuseQuantError(f"a weight needs positive sizes, not {tuple(self.shape)}")
+
+        def zeros(*sizes: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros((*stack, *sizes), dtype=dtype, device=device)
+
+        self.register_buffer("codes", zeros(rows, fmt.data_columns(width), dtype=DATA_DTYPES[fmt.element]))
+        self.register_buffer("scales", zeros(*fmt.grid(rows, width), dtype=SCALE_DTYPES[fmt.scale]))
+        self.register_buffer("tensor_scale", zeros(dtype=torch.float32) if fmt.scale == "e4m3" else None)
+
+    def extra_repr(self) -> str:
+        return f"{tuple(self.shape)}, {self.format}"
+
+    def tensors(self) -> tuple[Any, Any, Tensor | None]:
+        buffers = self._buffers  # attribute lookup on a module is slow
+        return buffers["codes"], buffers["scales"], buffers["tensor_scale"]
+
+    def _slabs(
+        self, prefix: tuple[int, ...] = ()
+    ) -> Iterator[tuple[tuple[int, ...], tuple[Any, ...], tuple[Any, ...]]]:
+        """Each slab's matrix, rows of codes and rows of scales, as indices."""
+        if len(prefix) < len(self.shape) - 2:
+            for i in range(self.shape[len(prefix)]):
+                yield from self._slabs((*prefix, i))
+            return
+        height = self.format.block[0]
+        step = ceil_div(_CPU_SLAB if self.codes.is_cpu else _GPU_SLAB, self.shape[-1] * height)
+        for first in range(0, self.scales.shape[-2], step):
+            rows = slice(first * height, (first + step) * height)
+            yield prefix, (*prefix, rows), (*prefix, slice(first, first + step))
+
+    @torch.no_grad()
+    def assign(self, values: Tensor, name: str, at: tuple[int, ...] = ()) -> None:
+        """Quantize `values` into the whole stack, or into its part `at`. `name` is for errors."""
+        checks.tensor(name, values, FLOAT_DTYPES, self.shape[len(at) :])
+        if values.is_meta:
+            raise FuseQuantError(
+                f"{name} has no data: it is offloaded or on the meta device. Load it into memory first"
+            )
+        amax = torch.maximum(values.amax((-2, -1)), -values.amin((-2, -1)))
+        if not amax.float().isfinite().all():
+            raise FuseQuantError(f"{name} holds NaN or infinity, so it can't be quantized; check the checkpoint")
+        if self.tensor_scale is not None:
+            self.tensor_scale[at] = scales.tensor_scale_for(amax)
+        for matrix, rows, scale_rows in self._slabs(at):
+            slab, codes, sf = values[rows[len(at) :]].to(self.codes.device), self.codes[rows], self.scales[scale_rows]
+            if self.tensor_scale is not None:
+                codes[:], sf[:] = casts.quantize(slab, self.format, self.tensor_scale[matrix])
+            else:
+                backends.select(slab.device).cast(
+                    unit_stride(slab), self.format, AMAX_FLOORS[self.format.element], codes, sf
+                )
+
+    def dequantize(self, dtype: torch.dtype = torch.float32, at: tuple[int, ...] = ()) -> Tensor:
+        """The decoded values of the whole stack, or of its part `at`."""
+        values = self.codes.new_empty(self.shape[len(at) :], dtype=dtype)
+        for matrix, rows, scale_rows in self._slabs(at):
+            tensor_scale = None if self.tensor_scale is None else self.tensor_scale[matrix]
+            slab = Quantized(self.codes[rows], self.scales[scale_rows], self.format, tensor_scale)
+            values[rows[len(at) :]] = casts.dequantize(slab)[:, : self.shape[-1]]
+        return values
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def move_only(buffer: Tensor) -> Tensor:
+            # Module.to converts floating-point tensors only; Module.type converts all.
+            bits = buffer.view(_SAME_SIZE_INTEGERS.get(buffer.dtype, buffer.dtype))
+            moved = fn(bits)
+            return moved.contiguous().view(buffer.dtype) if moved.dtype == bits.dtype else buffer.to(moved.device)
+
+        return super()._apply(move_only, recurse)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        errors = arguments[-1]
+        wrong = [
+            f"{prefix}{name} is {state[prefix + name].dtype}, but {self.format} holds it as {buffer.dtype}"
+            for name, buffer in self.named_buffers()
+            if prefix + name in state and state[prefix + name].dtype != buffer.dtype
+        ]
+        errors.extend(wrong)
+        if not wrong:
+            super()._load_from_state_dict(state, prefix, *arguments)
