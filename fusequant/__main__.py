@@ -1,0 +1,3 @@
+from fusequant.cli import main
+
+main()

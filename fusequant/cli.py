@@ -1,0 +1,96 @@
+"""The `fusequant` command. Results go to standard output; progress, notes and errors go to standard error."""
+
+import io
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import fusequant as fq
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _note(text: object) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(fq.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Run DeepSeek-style mixture-of-experts models in FP8 and FP4."""
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    prompt: Annotated[str, typer.Option(help="What to ask.")],
+    recipe: Annotated[str, typer.Option(help="fp8, mxfp8, mxfp4, nvfp4, nvfp4-a4, or none.")] = "fp8",
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
+    system: Annotated[str | None, typer.Option(help="A system message for the chat template.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Send the prompt without the chat template.")] = False,
+    temperature: Annotated[float, typer.Option(help="0 picks the likeliest token.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
+    device: Annotated[str, typer.Option(help="Such as cpu or cuda:1; auto takes a GPU if there is one.")] = "auto",
+) -> None:
+    """Quantize a model as it loads, and stream its answer to a prompt."""
+    import torch
+
+    from fusequant.runtime.recipes import as_recipe
+
+    chosen = None if recipe == "none" else as_recipe(recipe)
+    if not (temperature == 0 or 1e-3 <= temperature <= 1e3):
+        raise fq.FuseQuantError(f"--temperature must be 0, or from 0.001 to 1000; not {temperature}")
+
+    from fusequant.models import prompting
+
+    place = prompting.pick_device(device)
+    tokenizer, inputs, room = prompting.prepare_prompt(model, prompt, system, raw)
+    loaded = fq.load(model, chosen, device_map=place)
+    if chosen is not None:
+        _note(fq.report(loaded))
+    if room < max_new_tokens:
+        _note(f"the model's window leaves room for {room} new tokens")
+    if seed is not None:
+        torch.manual_seed(seed)
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    streamer = prompting.TimedStreamer(tokenizer)
+    fq.generate(loaded, **inputs, **sampling, num_beams=1, max_new_tokens=min(max_new_tokens, room), streamer=streamer)
+    _note(streamer.summary())
+
+
+@app.command()
+def bench(
+    suites: Annotated[
+        list[str] | None,
+        typer.Argument(help="ops, gemm, experts or model on a GPU, and cpu. By default, those for this machine."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
+) -> None:
+    """Check results, then time them beside the peers that are installed."""
+    from fusequant.bench import run
+
+    run(suites or [], as_json)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
+    try:
+        app(arguments, prog_name="fusequant")
+    except fq.FuseQuantError as error:
+        _note(f"error: {error}")
+        sys.exit(1)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        _note(f"error: {str(error).splitlines()[0]}")
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Patching, loading and generation for Hugging Face models."""

@@ -1,0 +1,61 @@
+"""What a patch did."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import nn
+
+
+def tensor_bytes(model: nn.Module) -> int:
+    """Parameters and buffers, tied ones counted once."""
+    return sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
+
+
+class Swap(NamedTuple):
+    module: str  # the class that now stands there
+    scheme: str
+    backend: str
+    fallback: str | None  # why a faster back end was passed over
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
+
+
+def _by_layer(entries: Iterable[tuple[str, str]]) -> list[str]:
+    counts = Counter((re.sub(r"\.\d+(?=\.|$)", ".*", name), text) for name, text in entries)
+    return [f"  {count:3} × {name}: {text}" for (name, text), count in counts.items()]
+
+
+@dataclass(frozen=True)
+class PatchReport:
+    """`swapped` and `skipped` are keyed by module name. Printing the report groups them across layers."""
+
+    recipe: str
+    swapped: dict[str, Swap]
+    skipped: dict[str, str]
+    bytes_before: int
+    bytes_after: int
+
+    @property
+    def backend(self) -> str:
+        """The back end's name, or several joined by "+"."""
+        return "+".join(sorted({swap.backend for swap in self.swapped.values()}))
+
+    def __str__(self) -> str:
+        fallbacks = dict.fromkeys(swap.fallback for swap in self.swapped.values() if swap.fallback)
+        return "\n".join(
+            [
+                f"{self.recipe} on the {self.backend} back end: {_size(self.bytes_before)} -> {_size(self.bytes_after)}"
+                f" ({self.bytes_after / self.bytes_before:.1%})",
+                *(f"fallback: {fallback}" for fallback in fallbacks),
+                "swapped:",
+                *_by_layer((name, f"{s.module}, {s.scheme}, {s.backend}") for name, s in self.swapped.items()),
+                "skipped:",
+                *_by_layer(self.skipped.items()),
+            ]
+        )
