@@ -1,0 +1,60 @@
+"""Benchmarks. Each checks its result first, and times its peers in the same run."""
+
+import importlib
+import json
+import platform
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.hopper.support import device_obstacle
+
+_GPU_SUITES = ("ops", "gemm", "experts", "model")
+_SUITES = (*_GPU_SUITES, "cpu")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    return "-" if value is None else str(value)
+
+
+def table(rows: Sequence[dict[str, Any]]) -> str:
+    """Markdown, padded so that it also reads in a terminal."""
+    lines = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def run(suites: Sequence[str], as_json: bool) -> None:
+    obstacle = device_obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
+    for name in suites:
+        if name not in _SUITES:
+            raise FuseQuantError(f"unknown benchmark {name!r}; choose from {', '.join(_SUITES)}")
+        if name in _GPU_SUITES and obstacle:
+            raise FuseQuantError(f"the {name} benchmark needs the hopper back end, but {obstacle}; try `bench cpu`")
+    chosen = suites or (["cpu"] if obstacle else _GPU_SUITES)
+    results: dict[str, Any] = {
+        "gpu": None if obstacle else torch.cuda.get_device_name(),
+        "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+    }
+    if not as_json:
+        print("; ".join(f"{key} {value}" for key, value in results.items() if value))
+    for name in chosen:
+        suite = importlib.import_module(f"fusequant.bench.{name}")
+        print(f"running {name}", file=sys.stderr)
+        torch.manual_seed(0)
+        with torch.no_grad():
+            results[name] = suite.measure()
+        torch.cuda.empty_cache()
+        if not as_json:
+            print(f"\n{suite.__doc__}\n\n{table(results[name])}", flush=True)
+    if as_json:
+        print(json.dumps(results, indent=1))

@@ -1,0 +1,48 @@
+"""Dense products at N = 4096, K = 7168, in µs. The layer casts its input; the FP8 GEMMs alone don't."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import fusequant as fq
+from fusequant.bench.timing import check_close, copies, graph_us
+from fusequant.kernels import settings
+from fusequant.kernels.hopper import layers, tilings
+
+_OUTPUTS, _WIDTH = 4096, 7168
+
+
+def _own_gemm(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
+    out = x.data.new_empty((len(x.data), _OUTPUTS), dtype=torch.bfloat16)
+    tiling = tilings.dense_tiling(len(out), _OUTPUTS, settings.usable_multiprocessors(out.device))
+    layers.gemm(x, weight, None, None, tiling, out)
+    return out
+
+
+def _cublas(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
+    return torch._scaled_mm(x.data, weight.data.T, x.sf, weight.sf.T, out_dtype=torch.bfloat16)
+
+
+def measure() -> list[dict[str, Any]]:
+    count = copies(_OUTPUTS * _WIDTH)
+    stock = [torch.nn.Linear(_WIDTH, _OUTPUTS, False, "cuda", torch.bfloat16) for _ in range(count)]
+    ours = [fq.nn.QuantLinear.from_linear(linear) for linear in stock]
+    weights = [fq.Quantized(layer.weight.codes, layer.weight.scales, layer.weight.format) for layer in ours]
+    rows = []
+    for tokens in (1, 16, 128, 1024, 4096):
+        x = torch.randn(tokens, _WIDTH, device="cuda", dtype=torch.bfloat16)
+        cast = fq.ops.per_token_cast(x, "e4m3", 128, use_tma_aligned_col_major_sf=True)
+        with fq.set_backend("reference"):
+            expected = ours[0](x)
+        check_close("the layer", ours[0](x), expected, 3e-3)
+        row: dict[str, Any] = {"tokens": tokens, "cuBLAS BF16": graph_us(F.linear, [(x, s.weight) for s in stock])}
+        row["fp8 layer"] = graph_us(fq.nn.QuantLinear.forward, [(layer, x) for layer in ours])
+        row["speed-up"] = row["cuBLAS BF16"] / row["fp8 layer"]
+        for name, gemm in (("our FP8 GEMM", _own_gemm), ("cuBLAS FP8", _cublas)):
+            row[name] = None
+            if gemm is _own_gemm or tokens % 4 == 0:
+                check_close(name, gemm(cast, weights[0]), expected, 3e-3)
+                row[name] = graph_us(gemm, [(cast, weight) for weight in weights])
+        rows.append(row)
+    return rows

@@ -1,0 +1,67 @@
+"""Full-size DeepSeek-V2-Lite with random weights, at batch 1 after a 128-token prompt, against stock BF16."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, DeepseekV2Config
+
+import fusequant as fq
+from fusequant.bench.timing import check_close, decode_rate, wall_us
+
+V2_LITE: dict[str, Any] = {
+    "vocab_size": 102400,
+    "hidden_size": 2048,
+    "intermediate_size": 10944,
+    "moe_intermediate_size": 1408,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 512,
+    "q_lora_rank": None,
+    "n_group": 1,
+    "topk_group": 1,
+    "max_position_embeddings": 8192,
+}
+
+
+def random_v2_lite() -> Any:
+    with torch.device("cuda"):
+        return AutoModelForCausalLM.from_config(DeepseekV2Config(**V2_LITE), dtype=torch.bfloat16).eval()
+
+
+def speeds(model: Any) -> dict[str, float]:
+    prompt = torch.randint(100_000, (1, 4096), device="cuda")
+    # With a static cache, transformers compiles the decode step and replays it as a CUDA graph.
+    torch.compiler.reset()
+    vars(model).pop("_compiled_call", None)
+    return {
+        "eager decode, tokens/s": decode_rate(model, prompt[:, :128], 24, 2),
+        "compiled decode, tokens/s": decode_rate(model, prompt[:, :128], 64, 2, cache_implementation="static"),
+        "prefill of 4,096, tokens/s": 4096e6 / wall_us(lambda: model(prompt, logits_to_keep=1), [()], 3),
+    }
+
+
+def _check_layers(model: Any) -> None:
+    """Layer by layer: through 27 random layers, one flipped route would swamp any error of a kernel's."""
+    hidden = torch.randn(1, 9, V2_LITE["hidden_size"], device="cuda", dtype=torch.bfloat16)
+    for layer in model.model.layers[:2]:
+        for module in (layer.mlp, layer.self_attn.kv_a_proj_with_mqa):
+            with fq.set_backend("reference"):
+                expected = module(hidden)
+            check_close(type(module).__name__, module(hidden), expected, 0.01)
+
+
+def measure() -> list[dict[str, Any]]:
+    model = random_v2_lite()
+    stock = speeds(model)
+    report = fq.patch(model, "fp8")
+    _check_layers(model)
+    stock["weights, GB"] = report.bytes_before / 1e9
+    ours = speeds(model) | {"weights, GB": report.bytes_after / 1e9}
+    return [
+        {"figure": name, "stock": stock[name], "fp8": ours[name], "ratio": ours[name] / stock[name]} for name in ours
+    ]

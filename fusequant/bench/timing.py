@@ -1,0 +1,86 @@
+"""Clocks and checks for the benchmarks."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import StoppingCriteria
+
+import fusequant as fq
+
+Inputs = Sequence[Sequence[Any]]
+
+
+def copies(nbytes: int) -> int:
+    """How many sets of inputs it takes to overflow the L2 cache several times."""
+    return max(4, min(64, 400_000_000 // nbytes + 1))
+
+
+def graph_us(function: Callable[..., Any], inputs: Inputs, repeats: int = 15) -> float:
+    """Median GPU time of a call, replayed from a CUDA graph that makes one call for each set of inputs."""
+    function(*inputs[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [function(*arguments) for arguments in inputs]  # held, so that each call writes memory of its own
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    graph.replay()
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / len(results)
+
+
+def wall_us(function: Callable[..., Any], inputs: Inputs, repeats: int = 7) -> float:
+    """Median wall time of an eager call, made back to back. For a tiny input that is the host's time."""
+    times = []
+    for _ in range(repeats + 1):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for arguments in inputs:
+            function(*arguments)
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e6 / len(inputs))
+    return statistics.median(times[1:])
+
+
+class _Clock(StoppingCriteria):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> Any:
+        input_ids[0, -1].item()
+        self.times.append(time.perf_counter())
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def decode_rate(model: Any, prompt: Tensor, tokens: int, repeats: int, **options: Any) -> float:
+    """Greedy tokens a second after the first few, in the best of `repeats` calls that follow a warm-up."""
+    rates, skipped = [], 4
+    for _ in range(repeats + 1):
+        clock = _Clock()
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        mask = torch.ones_like(prompt)
+        fq.generate(
+            model,
+            prompt,
+            attention_mask=mask,
+            do_sample=False,
+            pad_token_id=0,
+            stopping_criteria=[clock],
+            **lengths,
+            **options,
+        )
+        rates.append((tokens - 1 - skipped) / (clock.times[-1] - clock.times[skipped]))
+    return max(rates[1:])
+
+
+def check_close(name: str, actual: Tensor, expected: Tensor, tolerance: float) -> float:
+    """The relative error, which must be within `tolerance`."""
+    error = ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+    if not error <= tolerance:
+        raise fq.FuseQuantError(f"{name} is off by {error:.2g}, more than {tolerance}, so it was not timed")
+    return error

@@ -1,0 +1,56 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+import fusequant as fq
+from fusequant.kernels import backends
+from fusequant.kernels.hopper.support import device_obstacle
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    torch.set_num_threads(max(1, os.cpu_count() // int(workers)))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        obstacle = device_obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
+        if obstacle:
+            pytest.skip(f"needs a Hopper GPU and nvcc, but {obstacle}")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    with fq.set_backend("auto"):
+        yield
+    fq.ops.reset_runtime_config()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["host_model", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernel_device(request, monkeypatch):
+    """Where the Hopper back end's kernels run: on the GPU, or as their generated source on the CPU."""
+    if request.param == "gpu":
+        yield torch.device("cuda")
+        return
+    from tests.kernels import host_model
+
+    if obstacle := host_model.obstacle():
+        pytest.skip(obstacle)
+    monkeypatch.setattr("fusequant.kernels.cuda.compiler._kernels", host_model.KERNELS)
+    monkeypatch.setattr("fusequant.kernels.backends.device_obstacle", lambda device: None)
+    monkeypatch.setattr("fusequant.kernels.settings._multiprocessors", lambda index: 132)
+    backends._choose.cache_clear()
+    yield host_model.DEVICE
+    backends._choose.cache_clear()
+    from fusequant.kernels.hopper import layers
+
+    layers._prepare_gemms.cache_clear()

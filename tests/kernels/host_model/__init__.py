@@ -1,0 +1,131 @@
+"""Runs the CUDA source that TileLang generates on the CPU, so that CI checks the elementwise kernels' results.
+
+It covers indexing, guards, shuffles and rounding. It says nothing of speed, races, TMA or WGMMA: the GEMM is replaced
+by a stand-in that reads the same arguments.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from fusequant.kernels.cuda import compiler
+from fusequant.kernels.formats import Format, Quantized
+from fusequant.kernels.reference.casts import dequantize
+
+_SCALARS = {"int": ctypes.c_int32, "float": ctypes.c_float, "int64_t": ctypes.c_int64}
+
+
+@functools.cache
+def obstacle():
+    return compiler.missing_toolchain() or (None if shutil.which("g++") else "g++ was not found")
+
+
+def lower(function, arch="sm_90a"):
+    import tilelang
+
+    target = tilelang.tvm.target.Target(compiler.target(arch))
+    with target, tilelang.transform.PassContext(opt_level=3, config=compiler.PASS_CONFIGS):
+        return tilelang.lower(function, target=target)
+
+
+def _library(source):
+    from tilelang.contrib import nvcc
+
+    source = Path(__file__).with_name("threads.h").read_text() + source
+    folder = Path(__file__).parents[3] / ".pytest_cache" / "host_model"
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            Path(scratch, "k.cpp").write_text(source)
+            # nvcc only adds CUDA's headers here: it hands a .cpp file to g++.
+            flags = "-w,-fPIC,-fno-gnu-unique,-fsanitize=alignment,-fno-sanitize-recover"
+            command = [nvcc.get_nvcc_compiler(), "-shared", "-cudart=none", "-Xcompiler", flags, "k.cpp", "-o", "k.so"]
+            subprocess.run(command, cwd=scratch, check=True)
+            os.replace(f"{scratch}/k.so", path)
+    return ctypes.CDLL(str(path))
+
+
+class HostKernel:
+    def __init__(self, program):
+        self.function = compiler.trace(program)
+        lowered = lower(self.function)
+        (device_function,) = lowered.device_mod.functions.values()
+        self.extents = device_function.attrs["thread_extent"]
+        source = re.sub(r"#include <tl_templates.*", "", lowered.kernel_source)
+        source = re.sub(r"extern __shared__ \S+ (\w+) (\w+)\[\];", r"\1* \2 = (\1*)host::shared_memory;", source)
+        name, signature = re.search(r"__global__ void (\w+)\((.*)\);", source).groups()
+        self.parameters = [parameter.rsplit(" ", 1) for parameter in signature.split(", ")]
+        call = f"{name}({', '.join(name for _, name in self.parameters)})"
+        entry = f'extern "C" int launch(int* shape_, {signature}) {{ return host::run(shape_, [&] {{ {call}; }}); }}'
+        self.launch = _library(source + entry).launch
+
+    def _bind(self, arguments):
+        """The value of each name in the kernel's signature, checked as TileLang's launcher checks it."""
+        values = {}
+        for parameter, argument in zip(self.function.params, arguments, strict=True):
+            buffer = self.function.buffer_map.get(parameter)
+            if buffer is None:
+                values[parameter.name] = argument
+            elif argument is not None:
+                assert buffer.dtype.as_torch() == argument.dtype, buffer.name
+                values[buffer.name] = argument.data_ptr()
+                sizes = zip(buffer.shape, argument.shape, strict=True)
+                for declared, actual in (*sizes, *zip(buffer.strides, argument.stride(), strict=False)):
+                    if hasattr(declared, "name"):
+                        values[declared.name] = actual
+                    else:
+                        assert int(declared) == actual or argument.shape[-1] == 1, buffer.name
+        return values
+
+    def _extent(self, axis, values):
+        from tilelang import tvm
+
+        extent = self.extents.get(axis, 1)
+        if isinstance(extent, int):
+            return extent
+        known = {v: tvm.tirx.IntImm(v.dtype, values[v.name]) for v in tvm.tirx.analysis.undefined_vars(extent)}
+        return int(tvm.arith.Analyzer().simplify(tvm.tirx.stmt_functor.substitute(extent, known)))
+
+    def __call__(self, *arguments):
+        values = self._bind(arguments)
+        shape = [self._extent(axis, values) for axis in ("blockIdx.x", "blockIdx.y", "blockIdx.z", "threadIdx.x")]
+        assert min(shape) > 0 and max(shape[1:3]) < 65536, f"CUDA refuses a launch of {shape}"
+        passed = [_SCALARS.get(kind, ctypes.c_void_p)(values[name]) for kind, name in self.parameters]
+        assert self.launch((ctypes.c_int * 4)(*shape), *passed), "threads of one block disagree on a barrier"
+
+
+def _gemm_stand_in(tiling, x, x_sf, w, w_sf, bias, tiles, out, parts, blocks):
+    rows = dequantize(Quantized(x, x_sf, Format("e4m3", (1, 128))))
+    for expert, first, count in [(0, 0, len(x))] if tiles is None else tiles[1 : 1 + tiles[0, 0]].tolist():
+        assert tiles is None or 0 < count <= tiling.tokens
+        chosen = slice(expert * parts, (expert + 1) * parts)
+        weight = dequantize(Quantized(w[chosen], w_sf[chosen], Format("e4m3", (128, 128)))).flatten(0, 1)
+        out[first : first + count] = rows[first : first + count] @ weight.T + (0 if bias is None else bias.float())
+
+
+class _Kernels(dict):
+    """Stands in for the compiler's table of loaded kernels."""
+
+    def __contains__(self, program):
+        return True
+
+    def get(self, program):
+        return self[program]
+
+    def __missing__(self, program):
+        is_gemm = program[0].startswith("hopper")
+        self[program] = functools.partial(_gemm_stand_in, program[1]) if is_gemm else HostKernel(program)
+        return self[program]
+
+
+KERNELS = _Kernels()
+DEVICE = torch.device("cpu")

@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+import fusequant as fq
+from fusequant.kernels import backends
+from fusequant.kernels.cuda import compiler
+from fusequant.kernels.hopper.support import layer_obstacle
+from fusequant.runtime.recipes import SCHEMES
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    def set_up(capability, toolchain=None):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some GPU")
+        monkeypatch.setattr(compiler, "missing_toolchain", lambda: toolchain)
+
+    caches = backends._choose, backends._say_once, backends._from_environment
+    for cache in caches:
+        cache.cache_clear()
+    yield set_up
+    for cache in caches:
+        cache.cache_clear()
+
+
+def obstacle_of(recipe, width=128):
+    return layer_obstacle(SCHEMES[recipe].weights, SCHEMES[recipe].activations, (width,), 8)
+
+
+def test_the_device_picks(pretend, caplog):
+    pretend((9, 0))
+    assert backends.choose(torch.device("cpu")) == ("reference", None)
+    assert backends.choose(GPU, obstacle_of("fp8")) == ("hopper", None)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("capability", "toolchain", "obstacle", "reason"),
+    [
+        ((10, 0), None, None, "not a Hopper GPU"),
+        ((9, 0), "nvcc was not found", None, "nvcc"),
+        ((9, 0), None, obstacle_of("nvfp4"), "no kernel"),
+        ((9, 0), None, obstacle_of("fp8", 100), "multiples of 16"),
+    ],
+)
+def test_a_fallback_is_said_once_and_a_forced_back_end_raises(pretend, caplog, capability, toolchain, obstacle, reason):
+    pretend(capability, toolchain)
+    choices = [backends.choose(torch.device("cuda", index), obstacle) for index in (0, 0, 1)]
+    assert all(choice.name == "reference" and reason in choice.fallback for choice in choices)
+    assert [reason in record.getMessage() for record in caplog.records] == [True]
+    with fq.set_backend("hopper"), pytest.raises(fq.FuseQuantError, match=reason):
+        backends.choose(GPU, obstacle)
+
+
+def test_the_environment_forces_a_back_end(pretend, monkeypatch):
+    pretend((9, 0))
+    monkeypatch.setattr(backends, "_forced", None)
+    monkeypatch.setenv("FUSEQUANT_BACKEND", "fastest")
+    with pytest.raises(fq.FuseQuantError, match="FUSEQUANT_BACKEND"):
+        backends.choose(GPU)
+    monkeypatch.setenv("FUSEQUANT_BACKEND", "reference")
+    assert backends.choose(GPU) == ("reference", None)

@@ -1,0 +1,147 @@
+import codecs
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+import fusequant as fq
+from fusequant.models import streaming
+from tests.models.tiny import FAMILIES, logits, tiny_model
+from tests.support import assert_same_bytes
+
+EXPERT = "model.layers.1.mlp.experts.2.up_proj.weight"
+LINEAR = "model.layers.1.self_attn.o_proj.weight"
+NORM = "model.norm.weight"
+SAMPLES = Path(__file__).parents[3] / "shared" / "checkpoints"
+
+
+@pytest.mark.parametrize("recipe", ["fp8", fq.Recipe("nvfp4", experts="mxfp4", skip="o_proj", head=True)], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_load_gives_what_patch_does(device, family, recipe, tmp_path):
+    folder = tmp_path / "a model, é [1]"
+    tiny_model(family).save_pretrained(folder, max_shard_size="300KB")
+    patched = AutoModelForCausalLM.from_pretrained(folder, device_map=device)
+    report = fq.patch(patched, recipe)
+    loaded = fq.load(folder, recipe, device_map=device)
+    assert list(loaded.state_dict()) == list(patched.state_dict())
+    assert_same_bytes(list(loaded.state_dict().values()), list(patched.state_dict().values()))
+    assert fq.report(loaded) == report
+    assert torch.equal(logits(loaded), logits(patched))
+    assert loaded.config.to_dict() == patched.config.to_dict()
+    fq.dequantize(loaded.float())
+    loaded.save_pretrained(tmp_path / "decoded")
+    assert torch.equal(logits(fq.load(tmp_path / "decoded", device_map=device)), logits(loaded))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny_model("deepseek_v3").save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_options_reach_from_pretrained(folder):
+    model, info = fq.load(
+        str(folder), "fp8", dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert (logits(model).dtype, model.config._attn_implementation) == (torch.float32, "eager")
+    assert not info["missing_keys"]
+
+
+def test_one_unquantized_weight_is_alive_at_a_time(folder, monkeypatch):
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    take, seen, most_alive = streaming._StreamingQuantizer.take, [], []
+
+    def watching(self, model, name, values):
+        most_alive.append(sum(not storage.expired() for storage in seen))
+        seen.append(StorageWeakRef(values.untyped_storage()))
+        take(self, model, name, values)
+
+    monkeypatch.setattr(streaming._StreamingQuantizer, "take", watching)
+    fq.load(folder, "fp8", dtype=torch.float32)  # converting makes each tensor a copy, not a view of the file
+    assert len(seen) > 15
+    assert max(most_alive) == 0
+
+
+def edit_weights(change):
+    def edit(folder):
+        tensors = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()}
+        change(tensors)
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    return edit
+
+
+def edit_bytes(name, change):
+    return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
+
+
+def edit_config(**changes):
+    return edit_bytes("config.json", lambda raw: json.dumps(json.loads(raw) | changes).encode())
+
+
+def pickle_weights(folder, index=False):
+    tensors = load_file(folder / "model.safetensors")
+    torch.save(tensors, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    if index:
+        content = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "pytorch_model.bin")}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(content))
+
+
+FAULTS = [
+    (r"experts\.gate_up_proj holds NaN", edit_weights(lambda t: t[EXPERT].fill_(torch.nan))),
+    (f"lacks {LINEAR}", edit_weights(lambda t: t.pop(LINEAR))),
+    (f"lacks {NORM}", edit_weights(lambda t: t.pop(NORM))),
+    (r"experts\.gate_up_proj", edit_weights(lambda t: t.pop(EXPERT))),
+    (f"{LINEAR} has shape", edit_weights(lambda t: t.update({LINEAR: t[LINEAR].T.contiguous()}))),
+    (f"{NORM} has shape", edit_weights(lambda t: t.update({NORM: t[NORM][:1]}))),
+    ("quantized weights", edit_weights(lambda t: t.update({f"{LINEAR}_scale_inv": torch.ones(2, 1)}))),
+    ("quantized weights", edit_config(quantization_config={"quant_method": "modelopt"})),
+    ("unknown model type 'gpt2'", edit_config(model_type="gpt2")),
+    ("hidden_size", edit_config(hidden_size="wide")),
+    (r"model\.safetensors", edit_bytes("model.safetensors", lambda raw: raw[:-9])),
+    ("byte order mark", edit_bytes("generation_config.json", lambda raw: codecs.BOM_UTF8 + raw)),
+    ("UTF-16", edit_bytes("config.json", lambda raw: raw.decode().encode("utf-16"))),
+    ("not valid JSON", edit_bytes("config.json", lambda raw: raw[:-9])),
+    ("not a model folder", lambda folder: (folder / "config.json").unlink()),
+    (r"model\.safetensors", pickle_weights),
+    ("never unpickles", lambda folder: pickle_weights(folder, index=True)),
+]
+
+
+@pytest.mark.parametrize(("message", "spoil"), FAULTS, ids=[message for message, _ in FAULTS])
+def test_a_faulty_checkpoint_is_refused_by_name(folder, message, spoil):
+    spoil(folder)
+    with pytest.raises(fq.FuseQuantError, match=message):
+        fq.load(folder, "fp8")
+
+
+def test_a_checkpoint_s_own_code_never_runs(folder):
+    (folder / "evil.py").write_text("raise SystemExit('ran')")
+    edit_config(auto_map={"AutoConfig": "evil.Config", "AutoModelForCausalLM": "evil.Model"})(folder)
+    assert type(fq.load(folder, "fp8")).__name__ == "DeepseekV3ForCausalLM"
+
+
+@pytest.mark.parametrize(
+    ("message", "options"),
+    [
+        ("runs no code", {"trust_remote_code": True}),
+        ("never unpickles", {"use_safetensors": False}),
+        ("offloads", {"device_map": {"model": "cpu", "lm_head": "disk"}}),
+        ("no_such_option", {"no_such_option": 1}),
+    ],
+)
+def test_options_that_cannot_work_are_refused(folder, message, options):
+    with pytest.raises(fq.FuseQuantError, match=message):
+        fq.load(folder, "fp8", **options)
+
+
+@pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample checkpoints are not beside this checkout")
+def test_published_quantized_formats_are_refused_rather_than_misread():
+    for sample in SAMPLES.iterdir():
+        with pytest.raises(fq.FuseQuantError, match=r"quantized weights|unknown model type"):
+            fq.load(sample)

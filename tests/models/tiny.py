@@ -1,0 +1,67 @@
+"""Tiny random models of each family, with ragged sizes."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+_COMMON = {
+    "vocab_size": 259,
+    "hidden_size": 160,
+    "intermediate_size": 208,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 96,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+_DEEPSEEK = {
+    "moe_intermediate_size": 144,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+}
+CONFIGS = {
+    "deepseek_v2": {**_DEEPSEEK, "q_lora_rank": None},
+    "deepseek_v3": {**_DEEPSEEK, "q_lora_rank": 32},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": True},
+    "llama": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 2},
+}
+FAMILIES = tuple(CONFIGS)
+IDS = torch.arange(24).view(2, 12) * 7 + 3
+
+
+def tiny_model(family, **changes):
+    config = AutoConfig.for_model(family, **_COMMON | CONFIGS.get(family, {}) | changes)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            parameter.data.normal_(0, 0.02)
+    return model
+
+
+def byte_tokenizer(chat_template=None):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: i for i, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat_template)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(IDS.to(model.device)).logits
+
+
+def snapshot(model):
+    """Enough to tell whether anything about a model changed."""
+    modules = [(name, id(module)) for name, module in model.named_modules()]
+    tensors = {name: value.clone().view(torch.uint8).numpy().tobytes() for name, value in model.state_dict().items()}
+    return modules, tensors, sorted(vars(model))
