@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import fusequant as fq
 from fusequant.bench.timing import check_close, copies, graph_us
 from fusequant.kernels import settings
-from fusequant.kernels.hopper import layers, tilings
+from fusequant.kernels.hopper import cublas, layers, tilings
 
 _OUTPUTS, _WIDTH = 4096, 7168
 
@@ -18,10 +18,6 @@ def _own_gemm(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
     tiling = tilings.dense_tiling(len(out), _OUTPUTS, settings.usable_multiprocessors(out.device))
     layers.gemm(x, weight, None, None, tiling, out)
     return out
-
-
-def _cublas(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
-    return torch._scaled_mm(x.data, weight.data.T, x.sf, weight.sf.T, out_dtype=torch.bfloat16)
 
 
 def measure() -> list[dict[str, Any]]:
@@ -39,9 +35,9 @@ def measure() -> list[dict[str, Any]]:
         row: dict[str, Any] = {"tokens": tokens, "cuBLAS BF16": graph_us(F.linear, [(x, s.weight) for s in stock])}
         row["fp8 layer"] = graph_us(fq.nn.QuantLinear.forward, [(layer, x) for layer in ours])
         row["speed-up"] = row["cuBLAS BF16"] / row["fp8 layer"]
-        for name, gemm in (("our FP8 GEMM", _own_gemm), ("cuBLAS FP8", _cublas)):
+        for name, gemm in (("our FP8 GEMM", _own_gemm), ("cuBLAS FP8", cublas.gemm)):
             row[name] = None
-            if gemm is _own_gemm or tokens % 4 == 0:
+            if gemm is _own_gemm or tokens % cublas.ROW_ALIGNMENT == 0:
                 check_close(name, gemm(cast, weights[0]), expected, 3e-3)
                 row[name] = graph_us(gemm, [(cast, weight) for weight in weights])
         rows.append(row)

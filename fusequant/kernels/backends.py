@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import hopper, reference
+from fusequant.kernels import hopper, reference, replay
 from fusequant.kernels.hopper.support import device_obstacle
 
 ENVIRONMENT_VARIABLE = "FUSEQUANT_BACKEND"
@@ -45,6 +45,7 @@ class set_backend:
         global _forced
         _check_name(name, "the back end")
         self._previous, _forced = _forced, name
+        replay.forget()
 
     def __enter__(self) -> None:
         pass
@@ -52,6 +53,7 @@ class set_backend:
     def __exit__(self, *exception: object) -> None:
         global _forced
         _forced = self._previous
+        replay.forget()
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels import replay
 from fusequant.kernels.formats import AMAX_FLOORS, LARGEST
 
 
@@ -24,6 +25,7 @@ def reset_runtime_config() -> None:
     """Put every setting back to its default."""
     global _current
     _current = _Settings()
+    replay.forget()
 
 
 def get_token_alignment() -> int:
@@ -35,6 +37,7 @@ def set_token_alignment(token_alignment: int) -> None:
     if not isinstance(token_alignment, int) or not 0 < token_alignment < 2**30:
         raise FuseQuantError(f"token_alignment must be a positive integer, not {token_alignment!r}")
     _current.token_alignment = token_alignment
+    replay.forget()
 
 
 def _check_floor_key(fmt: str, use_e4m3_sf: bool) -> None:
@@ -58,6 +61,7 @@ def set_amax_clamp_for_quant(fmt: str, use_e4m3_sf: bool = False, clamp_min_valu
     if not least <= clamp_min_value <= torch.finfo(torch.float32).max:
         raise FuseQuantError(f"clamp_min_value must be finite and at least {least:.3g}, not {clamp_min_value!r}")
     _current.amax_floors[fmt] = float(clamp_min_value)
+    replay.forget()
 
 
 @functools.cache

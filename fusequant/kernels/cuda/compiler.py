@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels import replay
 
 Program = tuple[Hashable, ...]  # its name, then the arguments of the function that builds it
 Kernel = Callable[..., None]
@@ -36,6 +37,7 @@ PASS_CONFIGS = {
 _ARCH = "sm_90a"
 _kernels: dict[Program, Kernel] = {}
 _lock = threading.Lock()
+_gpu_count = functools.cache(torch.cuda.device_count)
 
 
 @functools.cache
@@ -102,15 +104,22 @@ def prepare(programs: Sequence[Program]) -> None:
             _kernels[program] = compiled.adapter.get_exportable_executable()[str(program[0]).split(":")[1]]
 
 
-def launch(program: Program, first: torch.Tensor, *arguments: Any) -> None:
-    """Run a program on the current stream of its first argument's device."""
+def kernel_for(program: Program) -> Kernel:
     kernel = _kernels.get(program)
     if kernel is None:
         prepare([program])
         kernel = _kernels[program]
-    index = first.get_device()
-    if index < 0 or index == torch.cuda.current_device():
+    return kernel
+
+
+def call_on_device(kernel: Kernel, first: torch.Tensor, *arguments: Any) -> None:
+    """The kernel takes its tensors' current stream, but would leave their device selected."""
+    if _gpu_count() < 2 or first.get_device() in (-1, torch.cuda.current_device()):
         kernel(first, *arguments)
     else:
-        with torch.cuda.device(index):
+        with torch.cuda.device(first.device):
             kernel(first, *arguments)
+
+
+def launch(program: Program, *arguments: Any) -> None:
+    replay.run(call_on_device, kernel_for(program), *arguments)

@@ -1,16 +1,21 @@
 """Launchers for the casts, SwiGLU and RMSNorm. Each has the signature of its twin in `reference`."""
 
+import ctypes
 import functools
 import threading
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusequant.errors import FuseQuantError
+from fusequant.kernels import replay
 from fusequant.kernels.cuda import tilings
-from fusequant.kernels.cuda.compiler import Program, launch
+from fusequant.kernels.cuda.compiler import Kernel, Program, call_on_device, kernel_for, launch
 from fusequant.kernels.cuda.specs import WHOLE_ROW, Operand, SwiGLUParts
 from fusequant.kernels.formats import DATA_DTYPES, Format, Quantized, logical_shape
 from fusequant.kernels.options import Norm, SwiGLU
+from fusequant.kernels.reference.casts import NOT_LOSSLESS, is_capturing
 
 _SHUFFLED_WIDTHS = (1, 16, 32, 64, 128)
 _per_thread = threading.local()
@@ -46,7 +51,7 @@ def cast_program(source: Operand, fmt: Format, sf_dtype: torch.dtype, width: int
     if fmt.block == (1, 1):
         fmt = fmt._replace(block=(1, WHOLE_ROW))
     target = operand(DATA_DTYPES[fmt.element], fmt, sf_dtype)
-    tiling = tilings.for_cast((target.format or fmt).block, width)
+    tiling = tilings.for_cast((target.format or fmt).block, width, mode)
     return "cuda.programs.casts:cast", source, target, tiling, aligned, mode
 
 
@@ -95,22 +100,28 @@ def lossless_program(source: Operand, fmt: Format, sf_dtype: torch.dtype, aligne
     return "cuda.programs.casts:cast_lossless", source, target, tilings.for_lossless(fmt.block), aligned
 
 
-def cast_lossless(x: Quantized, out: Quantized, check: bool) -> bool:
+def _run_and_check_lossless(kernel: Kernel, data: Tensor, *arguments: Any) -> None:
+    if is_capturing(data):
+        call_on_device(kernel, data, *arguments, 0)
+        return
+    # The kernel writes its verdict straight to pinned host memory, which saves clearing and copying a device flag.
+    if not hasattr(_per_thread, "lost"):
+        _per_thread.memory = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=data.is_cuda)
+        _per_thread.lost = ctypes.c_int32.from_address(_per_thread.memory.data_ptr())
+    lost = _per_thread.lost
+    lost.value = 0
+    call_on_device(kernel, data, *arguments, ctypes.addressof(lost))
+    if data.is_cuda:
+        torch.accelerator.current_stream(data.get_device()).synchronize()
+    if lost.value:
+        raise FuseQuantError(NOT_LOSSLESS)
+
+
+def cast_lossless(x: Quantized, out: Quantized) -> None:
     data, sf, source = _unpacked(x)
     rows, width = out.data.shape
     program = lossless_program(source, out.format, out.sf.dtype, rows_aligned(width, data, out.data))
-    if not check:
-        launch(program, data, sf, *out, rows, width, 0)
-        return True
-    # The kernel writes its verdict straight to pinned host memory, which saves clearing and copying a device flag.
-    if not hasattr(_per_thread, "lost"):
-        _per_thread.lost = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=data.is_cuda).numpy()
-        _per_thread.lost_address = _per_thread.lost.ctypes.data
-    _per_thread.lost[0] = 0
-    launch(program, data, sf, *out, rows, width, _per_thread.lost_address)
-    if data.is_cuda:
-        torch.accelerator.current_stream(data.get_device()).synchronize()
-    return not _per_thread.lost[0]
+    replay.run(_run_and_check_lossless, kernel_for(program), data, sf, *out, rows, width)
 
 
 def _parts(options: SwiGLU) -> tuple[bool, bool, bool, bool]:

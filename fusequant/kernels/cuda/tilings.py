@@ -20,23 +20,28 @@ def one_row(width: int, chunk: int = 8) -> Tiling:
     return Tiling(chunk, threads, threads, ceil_div(chunks, threads), one_row=True)
 
 
-def for_cast(block: tuple[int, int], width: int) -> Tiling:
+def for_cast(block: tuple[int, int], width: int, mode: str) -> Tiling:
     rows, columns = block
     if columns == WHOLE_ROW:
         return one_row(width)
     if rows == 1:
-        return PER_TOKEN
-    return Tiling(chunk=8, lanes=16, threads=256, depth=8) if rows == 128 else Tiling(8, 32, 128, 8)
+        # With nothing to write, small thread blocks end faster than the GPU can start them.
+        return PER_TOKEN._replace(depth=2) if mode == "scales" else PER_TOKEN
+    if columns == 1:
+        return Tiling(8, 8, 128, 8) if rows == 128 else Tiling(8, 16, 128, 4)
+    if rows == 128:
+        return Tiling(8, 16, 256, 8) if mode == "scales" else Tiling(16, 8, 512, 2)
+    return Tiling(8, 16, 128, 4)
 
 
 def for_lossless(block: tuple[int, int]) -> Tiling:
-    return {1: Tiling(16, 32, 128, 4), 32: Tiling(16, 32, 256, 4), 128: Tiling(16, 16, 256, 8)}[block[0]]
+    return {1: Tiling(16, 32, 128, 4), 32: Tiling(16, 32, 256, 4), 128: Tiling(16, 8, 256, 4)}[block[0]]
 
 
 def for_rescale(source: Operand, target: Operand) -> Tiling:
     if target.format is not None:
         return PER_TOKEN
-    return Tiling(16 // target.dtype.itemsize, 32, 128, 4)
+    return Tiling(16 // target.dtype.itemsize, 32, 128, 2)
 
 
 def for_swiglu(dtype: torch.dtype, target: Operand) -> Tiling:

@@ -1,6 +1,7 @@
 """FP8 linear, MLP and expert layers. Each has the signature of its twin in `reference.layers`."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from fusequant.kernels.cuda import elementwise
 from fusequant.kernels.cuda import tilings as elementwise_tilings
 from fusequant.kernels.cuda.compiler import Program, launch, prepare
 from fusequant.kernels.formats import AMAX_FLOORS, Format, Quantized, ceil_div
-from fusequant.kernels.hopper import tilings
+from fusequant.kernels.hopper import cublas, tilings
 from fusequant.kernels.hopper.tilings import GemmTiling
 from fusequant.kernels.options import SwiGLU
 
@@ -57,30 +58,36 @@ def _aligned(x: Tensor) -> Tensor:
     return x if usable else x.clone(memory_format=torch.contiguous_format)
 
 
-def _cast(x: Tensor, fmt: Format) -> Quantized:
-    out = _empty_activations(x, fmt, *x.shape)
-    elementwise.cast(_aligned(x), fmt, _FLOOR, *out)
-    return out
+def _cast(x: Tensor, out: Quantized) -> None:
+    elementwise.cast(_aligned(x), out.format, _FLOOR, *out)
 
 
-def _swiglu_cast(x: Tensor, fmt: Format, clamp: float | None) -> Quantized:
-    out = _empty_activations(x, fmt, x.shape[0], x.shape[1] // 2)
+def _swiglu_cast(x: Tensor, out: Quantized, clamp: float | None) -> None:
     elementwise.swiglu(x, SwiGLU(clamp), out, _FLOOR)
-    return out
 
 
-def _dense(x: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    tokens, width = x.data.shape
-    columns = weight.data.numel() // width
-    _prepare_gemms(dtype, False, bias is not None)
-    out = x.data.new_empty((tokens, columns), dtype=dtype)
-    tiling = tilings.dense_tiling(tokens, columns, settings.usable_multiprocessors(out.device))
-    gemm(x, weight, None if bias is None else bias.to(dtype), None, tiling, out)
+def _dense(
+    x: Tensor, prologue: Callable[[Tensor, Quantized], None], weight: Quantized, bias: Tensor | None, fmt: Format
+) -> Tensor:
+    """The product of the weight with what `prologue` makes of x."""
+    tokens, width = x.shape[0], weight.data.shape[-1]
+    multiprocessors = settings.usable_multiprocessors(x.device)
+    _prepare_gemms(x.dtype, False, bias is not None)
+    if x.is_cuda and cublas.is_faster(tokens, weight, bias, x.dtype, multiprocessors):
+        # The extra rows are never written, and reach only rows of the result that are cut off.
+        padded = _empty_activations(x, fmt, ceil_div(tokens, cublas.ROW_ALIGNMENT) * cublas.ROW_ALIGNMENT, width)
+        prologue(x, Quantized(padded.data[:tokens], padded.sf[:tokens], fmt))
+        return cublas.gemm(padded, weight)[:tokens]
+    cast, columns = _empty_activations(x, fmt, tokens, width), weight.data.numel() // width
+    prologue(x, cast)
+    out = x.new_empty(tokens, columns)
+    tiling = tilings.dense_tiling(tokens, columns, multiprocessors)
+    gemm(cast, weight, None if bias is None else bias.to(x.dtype), None, tiling, out)
     return out
 
 
 def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activations: Format) -> Tensor:
-    return _dense(_cast(x, activations), weight, bias, x.dtype)
+    return _dense(x, _cast, weight, bias, activations)
 
 
 def mlp(
@@ -92,8 +99,8 @@ def mlp(
     activations: Format,
     clamp: float | None,
 ) -> Tensor:
-    hidden = _swiglu_cast(linear(x, gate_up, gate_up_bias, activations), activations, clamp)
-    return _dense(hidden, down, down_bias, x.dtype)
+    hidden = linear(x, gate_up, gate_up_bias, activations)
+    return _dense(hidden, functools.partial(_swiglu_cast, clamp=clamp), down, down_bias, activations)
 
 
 def sort_routes(indices: Tensor, count: int, tile_rows: int) -> tuple[Tensor, Tensor]:
@@ -136,6 +143,7 @@ def experts(
     route_rows, tiles = sort_routes(indices, count, tiling.tokens)
     hidden = x.new_empty((routes, 2 * width))
     gemm(dispatch(x, route_rows, activations), gate_up, None, tiles, tiling, hidden)
-    rows = x.new_empty((routes, hidden_size))
-    gemm(_swiglu_cast(hidden, activations, clamp), down, None, tiles, tiling, rows)
+    activated, rows = _empty_activations(x, activations, routes, width), x.new_empty(routes, hidden_size)
+    _swiglu_cast(hidden, activated, clamp)
+    gemm(activated, down, None, tiles, tiling, rows)
     return combine(rows, route_rows, weights)

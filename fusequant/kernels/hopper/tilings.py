@@ -1,5 +1,6 @@
 """GEMM tile shapes, and the rule that picks one."""
 
+import functools
 from typing import NamedTuple
 
 from fusequant.kernels.formats import ceil_div
@@ -13,28 +14,42 @@ class GemmTiling(NamedTuple):
     slabs: int
     stages: int
     blocks_per_sm: int = 1
+    in_flight: int = 1
+    turns: int = 0
 
     @property
     def weight_rows(self) -> int:
         return 64 * self.consumers * self.slabs
 
 
-FEW = GemmTiling(16, 1, 1, 10, 2)
-SOME = GemmTiling(64, 1, 1, 6, 2)
-MANY = GemmTiling(128, 2, 1, 6)
-MOST = GemmTiling(128, 2, 2, 4)
-DENSE = GROUPED = (FEW, SOME, MANY, MOST)
+DENSE = (
+    GemmTiling(8, 1, 1, 11, 2, 4),
+    GemmTiling(16, 1, 1, 10, 2, 4),
+    GemmTiling(32, 1, 1, 8, 2, 2),
+    GemmTiling(64, 1, 1, 6, 2),
+    GemmTiling(128, 2, 1, 6, 1, 1, 1),
+    GemmTiling(128, 2, 2, 4, 1, 1, 2),
+)
+GROUPED = (
+    GemmTiling(16, 1, 1, 10, 2, 2),
+    GemmTiling(32, 2, 1, 10),
+    GemmTiling(64, 2, 1, 8),
+    GemmTiling(96, 2, 2, 5),
+    GemmTiling(144, 2, 2, 4, 1, 1, 1),
+)
 
 
+@functools.lru_cache(4096)
 def dense_tiling(tokens: int, outputs: int, multiprocessors: int) -> GemmTiling:
-    if tokens <= 16:
-        return FEW
-    for tiling in (MOST, MANY):
-        if tokens > 64 and ceil_div(tokens, 128) * ceil_div(outputs, tiling.weight_rows) >= 0.7 * multiprocessors:
+    def count(tiling: GemmTiling) -> int:
+        return ceil_div(tokens, tiling.tokens) * ceil_div(outputs, tiling.weight_rows)
+
+    for tiling in DENSE[:4]:
+        if tokens <= tiling.tokens or count(tiling) <= multiprocessors * (2 if tiling.tokens == 64 else 1):
             return tiling
-    return SOME
+    return DENSE[4] if count(DENSE[4]) <= multiprocessors else DENSE[5]
 
 
 def grouped_tiling(routes: int, experts: int) -> GemmTiling:
     rows = routes / experts
-    return FEW if rows <= 10 else SOME if rows <= 48 else MOST
+    return next((tiling for tiling in GROUPED if rows + 2 * rows**0.5 <= tiling.tokens), GROUPED[-1])

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusequant.errors import FuseQuantError
 from fusequant.kernels import backends, settings
 from fusequant.kernels.formats import Format, Quantized, logical_shape
 from fusequant.kernels.hopper.support import row_obstacle
@@ -104,9 +103,4 @@ def cast_lossless(
     outputs: list[Tensor], data: Tensor, sf: Tensor, block: Sequence[int], scale: str, column_major: bool
 ) -> None:
     out = Quantized(outputs[0], outputs[1], as_format("e4m3", block, scale))
-    can_wait = not (data.is_cuda and torch.cuda.is_current_stream_capturing())
-    if not backends.select(data.device).cast_lossless(_stored(data, sf, (1, 32)), out, can_wait):
-        raise FuseQuantError(
-            f"x can't be kept exactly in {block[0]}×{block[1]} blocks: the scales within one must be powers of two "
-            "with exponents at most 11 apart. Use a smaller out_block_size, or cast_back and then per_block_cast."
-        )
+    backends.select(data.device).cast_lossless(_stored(data, sf, (1, 32)), out)

@@ -8,6 +8,7 @@ from fusequant.kernels.formats import FLOAT_DTYPES, Format, Quantized, logical_s
 from fusequant.kernels.library import casts
 from fusequant.kernels.ops import checks
 from fusequant.kernels.ops.checks import Pair
+from fusequant.kernels.replay import replayed
 
 _Source = tuple[Tensor, Tensor | None, tuple[int, int] | None]
 
@@ -51,6 +52,7 @@ def _cast(source: _Source, fmt: Format, column_major: bool, out: Pair | None, st
     return Quantized(data, sf, fmt)
 
 
+@replayed
 def per_token_cast(
     x: Tensor | Pair,
     fmt: str,
@@ -68,6 +70,7 @@ def per_token_cast(
     return _cast(source, target, use_tma_aligned_col_major_sf, out, stochastic_cast)
 
 
+@replayed
 def per_token_cast_with_sf_only(
     x: Tensor,
     fmt: str,
@@ -83,6 +86,7 @@ def per_token_cast_with_sf_only(
     return _scales_only(x, target, use_tma_aligned_col_major_sf, out_sf)
 
 
+@replayed
 def per_token_cast_with_precomputed_sf(
     x: Tensor,
     fmt: str,
@@ -98,6 +102,7 @@ def per_token_cast_with_precomputed_sf(
     return _data_only(x, _token_format(x, fmt, num_per_channels, round_sf, use_packed_ue8m0), sf, out)
 
 
+@replayed
 def per_token_cast_and_cast_back(x: Tensor, fmt: str, num_per_channels: int, round_sf: bool = False) -> None:
     """Replace `x`, in place, with the values that its cast decodes to."""
     checks.matrix("x", x)
@@ -105,6 +110,7 @@ def per_token_cast_and_cast_back(x: Tensor, fmt: str, num_per_channels: int, rou
     casts.cast_and_back(x, *_token_format(x, fmt, num_per_channels, round_sf, False), out=[x])
 
 
+@replayed
 def per_block_cast(
     x: Tensor,
     fmt: str,
@@ -120,6 +126,7 @@ def per_block_cast(
     return _cast((x, None, None), target, use_tma_aligned_col_major_sf, out)
 
 
+@replayed
 def per_block_cast_with_sf_only(
     x: Tensor,
     fmt: str,
@@ -135,6 +142,7 @@ def per_block_cast_with_sf_only(
     return _scales_only(x, target, use_tma_aligned_col_major_sf, out_sf)
 
 
+@replayed
 def per_block_cast_with_precomputed_sf(
     x: Tensor,
     fmt: str,
@@ -150,6 +158,7 @@ def per_block_cast_with_precomputed_sf(
     return _data_only(x, _block_format(x, fmt, block_size, round_sf, use_packed_ue8m0), sf, out)
 
 
+@replayed
 def per_block_cast_lossless(
     x: Pair,
     fmt: str,
@@ -171,6 +180,7 @@ def per_block_cast_lossless(
     return Quantized(data, sf, target)
 
 
+@replayed
 def per_channel_cast(
     x: Tensor | Pair,
     fmt: str,
@@ -191,16 +201,19 @@ def _cast_back(x: Pair, fmt: str, block_name: str, block: tuple[int, int], x_spe
     return casts.cast_back(*checks.quantized(x, block_name, block), checks.result_dtype(fmt))[0]
 
 
+@replayed
 def cast_back(x: Pair, fmt: str, x_block_size: tuple[int, int], x_special_fmt: str | None = None) -> Tensor:
     """Decode to "bf16" or "fp32". The scales' dtype and strides tell their layout."""
     return _cast_back(x, fmt, "x_block_size", x_block_size, x_special_fmt)
 
 
+@replayed
 def per_token_cast_back(x: Pair, fmt: str, num_per_channels: int, x_special_fmt: str | None = None) -> Tensor:
     """`cast_back` for blocks of (1, `num_per_channels`)."""
     return _cast_back(x, fmt, "num_per_channels", (1, num_per_channels), x_special_fmt)
 
 
+@replayed
 def unpack_from_e2m1fn_x2(x: Tensor, out_dtype: torch.dtype = torch.float32) -> Tensor:
     """The unscaled values of packed E2M1 codes: [..., n] bytes give [..., 2n] values."""
     checks.tensor("x", x, (torch.int8, torch.uint8))

@@ -11,6 +11,7 @@ from fusequant.kernels import settings
 from fusequant.kernels.formats import FLOAT_DTYPES, Format, Quantized
 from fusequant.kernels.library import fused
 from fusequant.kernels.ops import checks
+from fusequant.kernels.replay import replayed
 
 
 def _gate_and_up(x: Tensor) -> Tensor:
@@ -53,6 +54,7 @@ def _group_format(fmt: str, num_per_channels: int, width: int, round_sf: bool, p
     return checks.target(fmt, (1, num_per_channels), width, round_sf, packed)
 
 
+@replayed
 def swiglu_forward(
     x: Tensor,
     fmt: str,
@@ -73,6 +75,7 @@ def swiglu_forward(
     return outputs[0]
 
 
+@replayed
 def swiglu_forward_and_per_token_cast(
     x: Tensor,
     fmt: str,
@@ -97,6 +100,7 @@ def swiglu_forward_and_per_token_cast(
     return Quantized(outputs[0], outputs[1], target)
 
 
+@replayed
 def swiglu_backward(
     x: Tensor,
     act_x_grad: Tensor,
@@ -115,6 +119,7 @@ def swiglu_backward(
     return tuple(fused.swiglu_backward(x, *options, grad, checks.result_dtype(fmt), do_recompute))
 
 
+@replayed
 def rms_norm_and_per_token_cast(
     x: Tensor,
     weight: Tensor,

@@ -5,8 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from fusequant.errors import FuseQuantError
 from fusequant.kernels.formats import AMAX_FLOORS, SCALE_DTYPES, Format, Quantized
 from fusequant.kernels.reference import elements, scales
+
+NOT_LOSSLESS = (
+    "x can't be kept exactly: within each output block its scales must be powers of two, with exponents at most "
+    "11 apart. Use a smaller out_block_size, or cast_back and then per_block_cast."
+)
 
 
 def _encode_scaled(scaled: Tensor, multiplier: Tensor, element: str, seed: Tensor | None = None) -> Tensor:
@@ -79,8 +85,13 @@ def cast_and_back(x: Tensor, fmt: Format, floor: float) -> None:
     x.copy_(dequantize(quantize(x, fmt, floor=floor)))
 
 
-def cast_lossless(x: Quantized, out: Quantized, check: bool) -> bool:
-    """Re-encode E2M1 as E4M3. A value that can't be kept becomes NaN; with `check`, return whether all were kept."""
+def is_capturing(x: Tensor) -> bool:
+    """Inside a CUDA graph, the host can't read a result."""
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def cast_lossless(x: Quantized, out: Quantized) -> None:
+    """Re-encode E2M1 as E4M3. A value that can't be kept becomes NaN, and outside a CUDA graph also raises."""
     codes, old_scale = _codes_and_scales(x)
     block = out.format.block
     peak = scales.block_max(old_scale.abs(), block)
@@ -91,4 +102,5 @@ def cast_lossless(x: Quantized, out: Quantized, check: bool) -> bool:
     lost = ~exact & (codes != 0) & multiplier.isfinite()
     out.data.copy_(_encode_scaled((codes * ratio).masked_fill(lost, math.nan), multiplier, "e4m3"))
     out.sf.copy_(scales.stored(scale, block, out.sf.dtype))
-    return not (check and lost.any())
+    if not is_capturing(lost) and lost.any():
+        raise FuseQuantError(NOT_LOSSLESS)

@@ -60,7 +60,7 @@ def _grouped_product(x: Tensor, weight: Quantized, expert_of_row: Tensor) -> Ten
     """Each row times its expert's weight. Rows are sorted by expert; those of no expert give zeros."""
     count, *stack, _ = weight.data.shape
     out = x.new_zeros(len(x), torch.Size(stack).numel())
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+    if casts.is_capturing(x):
         # A graph can't read the routes, so every expert sees every row.
         for expert in range(count):
             out = torch.where((expert_of_row == expert)[:, None], _product(x, weight, (expert,)), out)

@@ -47,7 +47,7 @@ def cast(source: Operand, target: Operand, tiling: Tiling, aligned: bool, mode: 
             old_scales = T.alloc_local((depth, old_count), T.float32)
             values = T.alloc_local((chunk,), T.float32)
             peaks = T.alloc_local((blocks_deep * count,), T.float32)
-            scales = T.alloc_local((count,), T.float32)
+            scale = T.alloc_local((1,), T.float32)
             multipliers = T.alloc_local((count,), T.float32)
             begin()
             _load_tile(tile, old_scales, x, x_sf, source, tiling, rows, width)
@@ -60,17 +60,19 @@ def cast(source: Operand, target: Operand, tiling: Tiling, aligned: bool, mode: 
                     slot = d % blocks_deep * count + i % count
                     value = values[i] * old_scales[d, i % old_count] if requantize else values[i]
                     peaks[slot] = max_nan(peaks[slot], T.abs(value))
-            scaling.block_reduce(peaks, tiling, fmt.block, max_nan)
+            if count > 1:
+                scaling.scale_columns(peaks, multipliers, sf, target, tiling, rows, width, floor)
+            else:
+                scaling.block_reduce(peaks, tiling, fmt.block, max_nan)
             if depth > 1:
                 tile.keep_packed()
 
             for d in T.unroll(depth):
                 row, column = position(tiling, d)
-                if d < blocks_deep:
-                    for i in T.unroll(count):
-                        scales[i], multipliers[i] = scaling.choose_scale(peaks[d % blocks_deep * count + i], fmt, floor)
-                        if mode != "round_trip":
-                            scaling.store_scale(sf, target, row, column + i, rows, width, scales[i])
+                if count == 1 and d < blocks_deep:
+                    scale[0], multipliers[0] = scaling.choose_scale(peaks[d % blocks_deep], fmt, floor)
+                    if mode != "round_trip":
+                        scaling.store_scale(sf, target, row, column, rows, width, scale[0])
                 if mode != "scales":
                     tile.unpack(d, values)
                     for i in T.unroll(chunk):
@@ -86,7 +88,7 @@ def cast(source: Operand, target: Operand, tiling: Tiling, aligned: bool, mode: 
                     if mode == "round_trip":
                         codes.unpack(0, values)
                         for i in T.unroll(chunk):
-                            values[i] = values[i] * scales[i % count]
+                            values[i] = values[i] * scale[0]
                         tile.pack(d, values)
                         tile.store(d, x, row, column, width, row < rows)
                     else:

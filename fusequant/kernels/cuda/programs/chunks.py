@@ -56,10 +56,13 @@ def position(tiling: Tiling, d: Any) -> tuple[Any, Any]:
 
 @T.macro
 def begin() -> None:
-    """Wait for the previous kernel's results, then let the next one start its launch."""
+    """Let the next kernel start its launch, then wait for the previous one's results.
+
+    Every kernel waits before it ends, so waiting for one is waiting for all before it.
+    """
     T.import_source(HEADER)
-    T.pdl_sync()
     T.pdl_trigger()
+    T.pdl_sync()
 
 
 @T.macro

@@ -1,5 +1,6 @@
 """Pieces that every cast shares: block maximum, scale rule, scale load and store, and encoding."""
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from fusequant.kernels.cuda.programs.chunks import Chunks, extern, max_nan
+from fusequant.kernels.cuda.programs.chunks import Chunks, extern, max_nan, position
 from fusequant.kernels.cuda.specs import WHOLE_ROW, Operand, Tiling
 from fusequant.kernels.formats import LARGEST, Format
 from fusequant.kernels.layouts import PACKED_DTYPES, packed_axis
@@ -51,6 +52,23 @@ def _shuffle_reduce(values: Any, first_bit: int, end_bit: int, combine: Callable
 
 
 @T.macro
+def _gather_by_warp(values: Any, lanes: int, span: int, threads: int, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combine over each warp's rows. The result is in shared memory, as [warp, value, group of `span` lanes]."""
+    _shuffle_reduce(values, lanes.bit_length() - 1, 5, combine)
+    thread = T.get_thread_binding()
+    by_warp = T.alloc_shared((threads // 32, values.shape[0], lanes // span), values.dtype)
+    if thread % 32 < lanes and thread % span == 0:
+        for i in T.unroll(values.shape[0]):
+            by_warp[thread // 32, i, thread % lanes // span] = values[i]
+    T.sync_threads()
+    return by_warp
+
+
+def _across_warps(by_warp: Any, i: Any, group: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    return functools.reduce(combine, (by_warp[warp, i, group] for warp in range(int(by_warp.shape[0]))))
+
+
+@T.macro
 def block_reduce(values: Any, tiling: Tiling, block: tuple[int, int], combine: Callable[[Any, Any], Any]) -> None:
     """Combine each of `values` over the threads that share its block, and give all of them the result.
 
@@ -60,18 +78,9 @@ def block_reduce(values: Any, tiling: Tiling, block: tuple[int, int], combine: C
     span = lanes if block[1] == WHOLE_ROW else max(block[1] // tiling.chunk, 1)
     _shuffle_reduce(values, 0, span.bit_length() - 1, combine)
     if block[0] > 1 or block[1] == WHOLE_ROW:
-        _shuffle_reduce(values, lanes.bit_length() - 1, 5, combine)
-        thread = T.get_thread_binding()
-        by_warp = T.alloc_shared((tiling.threads // 32, values.shape[0], lanes // span), values.dtype)
-        group = thread % lanes // span
-        if thread % 32 == group * span:
-            for i in T.unroll(values.shape[0]):
-                by_warp[thread // 32, i, group] = values[i]
-        T.sync_threads()
+        by_warp = _gather_by_warp(values, lanes, span, tiling.threads, combine)
         for i in T.unroll(values.shape[0]):
-            values[i] = by_warp[0, i, group]
-            for warp in T.unroll(1, tiling.threads // 32):
-                values[i] = combine(values[i], by_warp[warp, i, group])
+            values[i] = _across_warps(by_warp, i, T.get_thread_binding() % lanes // span, combine)
 
 
 def add(a: Any, b: Any) -> Any:
@@ -145,16 +154,38 @@ def store_scale(sf: Any, target: Operand, row: Any, column: Any, rows: Any, widt
 
 
 @T.macro
+def scale_columns(
+    peaks: Any, multipliers: Any, sf: Any, target: Operand, tiling: Tiling, rows: Any, width: Any, floor: Any
+) -> None:
+    """Per-channel scales: one thread finishes each column, stores its scale, and shares its multiplier."""
+    thread = T.get_thread_binding()
+    by_warp = _gather_by_warp(peaks, tiling.lanes, 1, tiling.threads, max_nan)
+    shared = T.alloc_shared((tiling.chunk, tiling.lanes), T.float32)
+    row, column = position(tiling, 0)
+    i, lane = thread // tiling.lanes, thread % tiling.lanes
+    if i < tiling.chunk:
+        scale, shared[i, lane] = choose_scale(_across_warps(by_warp, i, lane, max_nan), format_of(target), floor)
+        store_scale(sf, target, row - i, column + i, rows, width, scale)
+    T.sync_threads()
+    for j in T.unroll(tiling.chunk):
+        multipliers[j] = shared[j, lane]
+
+
+def _largest(values: Any) -> Any:
+    return functools.reduce(max_nan, (values[i] for i in range(int(values.shape[0]))))
+
+
+@T.macro
 def encode(codes: Chunks, scaled: Any, multipliers: Any) -> None:
     """Pack scaled values. Those whose multiplier isn't finite get zero codes."""
-    if multipliers.shape[0] == 1:
-        codes.pack(0, scaled)
-        if not is_finite(multipliers[0]):
+    codes.pack(0, scaled)
+    if not is_finite(_largest(multipliers)):
+        if multipliers.shape[0] == 1:
             codes.clear(0)
-    else:
-        for i in T.unroll(codes.size):
-            scaled[i] = T.Select(is_finite(multipliers[i]), scaled[i], T.float32(0))
-        codes.pack(0, scaled)
+        else:
+            for i in T.unroll(codes.size):
+                scaled[i] = T.Select(is_finite(multipliers[i]), scaled[i], T.float32(0))
+            codes.pack(0, scaled)
 
 
 @T.macro

@@ -138,13 +138,13 @@ def _produce_codes(tiling: GemmTiling, ring: _Ring, work: _Work, x: Any, w: Any,
 def _produce_scales(tiling: GemmTiling, ring: _Ring, work: _Work, x_sf: Any, w_sf: Any, k_blocks: Any) -> None:
     lane = T.get_thread_binding() % 32
     scale_row = pinned(T.min((work.weight_row + lane * tiling.slabs * 64) // _BLOCK, w_sf.shape[1] - 1))
-    for k in T.serial(k_blocks):
+    for k in T.unroll(k_blocks, unroll_factor=1):  # unrolled, its addresses overflow the producer's registers
         stage = ring.claim()
         for i in T.unroll(T.ceildiv(tiling.tokens, 32)):
             token = i * 32 + lane
             if token < tiling.tokens:
                 row = pinned(work.first_token + T.min(token, work.token_count - 1))
-                _copy_scale(ring.scales[stage, token], x_sf[row, k])
+                _copy_scale(ring.scales[stage, _scale_slot(tiling, token)], x_sf[row, k])
         if lane < tiling.consumers:
             _copy_scale(ring.scales[stage, tiling.tokens + lane], w_sf[work.matrix, scale_row, k])
         T.cp_async_barrier_noinc(ring.full[stage])
@@ -160,58 +160,90 @@ def _arrive_once(barriers: Any, stage: Any) -> None:
 
 
 @T.macro
-def _start_wgmma(tiling: GemmTiling, ring: _Ring, stage: Any, slab: Any, partial: Any) -> None:
+def _start_wgmma(tiling: GemmTiling, ring: _Ring, stage: Any, slab: Any, partial: Any, d: Any) -> None:
     # Descriptors count in units of 16 bytes.
     w_start, x_start = (stage * tiling.weight_rows + slab * 64) * (_BLOCK // 16), stage * tiling.tokens * (_BLOCK // 16)
-    T.warpgroup_fence_operand(partial)
+    size = tiling.tokens // 2
+    T.warpgroup_fence_operand(partial, d * size, size)
     T.warpgroup_arrive()
     for k in T.unroll(_BLOCK // _WGMMA_K):
         offset, accumulate = k * _WGMMA_K // 16, T.Select(k > 0, 1, 0)
         T.ptx_wgmma_ss(
             "float32", f"m64n{tiling.tokens}k{_WGMMA_K}", True, True, "e4m3", "e4m3", "fp32",
             ring.w_descriptor.data, w_start + offset, ring.x_descriptor.data, x_start + offset,
-            partial.data, 0, accumulate, 1, 1,
+            partial.data, d * size, accumulate, 1, 1,
         )  # fmt: skip
     T.warpgroup_commit_batch()
 
 
+def _scale_slot(tiling: GemmTiling, token: Any) -> Any:
+    """Where a token's scale lies in its stage: the scales that one consumer thread needs are adjacent, in fours."""
+    return token if tiling.tokens == 8 else token // 16 * 16 + token % 8 // 2 * 4 + token % 16 // 8 * 2 + token % 2
+
+
+@T.macro
+def _load_scales(tiling: GemmTiling, ring: _Ring, stage: Any, w_scale: Any, scales: Any, d: Any, j: Any) -> None:
+    width = min(tiling.tokens // 4, 4)
+    for i in T.vectorized(width):
+        scales[d, j * width + i] = ring.scales[stage, (j * 4 + T.get_thread_binding() % 4) * width + i] * w_scale
+
+
+@T.macro
+def _consume_stages(tiling: GemmTiling, ring: _Ring, group: Any, total: Any, count: int) -> None:
+    """Add the next `count` stages to the total. Their WGMMAs start together, so scaling one hides behind the next.
+
+    Accumulator i is row lane / 4 + i / 2 % 2 * 8 of the warp's 16, and token i / 4 * 8 + lane % 4 * 2 + i % 2.
+    """
+    size, loads = tiling.tokens // 2, max(tiling.tokens // 16, 1)
+    partial = T.alloc_local((count, size), T.float32)
+    scales = T.alloc_local((count, size // 2), T.float32)
+    stages = T.alloc_local((count,), T.int32)
+    w_scales = T.alloc_local((count,), T.float32)
+    # Scales are fetched behind the WGMMAs where the registers allow it.
+    prefetch = (tiling.slabs + 1.5 * count) * size <= 200
+    for slab in T.unroll(tiling.slabs):
+        for d in T.unroll(count):
+            if slab == 0:
+                stages[d] = ring.await_filled()
+                ring.advance()
+            if tiling.turns and d == 0:
+                T.sync_threads(1 + group, 256)
+            _start_wgmma(tiling, ring, stages[d], group * tiling.slabs + slab, partial, d)
+        if tiling.turns == 1:
+            T.named_barrier_arrive(2 - group, 256)
+        if slab == 0:
+            for d in T.unroll(count):
+                w_scales[d] = ring.scales[stages[d], tiling.tokens + group]
+                if prefetch:
+                    for j in T.unroll(loads):
+                        _load_scales(tiling, ring, stages[d], w_scales[d], scales, d, j)
+        for d in T.unroll(count, explicit=True):
+            T.warpgroup_wait(count - 1 - d)
+            T.warpgroup_fence_operand(partial, d * size, size)
+            if tiling.turns == 2 and d == 0:
+                T.named_barrier_arrive(2 - group, 256)
+            if prefetch and slab == tiling.slabs - 1:
+                _arrive_once(ring.empty, stages[d])
+            for j in T.unroll(loads):
+                if not prefetch:
+                    _load_scales(tiling, ring, stages[d], w_scales[d], scales, d, j)
+                for i in T.unroll(size // loads):
+                    at = j * (size // loads) + i
+                    total[slab, at] += partial[d, at] * scales[d, at // 4 * 2 + at % 2]
+            if not prefetch and slab == tiling.slabs - 1:
+                _arrive_once(ring.empty, stages[d])
+
+
 @T.macro
 def _consume(tiling: GemmTiling, ring: _Ring, group: Any, k_blocks: Any, total: Any) -> None:
-    """Accumulator i is row lane / 4 + i / 2 % 2 * 8 of the warp's 16, and token i / 4 * 8 + lane % 4 * 2 + i % 2."""
-    lane = T.get_thread_binding() % 32
     size = tiling.tokens // 2
-    partial = T.alloc_local((size,), T.float32)
-    scales = T.alloc_local((size // 2,), T.float32)
-    # Scales are fetched behind the WGMMA where the registers allow it.
-    prefetch = (tiling.slabs + 1.5) * size <= 200
     for i in T.unroll(tiling.slabs * size):
         total[i // size, i % size] = 0.0
-    for _ in T.serial(k_blocks):
-        stage = ring.await_filled()
-        w_scale = ring.scales[stage, tiling.tokens + group]
-        for slab in T.unroll(tiling.slabs):
-            _start_wgmma(tiling, ring, stage, group * tiling.slabs + slab, partial)
-            if prefetch and slab == 0:
-                for j in T.unroll(size // 4):
-                    _load_scales(scales, j, ring, stage, lane, w_scale)
-            T.warpgroup_wait(0)
-            T.warpgroup_fence_operand(partial)
-            if prefetch and slab == tiling.slabs - 1:
-                _arrive_once(ring.empty, stage)
-            for j in T.unroll(size // 4):
-                if not prefetch:
-                    _load_scales(scales, j, ring, stage, lane, w_scale)
-                for i in T.unroll(4):
-                    total[slab, 4 * j + i] += partial[4 * j + i] * scales[2 * j + i % 2]
-        if not prefetch:
-            _arrive_once(ring.empty, stage)
-        ring.advance()
-
-
-@T.macro
-def _load_scales(scales: Any, j: Any, ring: _Ring, stage: Any, lane: Any, w_scale: Any) -> None:
-    for i in T.vectorized(2):
-        scales[2 * j + i] = ring.scales[stage, 8 * j + lane % 4 * 2 + i] * w_scale
+    for _ in T.serial(k_blocks // tiling.in_flight):
+        _consume_stages(tiling, ring, group, total, tiling.in_flight)
+    if tiling.in_flight > 1:
+        for _ in T.serial(k_blocks % tiling.in_flight):
+            _consume_stages(tiling, ring, group, total, 1)
 
 
 @T.macro
@@ -294,9 +326,13 @@ def gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: bool)
                 ring.describe()
                 # Read through a shuffle, the compiler knows that a warp agrees on it.
                 group = T.shfl_sync(thread // 128, 0) if tiling.consumers > 1 else 0
+                if tiling.turns and group == 1:
+                    T.named_barrier_arrive(1, 256)
                 for i in T.serial(rounds):
                     work = schedule.work(i * blocks + block, token_tiles)
                     _consume(tiling, ring, group, k_blocks, total)
                     _store(tiling, work, group, total, bias if with_bias else None, out, outputs, dtype)
+                if tiling.turns and group == 0:
+                    T.sync_threads(1, 256)
 
     return gemm
