@@ -10,6 +10,8 @@ import fusequant as fq
 from fusequant.kernels.formats import Format, Quantized
 from fusequant.kernels.hopper import layers, tilings
 from fusequant.kernels.reference.casts import dequantize, quantize
+from fusequant.kernels.reference.fused import activate
+from tests.kernels.host_model import accumulator
 from tests.support import DTYPES, activations, assert_same_bytes, both, moved, poisoned, relative_error
 
 WEIGHTS, ACTIVATIONS = Format("e4m3", (128, 128)), Format("e4m3", (1, 128))
@@ -51,6 +53,13 @@ def test_dense_gemm_in_every_tiling(tiling, dtype, with_bias):
         bias = torch.randn(2 * outputs).to(dtype) if with_bias else None
         expected = dequantize(x).double() @ dequantize(weight).flatten(0, 1).double().T + (bias if with_bias else 0)
         assert_rows_close(run_gemm(x, weight, bias, None, tiling, dtype), expected, ONE_PRODUCT)
+
+
+@pytest.mark.gpu
+def test_the_accumulator_model_is_the_hardware_s():
+    x, weight = quantize(activations(20, 400), ACTIVATIONS), uneven_weights(2, 200, 400)
+    actual = run_gemm(x, weight, torch.zeros(400), None, tilings.DENSE[1], torch.float32)
+    assert_rows_close(actual, accumulator.product(*x, *weight), 2e-7)
 
 
 @pytest.mark.gpu
@@ -123,6 +132,19 @@ def routes(tokens, top_k, experts=12):
     return indices, weights
 
 
+def experts_summed_as_on_hopper(layer, x, indices, weights):
+    def product(values, packed, expert):
+        cast = quantize(values, ACTIVATIONS)
+        return accumulator.product(*cast, packed.codes[expert], packed.scales[expert]).to(x.dtype)
+
+    out = torch.zeros(x.shape, dtype=torch.float64)
+    for expert in indices.unique():
+        token, slot = (indices == expert).nonzero().T
+        hidden = activate(product(x[token], layer.gate_up, expert), None)
+        out[token] += product(hidden, layer.down, expert).double() * weights[token, slot, None]
+    return out
+
+
 @pytest.mark.parametrize(
     ("tokens", "top_k", "dtype"),
     [
@@ -134,10 +156,12 @@ def routes(tokens, top_k, experts=12):
     ],
 )
 def test_experts(kernel_device, tokens, top_k, dtype):
-    x = torch.randn(tokens, 272).to(dtype)
-    actual, expected = on_both(kernel_device, small_experts(), x, *routes(tokens, top_k))
-    assert relative_error(actual, expected) < TWO_PRODUCTS
+    x, layer, routing = torch.randn(tokens, 272).to(dtype), small_experts(), routes(tokens, top_k)
+    actual, expected = on_both(kernel_device, layer, x, *routing)
+    assert_rows_close(actual, experts_summed_as_on_hopper(layer, x, *routing), ONE_PRODUCT)
     assert_rows_close(actual, expected.double(), 3 * TWO_PRODUCTS)
+    if tokens > 1:  # this bound is for an average over rows
+        assert relative_error(actual, expected) < TWO_PRODUCTS
 
 
 @pytest.mark.parametrize("index", [11, 12, -1])

@@ -43,10 +43,19 @@ def test_weight_only_layers_compute_what_the_stock_modules_do(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_gpu_agrees_with_the_cpu(family):
     on_cpu = tiny_model(family, num_experts_per_tok=4)
-    on_gpu = copy.deepcopy(on_cpu).cuda()
+    on_gpu, unquantized = copy.deepcopy(on_cpu).cuda(), logits(on_cpu)
     assert (fq.patch(on_cpu).backend, fq.patch(on_gpu).backend) == ("reference", "hopper")
     assert_same_bytes([value.cpu() for value in on_gpu.state_dict().values()], list(on_cpu.state_dict().values()))
-    assert relative_error(logits(on_gpu), logits(on_cpu)) < 0.03
+    # Each cast turns a last-bit difference into a code step, so layers are compared on equal input, and logits by what
+    # quantization cost them.
+    calls = []
+    for name in fq.report(on_cpu).swapped:
+        on_cpu.get_submodule(name).register_forward_hook(lambda _, *call, name=name: calls.append((name, *call)))
+    cost = relative_error(logits(on_cpu), unquantized)
+    assert relative_error(logits(on_gpu), unquantized) == pytest.approx(cost, rel=0.1)
+    assert {name for name, *_ in calls} == set(fq.report(on_gpu).swapped)
+    for name, inputs, expected in calls:
+        assert relative_error(on_gpu.get_submodule(name)(*(x.cuda() for x in inputs)), expected) < 0.01, name
 
 
 @pytest.mark.gpu

@@ -169,7 +169,7 @@ def swiglu_backward(
 
 @functools.cache
 def norm_program(dtype: torch.dtype, target: Operand, width: int, aligned: bool, with_residual: bool) -> Program:
-    return "cuda.programs.norm:rms_norm_cast", dtype, target, tilings.one_row(width), aligned, with_residual
+    return "cuda.programs.norm:rms_norm_cast", dtype, target, tilings.for_norm(width), aligned, with_residual
 
 
 def rms_norm_cast(x: Tensor, norm: Norm, out: Quantized, floor: float) -> None:

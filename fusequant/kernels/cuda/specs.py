@@ -22,6 +22,8 @@ class Tiling(NamedTuple):
     threads: int
     depth: int = 1
     one_row: bool = False
+    prefetch: int = 0
+    trigger: int = 0
 
     @property
     def rows(self) -> int:

@@ -20,6 +20,14 @@ def one_row(width: int, chunk: int = 8) -> Tiling:
     return Tiling(chunk, threads, threads, ceil_div(chunks, threads), one_row=True)
 
 
+def for_norm(width: int) -> Tiling:
+    """Whole warps, and as few idle threads as they allow."""
+    chunks = ceil_div(width, 16)
+    depth = ceil_div(chunks, 512)
+    threads = ceil_div(chunks, 32 * depth) * 32
+    return Tiling(16, threads, threads, depth, one_row=True)
+
+
 def for_cast(block: tuple[int, int], width: int, mode: str) -> Tiling:
     rows, columns = block
     if columns == WHOLE_ROW:

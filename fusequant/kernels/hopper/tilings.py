@@ -7,7 +7,10 @@ from fusequant.kernels.formats import ceil_div
 
 
 class GemmTiling(NamedTuple):
-    """`consumers` warpgroups each multiply `slabs` times 64 weight rows by `tokens` tokens."""
+    """`consumers` warpgroups each multiply `slabs` times 64 weight rows by `tokens` tokens.
+
+    Shared memory holds `stages` steps of 128 along K, and a consumer starts `in_flight` of them before it waits for one.
+    """
 
     tokens: int
     consumers: int
@@ -15,7 +18,7 @@ class GemmTiling(NamedTuple):
     stages: int
     blocks_per_sm: int = 1
     in_flight: int = 1
-    turns: int = 0
+    everyone: int = 1
 
     @property
     def weight_rows(self) -> int:
@@ -23,24 +26,26 @@ class GemmTiling(NamedTuple):
 
 
 DENSE = (
-    GemmTiling(8, 1, 1, 11, 2, 4),
-    GemmTiling(16, 1, 1, 10, 2, 4),
+    GemmTiling(8, 1, 1, 11, 2, 2),
+    GemmTiling(16, 1, 1, 10, 2, 2),
     GemmTiling(32, 1, 1, 8, 2, 2),
     GemmTiling(64, 1, 1, 6, 2),
-    GemmTiling(128, 2, 1, 6, 1, 1, 1),
-    GemmTiling(128, 2, 2, 4, 1, 1, 2),
+    GemmTiling(128, 2, 1, 6, 1, 2),
+    GemmTiling(128, 2, 2, 4),
 )
 GROUPED = (
-    GemmTiling(16, 1, 1, 10, 2, 2),
+    GemmTiling(16, 1, 1, 10, 2, 4),
     GemmTiling(32, 2, 1, 10),
     GemmTiling(64, 2, 1, 8),
     GemmTiling(96, 2, 2, 5),
-    GemmTiling(144, 2, 2, 4, 1, 1, 1),
+    GemmTiling(144, 2, 2, 4),
 )
 
 
 @functools.lru_cache(4096)
 def dense_tiling(tokens: int, outputs: int, multiprocessors: int) -> GemmTiling:
+    """The narrowest tile with which the GPU finishes in one wave: a tile's time grows with its width."""
+
     def count(tiling: GemmTiling) -> int:
         return ceil_div(tokens, tiling.tokens) * ceil_div(outputs, tiling.weight_rows)
 
@@ -51,5 +56,6 @@ def dense_tiling(tokens: int, outputs: int, multiprocessors: int) -> GemmTiling:
 
 
 def grouped_tiling(routes: int, experts: int) -> GemmTiling:
+    """The narrowest tile that holds nearly every expert's rows, so that each weight is read once."""
     rows = routes / experts
     return next((tiling for tiling in GROUPED if rows + 2 * rows**0.5 <= tiling.tokens), GROUPED[-1])

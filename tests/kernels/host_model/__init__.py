@@ -1,7 +1,7 @@
 """Runs the CUDA source that TileLang generates on the CPU, so that CI checks the elementwise kernels' results.
 
 It covers indexing, guards, shuffles and rounding. It says nothing of speed, races, TMA or WGMMA: the GEMM is replaced
-by a stand-in that reads the same arguments.
+by a stand-in that reads the same arguments and sums as the tensor cores do.
 """
 
 import ctypes
@@ -17,8 +17,7 @@ from pathlib import Path
 import torch
 
 from fusequant.kernels.cuda import compiler
-from fusequant.kernels.formats import Format, Quantized
-from fusequant.kernels.reference.casts import dequantize
+from tests.kernels.host_model import accumulator
 
 _SCALARS = {"int": ctypes.c_int32, "float": ctypes.c_float, "int64_t": ctypes.c_int64}
 
@@ -104,12 +103,11 @@ class HostKernel:
 
 
 def _gemm_stand_in(tiling, x, x_sf, w, w_sf, bias, tiles, out, parts, blocks):
-    rows = dequantize(Quantized(x, x_sf, Format("e4m3", (1, 128))))
     for expert, first, count in [(0, 0, len(x))] if tiles is None else tiles[1 : 1 + tiles[0, 0]].tolist():
         assert tiles is None or 0 < count <= tiling.tokens
-        chosen = slice(expert * parts, (expert + 1) * parts)
-        weight = dequantize(Quantized(w[chosen], w_sf[chosen], Format("e4m3", (128, 128)))).flatten(0, 1)
-        out[first : first + count] = rows[first : first + count] @ weight.T + (0 if bias is None else bias.float())
+        rows, chosen = slice(first, first + count), slice(expert * parts, (expert + 1) * parts)
+        product = accumulator.product(x[rows], x_sf[rows], w[chosen], w_sf[chosen])
+        out[rows] = product if bias is None else product + bias.float()
 
 
 class _Kernels(dict):

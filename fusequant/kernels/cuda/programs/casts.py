@@ -11,16 +11,54 @@ from fusequant.kernels.cuda.programs.scaling import EXPONENT_MASK, NAN_BITS, bit
 from fusequant.kernels.cuda.programs.stochastic import round_stochastically
 from fusequant.kernels.cuda.specs import WHOLE_ROW, Operand, Tiling
 
+_PREFETCHED_ROWS = 512
+
 
 @T.macro
-def _load_tile(
+def _begin_and_load(
     tile: Chunks, old_scales: Any, x: Any, x_sf: Any, source: Operand, tiling: Tiling, rows: Any, width: Any
 ) -> None:
+    # A small cast is mostly memory latency, which can pass while the previous kernel ends. L2 is always coherent.
+    if tiling.prefetch and rows <= _PREFETCHED_ROWS:
+        for d in T.unroll(tiling.depth):
+            row, column = position(tiling, d)
+            tile.prefetch(x, row, column, width, row < rows)
+    begin(tiling.trigger)
     for d in T.unroll(tiling.depth):
         row, column = position(tiling, d)
         tile.load(d, x, row, column, width, row < rows)
         if source.format is not None:
             scaling.load_scales(old_scales, d, x_sf, source, row, column, width, row < rows)
+
+
+@T.macro
+def _find_peaks(peaks: Any, tile: Chunks, old_scales: Any, source: Operand, blocks_deep: int, count: int) -> None:
+    """This thread's largest magnitudes: `count` for each of its `blocks_deep` blocks."""
+    values = T.alloc_local((tile.size,), T.float32)
+    for i in T.unroll(blocks_deep * count):
+        peaks[i] = 0.0
+    if tile.bits == 16:
+        # Compared two at a time while packed, only the winners need unpacking.
+        winners = Chunks(source.dtype, max(count, 2), True, blocks_deep)
+        larger = f"fq::larger_halves<fq::{tile.kind}>"
+        for d in T.unroll(blocks_deep):
+            winners.clear(d)
+        for d in T.unroll(tile.count):
+            for i in T.unroll(tile.words):
+                winners.registers[d % blocks_deep, i % winners.words] = T.call_pure_extern(
+                    "uint32", larger, winners.registers[d % blocks_deep, i % winners.words], tile.registers[d, i]
+                )
+        for d in T.unroll(blocks_deep):
+            winners.unpack(d, values)
+            for i in T.unroll(winners.size):
+                peaks[d * count + i % count] = max_nan(peaks[d * count + i % count], T.abs(values[i]))
+    else:
+        for d in T.unroll(tile.count):
+            tile.unpack(d, values)
+            for i in T.unroll(tile.size):
+                slot = d % blocks_deep * count + i % count
+                value = values[i] if source.format is None else values[i] * old_scales[d, i % old_scales.shape[1]]
+                peaks[slot] = max_nan(peaks[slot], T.abs(value))
 
 
 def cast(source: Operand, target: Operand, tiling: Tiling, aligned: bool, mode: str) -> Any:
@@ -49,17 +87,8 @@ def cast(source: Operand, target: Operand, tiling: Tiling, aligned: bool, mode: 
             peaks = T.alloc_local((blocks_deep * count,), T.float32)
             scale = T.alloc_local((1,), T.float32)
             multipliers = T.alloc_local((count,), T.float32)
-            begin()
-            _load_tile(tile, old_scales, x, x_sf, source, tiling, rows, width)
-
-            for i in T.unroll(blocks_deep * count):
-                peaks[i] = 0.0
-            for d in T.unroll(depth):
-                tile.unpack(d, values)
-                for i in T.unroll(chunk):
-                    slot = d % blocks_deep * count + i % count
-                    value = values[i] * old_scales[d, i % old_count] if requantize else values[i]
-                    peaks[slot] = max_nan(peaks[slot], T.abs(value))
+            _begin_and_load(tile, old_scales, x, x_sf, source, tiling, rows, width)
+            _find_peaks(peaks, tile, old_scales, source, blocks_deep, count)
             if count > 1:
                 scaling.scale_columns(peaks, multipliers, sf, target, tiling, rows, width, floor)
             else:
@@ -117,8 +146,7 @@ def rescale(source: Operand, target: Operand, tiling: Tiling, aligned: bool) -> 
             scales = T.alloc_local((tiling.depth, count), T.float32)
             multipliers = T.alloc_local((count,), T.float32)
             values = T.alloc_local((tiling.chunk,), T.float32)
-            begin()
-            _load_tile(tile, scales, x, sf, scaled, tiling, rows, width)
+            _begin_and_load(tile, scales, x, sf, scaled, tiling, rows, width)
             for d in T.unroll(tiling.depth):
                 row, column = position(tiling, d)
                 tile.unpack(d, values)
@@ -158,8 +186,7 @@ def cast_lossless(source: Operand, target: Operand, tiling: Tiling, aligned: boo
             values = T.alloc_local((chunk,), T.float32)
             peaks = T.alloc_local((blocks_deep,), T.float32)
             multiplier = T.alloc_local((1,), T.float32)
-            begin()
-            _load_tile(tile, old_scales, x, x_sf, source, tiling, rows, width)
+            _begin_and_load(tile, old_scales, x, x_sf, source, tiling, rows, width)
             for d in T.unroll(blocks_deep):
                 peaks[d] = 0.0
             for d in T.unroll(depth):

@@ -55,14 +55,17 @@ def position(tiling: Tiling, d: Any) -> tuple[Any, Any]:
 
 
 @T.macro
-def begin() -> None:
+def begin(trigger: int = 0) -> None:
     """Let the next kernel start its launch, then wait for the previous one's results.
 
     Every kernel waits before it ends, so waiting for one is waiting for all before it.
     """
     T.import_source(HEADER)
-    T.pdl_trigger()
+    if trigger == 0:
+        T.pdl_trigger()
     T.pdl_sync()
+    if trigger == 1:
+        T.pdl_trigger()
 
 
 @T.macro
@@ -121,6 +124,11 @@ class Chunks:
         self.clear(d)
         if live and column < end:
             T.evaluate(self._move("load", self._at(d), self._address(tensor, row, column), column, end))
+
+    @T.inline
+    def prefetch(self, tensor: Any, row: Any, column: Any, end: Any, live: Any) -> None:
+        if live and column < end:
+            extern("prefetch", self._address(tensor, row, column))
 
     @T.inline
     def store(self, d: Any, tensor: Any, row: Any, column: Any, end: Any, live: Any) -> None:

@@ -18,7 +18,18 @@ FQ_DEVICE float min_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+FQ_DEVICE void prefetch(const void *at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+// Of each two 16-bit values, the one of larger magnitude or NaN, with any sign.
+template <Kind K> FQ_DEVICE uint32_t larger_halves(uint32_t a, uint32_t b) {
+  if constexpr (K == bf16) asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
 #else
+FQ_DEVICE void prefetch(const void *) {}
+template <Kind K> FQ_DEVICE uint32_t larger_halves(uint32_t a, uint32_t b) {
+  return max(a & 0x7fff0000, b & 0x7fff0000) | max(a & 0x7fff, b & 0x7fff);
+}
 FQ_DEVICE float max_nan(float a, float b) { return a != a || a > b ? a : b; }
 FQ_DEVICE float min_nan(float a, float b) { return a != a || a < b ? a : b; }
 #endif

@@ -76,7 +76,7 @@ class _Ring:
         self.x = T.alloc_shared((stages, tiling.tokens, _BLOCK), T.float8_e4m3fn)
         self.scales = T.alloc_shared((stages, tiling.tokens + 4), T.float32)  # for tokens, then for consumers' weights
         self.full = T.alloc_barrier([1 + 32] * stages)  # the codes' warp, and each lane of the scales' warp
-        self.empty = T.alloc_barrier([4 * tiling.consumers] * stages)
+        self.empty = T.alloc_barrier([(128 if tiling.everyone else 4) * tiling.consumers] * stages)
         self.place = T.alloc_local((2,), T.int32)  # stage, phase
         self.w_descriptor, self.x_descriptor = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
         T.annotate_layout({tile: make_full_bank_swizzled_layout(tile) for tile in (self.w, self.x)})
@@ -160,6 +160,14 @@ def _arrive_once(barriers: Any, stage: Any) -> None:
 
 
 @T.macro
+def _release(tiling: GemmTiling, ring: _Ring, stage: Any) -> None:
+    if tiling.everyone:
+        T.mbarrier_arrive(ring.empty[stage])
+    else:
+        _arrive_once(ring.empty, stage)
+
+
+@T.macro
 def _start_wgmma(tiling: GemmTiling, ring: _Ring, stage: Any, slab: Any, partial: Any, d: Any) -> None:
     # Descriptors count in units of 16 bytes.
     w_start, x_start = (stage * tiling.weight_rows + slab * 64) * (_BLOCK // 16), stage * tiling.tokens * (_BLOCK // 16)
@@ -206,11 +214,7 @@ def _consume_stages(tiling: GemmTiling, ring: _Ring, group: Any, total: Any, cou
             if slab == 0:
                 stages[d] = ring.await_filled()
                 ring.advance()
-            if tiling.turns and d == 0:
-                T.sync_threads(1 + group, 256)
             _start_wgmma(tiling, ring, stages[d], group * tiling.slabs + slab, partial, d)
-        if tiling.turns == 1:
-            T.named_barrier_arrive(2 - group, 256)
         if slab == 0:
             for d in T.unroll(count):
                 w_scales[d] = ring.scales[stages[d], tiling.tokens + group]
@@ -220,10 +224,8 @@ def _consume_stages(tiling: GemmTiling, ring: _Ring, group: Any, total: Any, cou
         for d in T.unroll(count, explicit=True):
             T.warpgroup_wait(count - 1 - d)
             T.warpgroup_fence_operand(partial, d * size, size)
-            if tiling.turns == 2 and d == 0:
-                T.named_barrier_arrive(2 - group, 256)
             if prefetch and slab == tiling.slabs - 1:
-                _arrive_once(ring.empty, stages[d])
+                _release(tiling, ring, stages[d])
             for j in T.unroll(loads):
                 if not prefetch:
                     _load_scales(tiling, ring, stages[d], w_scales[d], scales, d, j)
@@ -231,7 +233,7 @@ def _consume_stages(tiling: GemmTiling, ring: _Ring, group: Any, total: Any, cou
                     at = j * (size // loads) + i
                     total[slab, at] += partial[d, at] * scales[d, at // 4 * 2 + at % 2]
             if not prefetch and slab == tiling.slabs - 1:
-                _arrive_once(ring.empty, stages[d])
+                _release(tiling, ring, stages[d])
 
 
 @T.macro
@@ -326,13 +328,9 @@ def gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: bool)
                 ring.describe()
                 # Read through a shuffle, the compiler knows that a warp agrees on it.
                 group = T.shfl_sync(thread // 128, 0) if tiling.consumers > 1 else 0
-                if tiling.turns and group == 1:
-                    T.named_barrier_arrive(1, 256)
                 for i in T.serial(rounds):
                     work = schedule.work(i * blocks + block, token_tiles)
                     _consume(tiling, ring, group, k_blocks, total)
                     _store(tiling, work, group, total, bias if with_bias else None, out, outputs, dtype)
-                if tiling.turns and group == 0:
-                    T.sync_threads(1, 256)
 
     return gemm
