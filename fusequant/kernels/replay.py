@@ -1,14 +1,14 @@
-"""Repeats an operator's launch without its Python, which takes ten times as long as a small kernel.
+"""Repeats an operator's launches without its Python, which takes ten times as long as a small kernel.
 
 Checking the arguments and choosing the kernel depend only on shapes, strides, dtypes, alignment and flags. The first
-call with a given set of those is watched. If it made one launch, over nothing but its arguments and its results, later
-calls allocate the results and make that launch. Any other call takes the ordinary path every time.
+call with a given set of those is watched. If its launches took nothing but its arguments, its results and tensors marked
+as `scratch`, later calls allocate those and make the same launches. Any other call takes the ordinary path every time.
 """
 
 import functools
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,10 +23,17 @@ _MOST_REPLAYS = 4096
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _PLAIN_VALUES = {int, float, bool, str, type(None), torch.dtype}
 _replays: dict[Any, _Replay | None] = {}
+# What torch.compile's own code allocates with. It takes a third of torch.empty's time, and always the current device.
+_quick_empty = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+
+class _Recording(NamedTuple):
+    launches: list[tuple[Callable[..., None], tuple[Any, ...]]]
+    scratch: list[Tensor]
 
 
 class _Watch(threading.local):
-    launches: list[tuple[Callable[..., None], tuple[Any, ...]]] | None = None
+    recording: _Recording | None = None
 
 
 _watch = _Watch()
@@ -43,9 +50,16 @@ def forget() -> None:
 
 def run(launch: Callable[..., None], *arguments: Any) -> None:
     """Back ends launch through this."""
-    if _watch.launches is not None:
-        _watch.launches.append((launch, arguments))
+    if _watch.recording is not None:
+        _watch.recording.launches.append((launch, arguments))
     launch(*arguments)
+
+
+def scratch(empty: Tensor) -> Tensor:
+    """Mark a new, uninitialized tensor that only launches will write."""
+    if _watch.recording is not None:
+        _watch.recording.scratch.append(empty)
+    return empty
 
 
 def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
@@ -79,9 +93,22 @@ def _place(tensor: Tensor, tensors: list[Tensor]) -> int:
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
     shape, strides, dtype, device = tuple(like.shape), like.stride(), like.dtype, like.device
     size = like.untyped_storage().nbytes() // like.itemsize
-    if size == like.numel():
-        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    return lambda: torch.zeros(size, dtype=dtype, device=device).as_strided(shape, strides)
+    if size != like.numel():
+        return lambda: torch.zeros(size, dtype=dtype, device=device).as_strided(shape, strides)
+    empty = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if not like.is_cuda or _quick_empty is None:
+        return empty
+    index, current_device = device.index, torch._C._cuda_getDevice
+    return lambda: _quick_empty(shape, strides, dtype) if current_device() == index else empty()
+
+
+def _view(tensor: Tensor, arguments: list[Tensor]) -> tuple[int, tuple[int, ...]]:
+    """Which argument this is a reshaping of, and its shape."""
+    wanted = tensor.data_ptr(), tensor.dtype, tensor.numel()
+    places = [i for i, t in enumerate(arguments) if (t.data_ptr(), t.dtype, t.numel()) == wanted and t.is_contiguous()]
+    if len(places) != 1 or not tensor.is_contiguous():
+        raise _Unrepeatable
+    return places[0], tuple(tensor.shape)
 
 
 def _assembler(result: Any, tensors: list[Tensor]) -> _Replay:
@@ -102,20 +129,38 @@ def _assembler(result: Any, tensors: list[Tensor]) -> _Replay:
     return lambda live: tuple([part(live) for part in parts])
 
 
-def _compose(launch: Callable[..., None], arguments: tuple[Any, ...], tensors: list[Tensor], result: Any) -> _Replay:
+def _compose(recording: _Recording, tensors: list[Tensor], result: Any) -> _Replay:
     given = len(tensors)
+    tensors += recording.scratch
     assemble = _assembler(result, tensors)
+    launched = [value for _, arguments in recording.launches for value in arguments if isinstance(value, Tensor)]
+    if not launched or not all(_places(tensor, launched) for tensor in tensors[given:]):
+        raise _Unrepeatable  # something other than a launch did part of the work
     allocators = [_allocator(tensor) for tensor in tensors[given:]]
-    slots = [(i, _place(value, tensors)) for i, value in enumerate(arguments) if isinstance(value, Tensor)]
-    constants = [None if isinstance(value, Tensor) else value for value in arguments]
+    views = []
+    for tensor in launched:
+        if not _places(tensor, tensors):
+            views.append(_view(tensor, tensors[:given]))
+            tensors.append(tensor)
+    steps = [
+        (
+            launch,
+            [None if isinstance(value, Tensor) else value for value in arguments],
+            [(i, _place(value, tensors)) for i, value in enumerate(arguments) if isinstance(value, Tensor)],
+        )
+        for launch, arguments in recording.launches
+    ]
 
     def replay(live: list[Tensor]) -> Any:
         for allocate in allocators:
             live.append(allocate())
-        filled = constants.copy()
-        for slot, place in slots:
-            filled[slot] = live[place]
-        launch(*filled)
+        for place, shape in views:
+            live.append(live[place].view(*shape))
+        for launch, constants, slots in steps:
+            filled = constants.copy()
+            for slot, place in slots:
+                filled[slot] = live[place]
+            launch(*filled)
         result = assemble(live)
         if not allocators:  # it wrote to its arguments, which autograd must learn
             torch.autograd.graph.increment_version(live[0] if result is None else result)
@@ -141,15 +186,15 @@ def replayed(operator: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
         if key in _replays:
             return operator(*args, **kwargs)
 
-        launches = _watch.launches = []
+        recording = _watch.recording = _Recording([], [])
         try:
             result = operator(*args, **kwargs)
         finally:
-            _watch.launches = None
+            _watch.recording = None
         if len(_replays) >= _MOST_REPLAYS:
             forget()
         try:
-            _replays[key] = _compose(*launches[0], tensors, result) if len(launches) == 1 else None
+            _replays[key] = _compose(recording, tensors, result)
         except _Unrepeatable:
             _replays[key] = None
         return result

@@ -1,5 +1,7 @@
 """A repeated call skips the operator's Python, and must give what the first would."""
 
+import copy
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import fusequant as fq
 from fusequant import ops
 from fusequant.bench.operator_cases import CASES
 from fusequant.kernels import replay
+from tests.kernels.test_layer_kernels import routes, small_experts
 from tests.support import activations, assert_same_bytes, moved, poisoned
 
 
@@ -70,3 +73,36 @@ def test_arguments_that_were_one_tensor_may_later_be_two(place):
     x, other, weight = (torch.randn(shape, device=place).bfloat16() for shape in ((5, 256), (5, 256), (256,)))
     for residual in (x, other):
         assert torch.equal(ops.rms_norm_and_per_token_cast(x, weight, 1e-6, "e4m3", 32, residual)[1], x + residual)
+
+
+def layer_and_inputs(kind):
+    x = torch.randn(5, 272).bfloat16()
+    if kind == "experts":
+        return small_experts(), (x, *routes(5, 3))
+    gate, up, down = (torch.nn.Linear(*sizes, dtype=x.dtype) for sizes in ((272, 144), (272, 144), (144, 272)))
+    return fq.nn.QuantMLP.from_linears(gate, up, down) if kind == "mlp" else fq.nn.QuantLinear.from_linear(gate), (x,)
+
+
+@pytest.mark.parametrize("kind", ["linear", "mlp", "experts"])
+def test_a_repeat_in_another_layer_equals_a_first_call(place, kind, monkeypatch):
+    with fq.set_backend("reference"):
+        (first, first_inputs), (second, inputs) = (layer_and_inputs(kind) for _ in range(2))
+    expected = second.to(place)(*moved(inputs, place))
+    replay.forget()
+    first.to(place)(*moved(first_inputs, place))
+    monkeypatch.setattr("fusequant.kernels.hopper.layers.gemm", lambda *_: pytest.fail("not replayed"))
+    assert_same_bytes(second(*moved(inputs, place)), expected)
+
+
+def test_work_outside_the_launches_is_never_skipped(place):
+    with fq.set_backend("reference"):
+        layer, (x,) = layer_and_inputs("linear")
+    cases = [(layer, x.T.contiguous().T), (copy.deepcopy(layer).float(), x)]  # a copy of x, and a cast of the bias
+    if place.type == "cuda":
+        wide = fq.nn.QuantLinear.from_linear(torch.nn.Linear(512, 4096, bias=False, device=place))
+        cases.append((wide, torch.randn(1024, 512).bfloat16()))  # cuBLAS
+    for module, values in cases:
+        module.to(place)(moved(values, place))
+        repeated = module(moved(-values, place))
+        replay.forget()
+        assert_same_bytes(repeated, module(moved(-values, place)))

@@ -22,8 +22,6 @@ class Tiling(NamedTuple):
     threads: int
     depth: int = 1
     one_row: bool = False
-    prefetch: int = 0
-    trigger: int = 0
 
     @property
     def rows(self) -> int:

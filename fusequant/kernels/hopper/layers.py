@@ -14,6 +14,7 @@ from fusequant.kernels.formats import AMAX_FLOORS, Format, Quantized, ceil_div
 from fusequant.kernels.hopper import cublas, tilings
 from fusequant.kernels.hopper.tilings import GemmTiling
 from fusequant.kernels.options import SwiGLU
+from fusequant.kernels.replay import scratch
 
 _FLOOR = AMAX_FLOORS["e4m3"]
 _FP8 = torch.float8_e4m3fn
@@ -49,7 +50,7 @@ def gemm(
 def _empty_activations(like: Tensor, fmt: Format, rows: int, width: int) -> Quantized:
     """Column-major scales make each stage's copy contiguous."""
     sf = torch.empty_strided((rows, ceil_div(width, 128)), (1, rows), dtype=torch.float32, device=like.device)
-    return Quantized(like.new_empty((rows, width), dtype=_FP8), sf, fmt)
+    return Quantized(scratch(like.new_empty((rows, width), dtype=_FP8)), scratch(sf), fmt)
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ def _dense(
         return cublas.gemm(padded, weight)[:tokens]
     cast, columns = _empty_activations(x, fmt, tokens, width), weight.data.numel() // width
     prologue(x, cast)
-    out = x.new_empty(tokens, columns)
+    out = scratch(x.new_empty(tokens, columns))
     tiling = tilings.dense_tiling(tokens, columns, multiprocessors)
     gemm(cast, weight, None if bias is None else bias.to(x.dtype), None, tiling, out)
     return out
@@ -107,8 +108,8 @@ def sort_routes(indices: Tensor, count: int, tile_rows: int) -> tuple[Tensor, Te
     """The row of each route, and the table of tiles, with room for the most that any routing can need."""
     routes = indices.numel()
     most_tiles = min(routes, (routes + min(routes, count) * (tile_rows - 1)) // tile_rows)
-    route_rows = indices.new_empty(indices.shape, dtype=torch.int32)
-    tiles = indices.new_empty((1 + most_tiles, 3), dtype=torch.int32)
+    route_rows = scratch(indices.new_empty(indices.shape, dtype=torch.int32))
+    tiles = scratch(indices.new_empty((1 + most_tiles, 3), dtype=torch.int32))
     launch(("cuda.programs.routing:sort_routes", indices.dtype), indices, route_rows, tiles, count, tile_rows)
     return route_rows, tiles
 
@@ -141,9 +142,9 @@ def experts(
     _prepare_gemms(x.dtype, True, False)
     tiling = tilings.grouped_tiling(routes, count)
     route_rows, tiles = sort_routes(indices, count, tiling.tokens)
-    hidden = x.new_empty((routes, 2 * width))
+    hidden = scratch(x.new_empty((routes, 2 * width)))
     gemm(dispatch(x, route_rows, activations), gate_up, None, tiles, tiling, hidden)
-    activated, rows = _empty_activations(x, activations, routes, width), x.new_empty(routes, hidden_size)
+    activated, rows = _empty_activations(x, activations, routes, width), scratch(x.new_empty(routes, hidden_size))
     _swiglu_cast(hidden, activated, clamp)
     gemm(activated, down, None, tiles, tiling, rows)
     return combine(rows, route_rows, weights)

@@ -18,7 +18,6 @@ class GemmTiling(NamedTuple):
     stages: int
     blocks_per_sm: int = 1
     in_flight: int = 1
-    everyone: int = 1
 
     @property
     def weight_rows(self) -> int:

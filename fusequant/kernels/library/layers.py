@@ -16,6 +16,7 @@ from fusequant.kernels.formats import AMAX_FLOORS, DATA_DTYPES, SCALE_DTYPES, Fo
 from fusequant.kernels.hopper.support import format_obstacle, layer_obstacle
 from fusequant.kernels.library.registration import define, needs_dispatcher, refuse_gradient, unit_stride
 from fusequant.kernels.options import SwiGLU
+from fusequant.kernels.replay import replayed
 
 _layer_obstacle = functools.cache(layer_obstacle)
 
@@ -36,6 +37,7 @@ def _backend(x: Tensor, scheme: str, widths: tuple[int, ...], experts: int = 0) 
 
 def _layer(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     def decorate(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @replayed
         def run(x: Tensor, *arguments: Any) -> Tensor:
             return (function if x.numel() else fake)(x, *arguments)
 

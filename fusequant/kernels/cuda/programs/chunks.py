@@ -55,16 +55,16 @@ def position(tiling: Tiling, d: Any) -> tuple[Any, Any]:
 
 
 @T.macro
-def begin(trigger: int = 0) -> None:
-    """Let the next kernel start its launch, then wait for the previous one's results.
+def begin(wait_first: bool = False) -> None:
+    """Let the next kernel start its launch, and wait for the previous one's results.
 
     Every kernel waits before it ends, so waiting for one is waiting for all before it.
     """
     T.import_source(HEADER)
-    if trigger == 0:
+    if not wait_first:
         T.pdl_trigger()
     T.pdl_sync()
-    if trigger == 1:
+    if wait_first:
         T.pdl_trigger()
 
 

@@ -76,7 +76,7 @@ class _Ring:
         self.x = T.alloc_shared((stages, tiling.tokens, _BLOCK), T.float8_e4m3fn)
         self.scales = T.alloc_shared((stages, tiling.tokens + 4), T.float32)  # for tokens, then for consumers' weights
         self.full = T.alloc_barrier([1 + 32] * stages)  # the codes' warp, and each lane of the scales' warp
-        self.empty = T.alloc_barrier([(128 if tiling.everyone else 4) * tiling.consumers] * stages)
+        self.empty = T.alloc_barrier([128 * tiling.consumers] * stages)
         self.place = T.alloc_local((2,), T.int32)  # stage, phase
         self.w_descriptor, self.x_descriptor = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
         T.annotate_layout({tile: make_full_bank_swizzled_layout(tile) for tile in (self.w, self.x)})
@@ -160,14 +160,6 @@ def _arrive_once(barriers: Any, stage: Any) -> None:
 
 
 @T.macro
-def _release(tiling: GemmTiling, ring: _Ring, stage: Any) -> None:
-    if tiling.everyone:
-        T.mbarrier_arrive(ring.empty[stage])
-    else:
-        _arrive_once(ring.empty, stage)
-
-
-@T.macro
 def _start_wgmma(tiling: GemmTiling, ring: _Ring, stage: Any, slab: Any, partial: Any, d: Any) -> None:
     # Descriptors count in units of 16 bytes.
     w_start, x_start = (stage * tiling.weight_rows + slab * 64) * (_BLOCK // 16), stage * tiling.tokens * (_BLOCK // 16)
@@ -225,7 +217,7 @@ def _consume_stages(tiling: GemmTiling, ring: _Ring, group: Any, total: Any, cou
             T.warpgroup_wait(count - 1 - d)
             T.warpgroup_fence_operand(partial, d * size, size)
             if prefetch and slab == tiling.slabs - 1:
-                _release(tiling, ring, stages[d])
+                T.mbarrier_arrive(ring.empty[stages[d]])
             for j in T.unroll(loads):
                 if not prefetch:
                     _load_scales(tiling, ring, stages[d], w_scales[d], scales, d, j)
@@ -233,7 +225,7 @@ def _consume_stages(tiling: GemmTiling, ring: _Ring, group: Any, total: Any, cou
                     at = j * (size // loads) + i
                     total[slab, at] += partial[d, at] * scales[d, at // 4 * 2 + at % 2]
             if not prefetch and slab == tiling.slabs - 1:
-                _release(tiling, ring, stages[d])
+                T.mbarrier_arrive(ring.empty[stages[d]])
 
 
 @T.macro
