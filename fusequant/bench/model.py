@@ -39,7 +39,7 @@ def speeds(model: Any) -> dict[str, float]:
     torch.compiler.reset()
     vars(model).pop("_compiled_call", None)
     return {
-        "eager decode, tokens/s": decode_rate(model, prompt[:, :128], 24, 2),
+        "eager decode, tokens/s": decode_rate(model, prompt[:, :128], 24, 3),
         "compiled decode, tokens/s": decode_rate(model, prompt[:, :128], 64, 2, cache_implementation="static"),
         "prefill of 4,096, tokens/s": 4096e6 / wall_us(lambda: model(prompt, logits_to_keep=1), [()], 3),
     }

@@ -1,7 +1,7 @@
 """Repeats an operator's launches without its Python, which takes ten times as long as a small kernel.
 
 Checking the arguments and choosing the kernel depend only on shapes, strides, dtypes, alignment and flags. The first
-call with a given set of those is watched. If its launches took nothing but its arguments, its results and tensors marked
+call with a given set of those is watched. If its launches took only its arguments, its results and tensors marked
 as `scratch`, later calls allocate those and make the same launches. Any other call takes the ordinary path every time.
 """
 

@@ -9,7 +9,7 @@ from fusequant.kernels.formats import ceil_div
 class GemmTiling(NamedTuple):
     """`consumers` warpgroups each multiply `slabs` times 64 weight rows by `tokens` tokens.
 
-    Shared memory holds `stages` steps of 128 along K, and a consumer starts `in_flight` of them before it waits for one.
+    Shared memory holds `stages` steps of 128 along K, and a consumer starts `in_flight` of them before it waits.
     """
 
     tokens: int
