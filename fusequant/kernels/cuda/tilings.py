@@ -36,7 +36,7 @@ def for_cast(block: tuple[int, int], width: int, mode: str) -> Tiling:
         # With nothing to write, small thread blocks end faster than the GPU can start them.
         return PER_TOKEN._replace(depth=2) if mode == "scales" else PER_TOKEN
     if columns == 1:
-        return Tiling(8, 8, 256, 4) if rows == 128 else Tiling(8, 16, 128, 4)
+        return Tiling(8, 8, 128, 8) if rows == 128 else Tiling(8, 16, 128, 4)
     if rows == 128:
         return Tiling(8, 16, 256, 8) if mode == "scales" else Tiling(16, 8, 512, 2)
     return Tiling(8, 16, 128, 4)
