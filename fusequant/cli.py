@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -65,6 +66,41 @@ def generate(
     streamer = prompting.TimedStreamer(tokenizer)
     fq.generate(loaded, **inputs, **sampling, num_beams=1, max_new_tokens=min(max_new_tokens, room), streamer=streamer)
     _note(streamer.summary())
+
+
+@app.command()
+def build(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config.json is read.")],
+    arch: Annotated[str, typer.Option(help="The GPU's architecture: sm_90a for Hopper.")],
+    out: Annotated[Path, typer.Option(help="A new folder, or a pack to add to.")],
+    recipe: Annotated[str, typer.Option()] = "fp8",
+    dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32; auto takes the config's.")] = "auto",
+) -> None:
+    """Compile a model's kernels with no GPU, for a machine that has no compiler."""
+    from fusequant.kernels.cuda.packs import ENVIRONMENT_VARIABLE
+    from fusequant.runtime.recipes import as_recipe
+
+    chosen = as_recipe(recipe)
+
+    from fusequant.models.building import build_pack
+
+    pack = build_pack(model, chosen, arch, out, dtype, _note)
+    _note(f"{len(pack.digests)} kernels for {arch}. To use them, set {ENVIRONMENT_VARIABLE} to this folder:")
+    print(pack.folder)
+
+
+@app.command()
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    time_limit: Annotated[
+        int, typer.Option(min=1, max=86400, help="Seconds for each check, compiling included.")
+    ] = 300,
+) -> None:
+    """Check what runs on this machine against the reference, and print a report."""
+    from fusequant.doctor import run
+
+    if not run(as_json, time_limit):
+        raise typer.Exit(1)
 
 
 @app.command()

@@ -51,6 +51,3 @@ def kernel_device(request, monkeypatch):
     backends._choose.cache_clear()
     yield host_model.DEVICE
     backends._choose.cache_clear()
-    from fusequant.kernels.hopper import layers
-
-    layers._prepare_gemms.cache_clear()

@@ -2,10 +2,12 @@
 
 import math
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 import fusequant as fq
+from fusequant.cli import main
 
 RECIPES = ("fp8", "mxfp8", "mxfp4", "nvfp4", "nvfp4-a4")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -75,3 +77,10 @@ def assert_same_values(actual, expected):
 def relative_error(actual, expected):
     actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
     return ((actual - expected).norm() / expected.norm()).item()
+
+
+def run(capsys, *arguments):
+    """The command line's exit code, standard output and standard error."""
+    with pytest.raises(SystemExit) as stop:
+        main(arguments)
+    return stop.value.code or 0, *capsys.readouterr()

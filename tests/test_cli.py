@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fusequant as fq
-from fusequant.cli import main
 from tests.models.tiny import byte_tokenizer, tiny_model
+from tests.support import run
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
 PROMPT = "[bold]{{ 7*7 }} %s é"
@@ -21,12 +21,6 @@ def folder(tmp_path_factory):
     tiny_model("deepseek_v3").save_pretrained(folder)
     byte_tokenizer(TEMPLATE).save_pretrained(folder)
     return str(folder)
-
-
-def run(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(arguments)
-    return stop.value.code or 0, *capsys.readouterr()
 
 
 @pytest.mark.parametrize(

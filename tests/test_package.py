@@ -8,7 +8,7 @@ import pytest
 import fusequant as fq
 
 ROOT = Path(fq.__file__).parent
-ABOVE_MODELS = ("fusequant.bench", "fusequant.cli", "fusequant.nn", "fusequant.ops")
+ABOVE_MODELS = ("fusequant.bench", "fusequant.cli", "fusequant.doctor", "fusequant.nn", "fusequant.ops")
 FORBIDDEN = {
     "kernels": ("fusequant.runtime", "fusequant.models", "transformers", *ABOVE_MODELS),
     "runtime": ("fusequant.models", "transformers", *ABOVE_MODELS),

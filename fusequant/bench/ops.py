@@ -6,20 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 from tqdm.auto import tqdm
 
 import fusequant as fq
-from fusequant.bench.operator_cases import CASES, Case
+from fusequant.bench.operator_cases import CASES, Case, tensors_of
 from fusequant.bench.timing import Inputs, check_close, copies, graph_us, wall_us
 from fusequant.kernels.cuda.compiler import quiet_tilelang
 
 WIDTH, MANY_ROWS = 7168, 8192
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [value] if isinstance(value, Tensor) else [tensor for part in value for tensor in _tensors(part)]
 
 
 def make_inputs(case: Case, rows: int) -> Inputs:
@@ -30,8 +25,8 @@ def make_inputs(case: Case, rows: int) -> Inputs:
 def _checked_bytes(case: Case, arguments: Any) -> int:
     """Compare with the reference, and count the bytes that the call must move."""
     with fq.set_backend("reference"):
-        expected = _tensors(case.call(fq.ops, *tree_map(torch.clone, arguments)))
-    for actual, wanted in zip(_tensors(case.call(fq.ops, *arguments)), expected, strict=True):
+        expected = tensors_of(case.call(fq.ops, *tree_map(torch.clone, arguments)))
+    for actual, wanted in zip(tensors_of(case.call(fq.ops, *arguments)), expected, strict=True):
         check_close(case.name, actual, wanted, 0 if case.exact else 2e-3)
     return sum(tensor.nbytes for tensor in (*tree_leaves(arguments), *expected))
 

@@ -74,7 +74,7 @@ def _device_cores() -> int:
 
 
 def usable_multiprocessors(device: torch.device) -> int:
-    available = _multiprocessors(device.index)
+    available = 1 if device.type == "meta" else _multiprocessors(device.index)
     return min(_current.cores or available, available)
 
 

@@ -26,11 +26,15 @@ class QuantModule(nn.Module):
     def extra_repr(self) -> str:
         return str(self.scheme)
 
+    def _weights(self) -> list[PackedWeight]:
+        return [child for child in self.children() if isinstance(child, PackedWeight)]
+
+    def _obstacle(self) -> str | None:
+        widths = tuple(weight.shape[-1] for weight in self._weights())
+        return layer_obstacle(self.scheme.weights, self.scheme.activations, widths, getattr(self, "num_experts", 0))
+
     def _backend(self) -> backends.Choice:
-        weights = [child for child in self.children() if isinstance(child, PackedWeight)]
-        widths = tuple(weight.shape[-1] for weight in weights)
-        obstacle = layer_obstacle(self.scheme.weights, self.scheme.activations, widths, getattr(self, "num_experts", 0))
-        return backends.choose(weights[0].codes.device, obstacle)
+        return backends.choose(self._weights()[0].codes.device, self._obstacle())
 
     def _as_rows(self, x: Tensor, width: int, codes: Tensor) -> Tensor:
         layer = type(self).__name__

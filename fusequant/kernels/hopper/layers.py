@@ -24,7 +24,6 @@ def gemm_program(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bia
     return "hopper.programs.gemm:gemm", tiling, dtype, grouped, with_bias
 
 
-@functools.cache
 def _prepare_gemms(dtype: torch.dtype, grouped: bool, with_bias: bool) -> None:
     """Compile every tiling at once, so that no later token count meets the compiler."""
     prepare([gemm_program(t, dtype, grouped, with_bias) for t in (tilings.GROUPED if grouped else tilings.DENSE)])

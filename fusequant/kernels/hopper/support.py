@@ -2,7 +2,7 @@
 
 import torch
 
-from fusequant.kernels.cuda import compiler
+from fusequant.kernels.cuda import compiler, packs
 from fusequant.kernels.cuda.specs import MAX_EXPERTS
 from fusequant.kernels.formats import Format
 
@@ -12,9 +12,11 @@ _WIDEST_HELD_ROW = 1 << 17
 def device_obstacle(device: torch.device) -> str | None:
     if device.type != "cuda":
         return f"the tensors are on {device}, not on a Hopper GPU"
-    if torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
+    major, minor = torch.cuda.get_device_capability(device)
+    if torch.version.hip or (major, minor) != (9, 0):
+        packs.chosen(f"sm_{major}{minor}{'a' if major >= 9 else ''}")  # refuses a pack for another GPU
         return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU"
-    return compiler.missing_toolchain()
+    return compiler.missing_runtime() or (None if packs.chosen(compiler.ARCH) else compiler.missing_toolchain())
 
 
 def format_obstacle(fmt: Format) -> str | None:

@@ -1,0 +1,32 @@
+"""What runs on this machine, checked against the reference."""
+
+import dataclasses
+import json
+
+from tqdm.auto import tqdm
+
+from fusequant.doctor import checks, machine
+from fusequant.doctor.isolation import Worker
+
+
+def run(as_json: bool, time_limit: float) -> bool:
+    """Print the report, and say whether every check passed."""
+    with Worker(time_limit) as worker:
+        results = {"finding the device": (found := worker.run(machine.survey))}
+        facts = machine.versions()
+        if found.passed:
+            results.clear()
+            facts |= found.detail["facts"]
+            chosen = checks.for_device(found.detail["device"], found.detail["has_kernels"])
+            for name, check in tqdm(chosen.items(), "Checking", leave=False, disable=None):
+                results[name] = worker.run(check)
+    failed = sum(not result.passed for result in results.values())
+    if as_json:
+        listed = [{"check": name, **dataclasses.asdict(result)} for name, result in results.items()]
+        print(json.dumps({"machine": facts, "checks": listed, "passed": not failed}, indent=1))
+    else:
+        print(*(f"{name}: {value}" for name, value in facts.items()), "", sep="\n")
+        for name, result in results.items():
+            print(f"{'ok' if result.passed else 'FAILED':6}  {name}: {result.detail}")
+        print(f"\n{len(results) - failed} of {len(results)} checks passed")
+    return not failed

@@ -1,0 +1,69 @@
+"""Compiling a model's kernels ahead of time, from its config alone."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.cuda import compiler, packs
+from fusequant.kernels.formats import FLOAT_DTYPES
+from fusequant.models.files import checked_source, reading
+from fusequant.models.loading import check_config
+from fusequant.models.planning import make_plan
+from fusequant.runtime.inventory import programs_of
+from fusequant.runtime.recipes import Recipe
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+
+
+def _dtype(name: str, config: Any) -> torch.dtype:
+    if name == "auto":
+        if config.dtype is None:
+            raise FuseQuantError(f"the config names no dtype; pass --dtype with one of {', '.join(_DTYPES)}")
+        name = str(config.dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise FuseQuantError(f"the dtype must be one of {', '.join(_DTYPES)}; not {name!r}. Pass one as --dtype")
+    return _DTYPES[name]
+
+
+def needed_programs(
+    name_or_dir: str, recipe: Recipe, dtype_name: str, note: Callable[[str], None]
+) -> list[compiler.Program]:
+    source = checked_source(name_or_dir)
+    check_config(source, {})
+    with reading(source), torch.device("meta"):
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        dtype = _dtype(dtype_name, config)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    modules = [site.empty(torch.device("meta"), dtype) for site in make_plan(model, recipe).sites.values()]
+    obstacles = [module._obstacle() for module in modules]
+    if all(obstacles):
+        raise FuseQuantError(f"nothing to build: {obstacles[0]}")
+    for obstacle in dict.fromkeys(filter(None, obstacles)):
+        note(f"{obstacles.count(obstacle)} layers will run in plain PyTorch: {obstacle}")
+    return list(dict.fromkeys(program for module in modules for program in programs_of(module, dtype)))
+
+
+def build_pack(
+    name_or_dir: str, recipe: Recipe, arch: str, folder: Path, dtype_name: str, note: Callable[[str], None]
+) -> packs.Pack:
+    if arch != compiler.ARCH:
+        raise FuseQuantError(f"there are no kernels for the architecture {arch!r}; the choice is {compiler.ARCH}")
+    if obstacle := compiler.missing_toolchain():
+        raise FuseQuantError(obstacle)
+    pack = packs.open_for_writing(folder, arch)
+    programs = needed_programs(name_or_dir, recipe, dtype_name, note)
+    compiled: dict[compiler.Program, Any] = {}
+    step = 2 * (os.cpu_count() or 1)
+    with tqdm(desc="Compiling", total=len(programs), leave=False, disable=None) as progress:
+        for first in range(0, len(programs), step):
+            batch = programs[first : first + step]
+            compiled.update(zip(batch, compiler.build(batch, arch), strict=True))
+            progress.update(len(batch))
+    with compiler.quiet_tilelang():
+        return pack.add(compiled)
