@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers.activations import ACT2FN
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.families import family_of
@@ -29,6 +30,8 @@ def check_config(source: str, options: dict[str, Any]) -> None:
     with reading(source):
         config, _ = PreTrainedConfig.get_config_dict(source, **hub_options)
     family_of(config.get("model_type"))
+    if str(activation := config.get("hidden_act", "silu")) not in ACT2FN:
+        raise FuseQuantError(f"the config of {source} has hidden_act {activation!r}, which transformers doesn't know")
     if config.get("quantization_config"):
         raise FuseQuantError(_QUANTIZED.format(source, "its config has a quantization_config"))
 

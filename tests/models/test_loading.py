@@ -145,3 +145,11 @@ def test_published_quantized_formats_are_refused_rather_than_misread():
     for sample in SAMPLES.iterdir():
         with pytest.raises(fq.FuseQuantError, match=r"quantized weights|unknown model type"):
             fq.load(sample)
+
+
+def test_an_unknown_activation_is_named(tmp_path):
+    config = tiny_model("llama").config
+    config.hidden_act = "SILU"
+    config.save_pretrained(tmp_path)
+    with pytest.raises(fq.FuseQuantError, match="hidden_act 'SILU'"):
+        fq.load(tmp_path, "fp8")
