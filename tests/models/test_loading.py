@@ -102,6 +102,7 @@ FAULTS = [
     ("quantized weights", edit_weights(lambda t: t.update({f"{LINEAR}_scale_inv": torch.ones(2, 1)}))),
     ("quantized weights", edit_config(quantization_config={"quant_method": "modelopt"})),
     ("unknown model type 'gpt2'", edit_config(model_type="gpt2")),
+    ("hidden_act 'SILU'", edit_config(hidden_act="SILU")),
     ("hidden_size", edit_config(hidden_size="wide")),
     (r"model\.safetensors", edit_bytes("model.safetensors", lambda raw: raw[:-9])),
     ("byte order mark", edit_bytes("generation_config.json", lambda raw: codecs.BOM_UTF8 + raw)),
@@ -145,11 +146,3 @@ def test_published_quantized_formats_are_refused_rather_than_misread():
     for sample in SAMPLES.iterdir():
         with pytest.raises(fq.FuseQuantError, match=r"quantized weights|unknown model type"):
             fq.load(sample)
-
-
-def test_an_unknown_activation_is_named(tmp_path):
-    config = tiny_model("llama").config
-    config.hidden_act = "SILU"
-    config.save_pretrained(tmp_path)
-    with pytest.raises(fq.FuseQuantError, match="hidden_act 'SILU'"):
-        fq.load(tmp_path, "fp8")
