@@ -8,7 +8,8 @@ from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Experts
 
 import fusequant as fq
-from fusequant.bench.timing import check_close, graph_us, wall_us
+from fusequant.bench.comparing import check_close
+from fusequant.bench.timing import graph_us, wall_us
 from fusequant.models.reports import tensor_bytes
 
 

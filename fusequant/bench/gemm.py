@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import fusequant as fq
-from fusequant.bench.timing import check_close, copies, graph_us
+from fusequant.bench.comparing import check_close
+from fusequant.bench.timing import copies, graph_us
 from fusequant.kernels import settings
 from fusequant.kernels.hopper import cublas, layers, tilings
 

@@ -6,7 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM, DeepseekV2Config
 
 import fusequant as fq
-from fusequant.bench.timing import check_close, decode_rate, wall_us
+from fusequant.bench.comparing import check_close
+from fusequant.bench.timing import decode_rate, wall_us
 
 V2_LITE: dict[str, Any] = {
     "vocab_size": 102400,

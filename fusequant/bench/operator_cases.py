@@ -22,10 +22,6 @@ class Case(NamedTuple):
     exact: bool = True
 
 
-def tensors_of(value: Any) -> list[Tensor]:
-    return [value] if isinstance(value, Tensor) else [tensor for part in value for tensor in tensors_of(part)]
-
-
 def _round_trip(library: Any, x: Tensor) -> Tensor:
     library.per_token_cast_and_cast_back(x, "e4m3", 128)
     return x

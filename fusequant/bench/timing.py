@@ -1,4 +1,4 @@
-"""Clocks and checks for the benchmarks."""
+"""Clocks for the benchmarks."""
 
 import statistics
 import time
@@ -76,11 +76,3 @@ def decode_rate(model: Any, prompt: Tensor, tokens: int, repeats: int, **options
         )
         rates.append((tokens - 1 - skipped) / (clock.times[-1] - clock.times[skipped]))
     return max(rates[1:])
-
-
-def check_close(name: str, actual: Tensor, expected: Tensor, tolerance: float) -> float:
-    """The relative error, which must be within `tolerance`."""
-    error = ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
-    if not error <= tolerance:
-        raise fq.FuseQuantError(f"{name} is off by {error:.2g}, more than {tolerance}, so it was not timed")
-    return error

@@ -12,14 +12,14 @@ from fusequant.doctor.isolation import Worker
 def run(as_json: bool, time_limit: float) -> bool:
     """Print the report, and say whether every check passed."""
     with Worker(time_limit) as worker:
-        results = {"finding the device": (found := worker.run(machine.survey))}
-        facts = machine.versions()
+        facts, found = machine.versions(), worker.run(machine.survey)
         if found.passed:
-            results.clear()
             facts |= found.detail["facts"]
             chosen = checks.for_device(found.detail["device"], found.detail["has_kernels"])
-            for name, check in tqdm(chosen.items(), "Checking", leave=False, disable=None):
-                results[name] = worker.run(check)
+            progress = tqdm(chosen.items(), "Checking", leave=False, disable=None)
+            results = {name: worker.run(check) for name, check in progress}
+        else:
+            results = {"finding the device": found}
     failed = sum(not result.passed for result in results.values())
     if as_json:
         listed = [{"check": name, **dataclasses.asdict(result)} for name, result in results.items()]

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 import fusequant as fq
-from fusequant.bench.operator_cases import CASES, tensors_of
+from fusequant.bench.comparing import check_close, tensors_of
+from fusequant.bench.operator_cases import CASES
 from fusequant.kernels.formats import Quantized
 from fusequant.kernels.hopper import layers, tilings
 from fusequant.kernels.reference.casts import dequantize, quantize
@@ -20,14 +21,6 @@ from fusequant.runtime.recipes import SCHEMES
 _HIDDEN, _WIDTH, _EXPERTS, _TOKENS = 400, 144, 6, 150
 # Relative errors. Sums differ in order and width, which can move a value of a later cast to the neighbouring code.
 _ONE_PRODUCT, _TWO_PRODUCTS = 3e-3, 1e-2
-
-
-def _compare(actual: Tensor, expected: Tensor, tolerance: float) -> float:
-    actual, expected = actual.cpu().double(), expected.double()
-    error = ((actual - expected).norm() / expected.norm()).item()
-    if not error <= tolerance:
-        raise fq.FuseQuantError(f"off by {error:.2g}, where {tolerance:g} is allowed")
-    return error
 
 
 def _input(rows: int, width: int) -> Tensor:
@@ -41,7 +34,7 @@ def operator(device: str, name: str) -> str:
         arguments = case.inputs(_input(_TOKENS, 1088))
         expected = tensors_of(case.call(fq.ops, *tree_map(torch.clone, arguments)))
     actual = tensors_of(case.call(fq.ops, *tree_map(lambda tensor: tensor.to(device), arguments)))
-    error = max(_compare(*pair, 0 if case.exact else 2e-3) for pair in zip(actual, expected, strict=True))
+    error = max(check_close(name, *pair, 0 if case.exact else 2e-3) for pair in zip(actual, expected, strict=True))
     return f"off by {error:.1g}" if error else "equal"
 
 
@@ -55,7 +48,7 @@ def gemm(device: str, tiling: tilings.GemmTiling, grouped: bool) -> str:
     out = torch.full(expected.shape, torch.nan, dtype=torch.bfloat16, device=device)
     x, weight = (Quantized(part.data.to(device), part.sf.to(device), part.format) for part in (x, weight))
     layers.gemm(x, weight, None, tiles, tiling, out)
-    return f"off by {_compare(out, expected, _ONE_PRODUCT):.1g}"
+    return f"off by {check_close('the product', out, expected, _ONE_PRODUCT):.1g}"
 
 
 def _layer_case(kind: str, x: Tensor) -> tuple[Callable[..., nn.Module], tuple[Any, ...], tuple[Tensor, ...], Tensor]:
@@ -88,13 +81,15 @@ def layer(device: str, kind: str, recipe: str) -> str:
     with fq.set_backend("reference"):
         expected = build(*stock, recipe)(*inputs)
     # On normal values E4M3 costs about 3% an operand and E2M1 about 10%; an MLP has six, which add in squares.
-    cost = _compare(expected, unquantized, 0.1 if SCHEMES[recipe].weights.element == "e4m3" else 0.3)
+    cost = check_close(
+        "the reference", expected, unquantized, 0.1 if SCHEMES[recipe].weights.element == "e4m3" else 0.3
+    )
     line = f"quantization costs {cost:.1%}"
     if device == "cpu":
         return line
     actual = build(*(copy.deepcopy(part).to(device) for part in stock), recipe)(*(x.to(device) for x in inputs))
     tolerance = _ONE_PRODUCT if kind == "QuantLinear" else _TWO_PRODUCTS
-    return f"off by {_compare(actual, expected, tolerance):.1g}; {line}"
+    return f"off by {check_close(kind, actual, expected, tolerance):.1g}; {line}"
 
 
 def for_device(device: str, has_kernels: bool) -> dict[str, Callable[[], str]]:

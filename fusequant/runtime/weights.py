@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import backends
+from fusequant.kernels.cuda.elementwise import realigned
 from fusequant.kernels.formats import AMAX_FLOORS, DATA_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, Format, Quantized, ceil_div
 from fusequant.kernels.ops import checks
 from fusequant.kernels.reference import casts, scales
@@ -80,10 +81,8 @@ class PackedWeight(nn.Module):
             if self.tensor_scale is not None:
                 codes[:], sf[:] = casts.quantize(slab, self.format, self.tensor_scale[matrix])
             else:
-                # An oddly placed slab would need the ragged variant of the cast, which a kernel pack doesn't hold.
-                slab = slab.clone() if slab.data_ptr() % 16 else slab
                 floor = AMAX_FLOORS[self.format.element]
-                backends.select(slab.device).cast(slab.contiguous(), self.format, floor, codes, sf)
+                backends.select(slab.device).cast(realigned(slab), self.format, floor, codes, sf)
 
     def dequantize(self, dtype: torch.dtype = torch.float32, at: tuple[int, ...] = ()) -> Tensor:
         """The decoded values of the whole stack, or of its part `at`."""

@@ -30,6 +30,12 @@ def rows_aligned(width: int, *tensors: Tensor | None) -> bool:
     return offsets % 16 == 0
 
 
+def realigned(x: Tensor) -> Tensor:
+    """Keeps an oddly placed input from needing the slow, ragged variant of a cast, which a kernel pack doesn't hold."""
+    usable = x.stride(1) == 1 and rows_aligned(0, x)
+    return x if usable else x.clone(memory_format=torch.contiguous_format)
+
+
 @functools.cache
 def operand(dtype: torch.dtype, fmt: Format | None = None, sf_dtype: torch.dtype = torch.float32) -> Operand:
     """Formats that need the same code get the same operand, and so the same compiled kernel."""

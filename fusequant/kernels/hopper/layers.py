@@ -52,14 +52,8 @@ def _empty_activations(like: Tensor, fmt: Format, rows: int, width: int) -> Quan
     return Quantized(scratch(like.new_empty((rows, width), dtype=_FP8)), scratch(sf), fmt)
 
 
-def _aligned(x: Tensor) -> Tensor:
-    """Keeps an oddly placed input from compiling the slow, ragged variant of a cast."""
-    usable = x.stride(1) == 1 and elementwise.rows_aligned(0, x)
-    return x if usable else x.clone(memory_format=torch.contiguous_format)
-
-
 def _cast(x: Tensor, out: Quantized) -> None:
-    elementwise.cast(_aligned(x), out.format, _FLOOR, *out)
+    elementwise.cast(elementwise.realigned(x), out.format, _FLOOR, *out)
 
 
 def _swiglu_cast(x: Tensor, out: Quantized, clamp: float | None) -> None:
@@ -116,7 +110,7 @@ def sort_routes(indices: Tensor, count: int, tile_rows: int) -> tuple[Tensor, Te
 def dispatch(x: Tensor, route_rows: Tensor, fmt: Format) -> Quantized:
     out = _empty_activations(x, fmt, route_rows.numel(), x.shape[1])
     program = "cuda.programs.routing:dispatch", x.dtype, elementwise.operand(_FP8, fmt), elementwise_tilings.DISPATCH
-    launch(program, _aligned(x), route_rows, *out, _FLOOR)
+    launch(program, elementwise.realigned(x), route_rows, *out, _FLOOR)
     return out
 
 
