@@ -24,7 +24,7 @@ def measure() -> list[dict[str, Any]]:
         answer = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         if "Paris" not in answer:
             raise fq.FuseQuantError(f"in {recipe or 'BF16'} the model answered {answer!r}, so it was not timed")
-        size, rate = tensor_bytes(model) / 1e9, decode_rate(model, inputs["input_ids"], 16, 1)
+        size, rate = tensor_bytes(model) / 1e9, decode_rate(model, inputs["input_ids"], 16)
         stock_size, stock_rate = (rows[0]["GB"], rows[0]["tokens/s"]) if rows else (size, rate)
         row = {"recipe": recipe or "stock BF16", "GB": size, "% of BF16's bytes": 100 * size / stock_size}
         rows.append(row | {"tokens/s": rate, "× BF16's speed": rate / stock_rate})

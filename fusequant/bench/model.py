@@ -1,5 +1,8 @@
 """Full-size DeepSeek-V2-Lite with random weights, at batch 1 after a 128-token prompt, against stock BF16."""
 
+import copy
+import statistics
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,15 +37,26 @@ def random_v2_lite() -> Any:
         return AutoModelForCausalLM.from_config(DeepseekV2Config(**V2_LITE), dtype=torch.bfloat16).eval()
 
 
-def speeds(model: Any) -> dict[str, float]:
+def _in_turns(models: Sequence[Any], rounds: int, rate: Callable[[Any], float]) -> list[float]:
+    """Each model's median. Taking turns spreads the host's slow spells over all of them."""
+    for model in models:
+        rate(model)
+    by_round = [[rate(model) for model in models] for _ in range(rounds)]
+    return [statistics.median(rates) for rates in zip(*by_round, strict=True)]
+
+
+def speeds(models: Sequence[Any]) -> dict[str, list[float]]:
     prompt = torch.randint(100_000, (1, 4096), device="cuda")
-    # With a static cache, transformers compiles the decode step and replays it as a CUDA graph.
-    torch.compiler.reset()
-    vars(model).pop("_compiled_call", None)
+    short = prompt[:, :128]
     return {
-        "eager decode, tokens/s": decode_rate(model, prompt[:, :128], 24, 3),
-        "compiled decode, tokens/s": decode_rate(model, prompt[:, :128], 64, 2, cache_implementation="static"),
-        "prefill of 4,096, tokens/s": 4096e6 / wall_us(lambda: model(prompt, logits_to_keep=1), [()], 3),
+        "eager decode, tokens/s": _in_turns(models, 7, lambda model: decode_rate(model, short, 20)),
+        # With a static cache, transformers compiles the decode step and replays it as a CUDA graph.
+        "compiled decode, tokens/s": _in_turns(
+            models, 5, lambda model: decode_rate(model, short, 64, cache_implementation="static")
+        ),
+        "prefill of 4,096, tokens/s": _in_turns(
+            models, 3, lambda model: 4096e6 / wall_us(lambda: model(prompt, logits_to_keep=1), [()], 3)
+        ),
     }
 
 
@@ -57,12 +71,13 @@ def _check_layers(model: Any) -> None:
 
 
 def measure() -> list[dict[str, Any]]:
-    model = random_v2_lite()
-    stock = speeds(model)
-    report = fq.patch(model, "fp8")
-    _check_layers(model)
-    stock["weights, GB"] = report.bytes_before / 1e9
-    ours = speeds(model) | {"weights, GB": report.bytes_after / 1e9}
+    stock = random_v2_lite()
+    # The copy shares the weights, so that both models fit one card.
+    ours = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
+    report = fq.patch(ours, "fp8")
+    _check_layers(ours)
+    figures = speeds([stock, ours]) | {"weights, GB": [report.bytes_before / 1e9, report.bytes_after / 1e9]}
     return [
-        {"figure": name, "stock": stock[name], "fp8": ours[name], "ratio": ours[name] / stock[name]} for name in ours
+        {"figure": name, "stock": before, "fp8": after, "ratio": after / before}
+        for name, (before, after) in figures.items()
     ]

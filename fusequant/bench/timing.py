@@ -57,22 +57,9 @@ class _Clock(StoppingCriteria):
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
-def decode_rate(model: Any, prompt: Tensor, tokens: int, repeats: int, **options: Any) -> float:
-    """Greedy tokens a second after the first few, in the best of `repeats` calls that follow a warm-up."""
-    rates, skipped = [], 4
-    for _ in range(repeats + 1):
-        clock = _Clock()
-        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        mask = torch.ones_like(prompt)
-        fq.generate(
-            model,
-            prompt,
-            attention_mask=mask,
-            do_sample=False,
-            pad_token_id=0,
-            stopping_criteria=[clock],
-            **lengths,
-            **options,
-        )
-        rates.append((tokens - 1 - skipped) / (clock.times[-1] - clock.times[skipped]))
-    return max(rates[1:])
+def decode_rate(model: Any, prompt: Tensor, tokens: int, **options: Any) -> float:
+    """Greedy tokens a second, after the first few."""
+    clock, skipped = _Clock(), 4
+    options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "pad_token_id": 0}
+    fq.generate(model, prompt, attention_mask=torch.ones_like(prompt), stopping_criteria=[clock], **options)
+    return (tokens - 1 - skipped) / (clock.times[-1] - clock.times[skipped])

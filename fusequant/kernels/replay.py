@@ -8,6 +8,7 @@ as `scratch`, later calls allocate those and make the same launches. Any other c
 import functools
 import threading
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from fusequant.kernels.formats import Quantized
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_Forward = TypeVar("_Forward", bound=Callable[..., Any])
 _Replay = Callable[[list[Tensor]], Any]
 
 _MOST_REPLAYS = 4096
@@ -102,26 +104,25 @@ def _allocator(like: Tensor) -> Callable[[], Tensor]:
     return lambda: _quick_empty(shape, strides, dtype) if current_device() == index else empty()
 
 
-def _view(tensor: Tensor, arguments: list[Tensor]) -> tuple[int, tuple[int, ...]]:
-    """Which argument this is a reshaping of, and its shape."""
+def _reshaped(tensor: Tensor, tensors: list[Tensor]) -> list[int]:
+    """Which of `tensors` this one is a reshaping of."""
     wanted = tensor.data_ptr(), tensor.dtype, tensor.numel()
-    places = [i for i, t in enumerate(arguments) if (t.data_ptr(), t.dtype, t.numel()) == wanted and t.is_contiguous()]
-    if len(places) != 1 or not tensor.is_contiguous():
-        raise _Unrepeatable
-    return places[0], tuple(tensor.shape)
+    places = [i for i, t in enumerate(tensors) if (t.data_ptr(), t.dtype, t.numel()) == wanted and t.is_contiguous()]
+    return places if tensor.is_contiguous() else []
+
+
+def _results(result: Any) -> list[Tensor]:
+    if isinstance(result, Tensor):
+        return [result]
+    return [] if result is None else [tensor for part in result for tensor in _results(part)]
 
 
 def _assembler(result: Any, tensors: list[Tensor]) -> _Replay:
-    """Builds a result like this one from a list like `tensors`, to which the result's new tensors are added."""
+    """Builds a result like this one from a list like `tensors`."""
     if result is None:
         return lambda _: None
     if isinstance(result, Tensor):
-        if result.requires_grad:
-            raise _Unrepeatable
-        if not _places(result, tensors):
-            tensors.append(result)
-        place = _place(result, tensors)
-        return lambda live: live[place]
+        return itemgetter(_place(result, tensors))
     parts = [_assembler(part, tensors) for part in result]
     if isinstance(result, Quantized):
         (data, sf), fmt = parts, result.format
@@ -130,43 +131,65 @@ def _assembler(result: Any, tensors: list[Tensor]) -> _Replay:
 
 
 def _compose(recording: _Recording, tensors: list[Tensor], result: Any) -> _Replay:
-    given = len(tensors)
+    """A replay lengthens the list of its arguments by new tensors, then by views, then by the launches' constants."""
+    given, results = len(tensors), _results(result)
     tensors += recording.scratch
-    assemble = _assembler(result, tensors)
+    tensors += [tensor for tensor in results if not _places(tensor, tensors) and not _reshaped(tensor, tensors)]
     launched = [value for _, arguments in recording.launches for value in arguments if isinstance(value, Tensor)]
     if not launched or not all(_places(tensor, launched) for tensor in tensors[given:]):
         raise _Unrepeatable  # something other than a launch did part of the work
-    allocators = [_allocator(tensor) for tensor in tensors[given:]]
+    if any(tensor.requires_grad for tensor in results):
+        raise _Unrepeatable
+    allocators, whole = [_allocator(tensor) for tensor in tensors[given:]], tensors.copy()
     views = []
-    for tensor in launched:
+    for tensor in launched + results:
         if not _places(tensor, tensors):
-            views.append(_view(tensor, tensors[:given]))
+            if len(places := _reshaped(tensor, whole)) != 1:
+                raise _Unrepeatable
+            views.append((places[0], tuple(tensor.shape)))
             tensors.append(tensor)
-    steps = [
-        (
-            launch,
-            [None if isinstance(value, Tensor) else value for value in arguments],
-            [(i, _place(value, tensors)) for i, value in enumerate(arguments) if isinstance(value, Tensor)],
-        )
-        for launch, arguments in recording.launches
-    ]
+    constants: list[Any] = []
+
+    def slot(value: Any) -> int:
+        if isinstance(value, Tensor):
+            return _place(value, tensors)
+        constants.append(value)
+        return len(tensors) + len(constants) - 1
+
+    steps = [(launch, itemgetter(*map(slot, arguments))) for launch, arguments in recording.launches]
+    assemble = _assembler(result, tensors)
 
     def replay(live: list[Tensor]) -> Any:
         for allocate in allocators:
             live.append(allocate())
         for place, shape in views:
             live.append(live[place].view(*shape))
-        for launch, constants, slots in steps:
-            filled = constants.copy()
-            for slot, place in slots:
-                filled[slot] = live[place]
-            launch(*filled)
+        live += constants
+        for launch, pick in steps:
+            launch(*pick(live))
         result = assemble(live)
         if not allocators:  # it wrote to its arguments, which autograd must learn
             torch.autograd.graph.increment_version(live[0] if result is None else result)
         return result
 
     return replay
+
+
+def _record(key: Any, tensors: list[Tensor], call: Callable[[], _Result]) -> _Result:
+    if key in _replays:
+        return call()
+    recording = _watch.recording = _Recording([], [])
+    try:
+        result = call()
+    finally:
+        _watch.recording = None
+    if len(_replays) >= _MOST_REPLAYS:
+        forget()
+    try:
+        _replays[key] = _compose(recording, tensors, result)
+    except _Unrepeatable:
+        _replays[key] = None
+    return result
 
 
 def replayed(operator: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -183,20 +206,33 @@ def replayed(operator: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
         key = tuple(parts)
         if replay := _replays.get(key):
             return replay(tensors)
-        if key in _replays:
-            return operator(*args, **kwargs)
-
-        recording = _watch.recording = _Recording([], [])
-        try:
-            result = operator(*args, **kwargs)
-        finally:
-            _watch.recording = None
-        if len(_replays) >= _MOST_REPLAYS:
-            forget()
-        try:
-            _replays[key] = _compose(recording, tensors, result)
-        except _Unrepeatable:
-            _replays[key] = None
-        return result
+        return _record(key, tensors, functools.partial(operator, *args, **kwargs))
 
     return call
+
+
+def replayed_forward(forward: _Forward) -> _Forward:
+    """For a module whose `_signature` names its kind and sizes, and whose `_state()` gives its settings and tensors."""
+
+    @functools.wraps(forward)
+    def call(module: Any, *inputs: Any, **named: Any) -> Any:
+        if torch.compiler.is_compiling() or named:
+            return forward(module, *inputs, **named)
+        settings, state = module._state()
+        key = [module._signature, settings]
+        for x in inputs:
+            if type(x) is not Tensor or x.requires_grad:
+                return forward(module, *inputs)
+            key += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16
+        tensors = list(inputs)
+        for tensor in state:
+            if tensor is None:
+                key.append(None)
+            else:
+                key += tensor.dtype, tensor.device
+                tensors.append(tensor)
+        if replay := _replays.get(frozen := tuple(key)):
+            return replay(tensors)
+        return _record(frozen, tensors, functools.partial(forward, module, *inputs))
+
+    return call  # type: ignore[return-value]

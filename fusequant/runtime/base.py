@@ -18,10 +18,11 @@ Device = torch.device | str | None
 class QuantModule(nn.Module):
     """A layer over packed weights. It has no dtype of its own: the output takes the input's."""
 
-    def __init__(self, scheme: Scheme | str) -> None:
+    def __init__(self, scheme: Scheme | str, *sizes: int) -> None:
         super().__init__()
         self.scheme = as_scheme(scheme)
         self._scheme_name = scheme_name(self.scheme.weights, self.scheme.activations)
+        self._signature = f"{type(self).__name__} {self._scheme_name} {sizes}"
 
     def extra_repr(self) -> str:
         return str(self.scheme)

@@ -1,4 +1,4 @@
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.kernels.formats import FLOAT_DTYPES
 from fusequant.kernels.library import layers
 from fusequant.kernels.ops import checks
+from fusequant.kernels.replay import replayed_forward
 from fusequant.runtime.base import Device, QuantModule, checked_clamp
 from fusequant.runtime.recipes import Scheme
 from fusequant.runtime.weights import PackedWeight
@@ -25,7 +26,7 @@ class QuantExperts(QuantModule):
         clamp: float | None = None,
         device: Device = None,
     ) -> None:
-        super().__init__(scheme)
+        super().__init__(scheme, num_experts, hidden_size, intermediate_size)
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
         self.clamp = checked_clamp(clamp)
         self.gate_up = PackedWeight((num_experts, 2, intermediate_size, hidden_size), self.scheme.weights, device)
@@ -46,6 +47,11 @@ class QuantExperts(QuantModule):
         layer.down.assign(down_proj, "down_proj")
         return layer
 
+    def _state(self: Any) -> tuple[float | None, tuple[Tensor | None, ...]]:
+        weights = self._modules
+        return self.clamp, (*weights["gate_up"].tensors(), *weights["down"].tensors())
+
+    @replayed_forward
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         gate_up = self.gate_up.tensors()
         rows = self._as_rows(hidden_states, self.hidden_size, gate_up[0])

@@ -1,10 +1,11 @@
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.library import layers
+from fusequant.kernels.replay import replayed_forward
 from fusequant.runtime.base import Device, QuantModule, frozen_bias, without_gradient
 from fusequant.runtime.recipes import Scheme
 from fusequant.runtime.weights import PackedWeight
@@ -35,7 +36,7 @@ class QuantLinear(QuantModule):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(scheme)
+        super().__init__(scheme, in_features, out_features)
         self.in_features, self.out_features = in_features, out_features
         self.weight = PackedWeight((out_features, in_features), self.scheme.weights, device)
         self.register_parameter("bias", frozen_bias(out_features, device, dtype) if bias else None)
@@ -54,6 +55,10 @@ class QuantLinear(QuantModule):
             layer.bias.copy_(linear.bias.detach())
         return layer
 
+    def _state(self: Any) -> tuple[None, tuple[Tensor | None, ...]]:
+        return None, (*self._modules["weight"].tensors(), self.bias)
+
+    @replayed_forward
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.tensors()
         rows = self._as_rows(x, self.in_features, weight[0])

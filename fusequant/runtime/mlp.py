@@ -1,4 +1,4 @@
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -7,6 +7,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.kernels.formats import FLOAT_DTYPES, Format, Quantized
 from fusequant.kernels.library import layers
 from fusequant.kernels.ops import checks
+from fusequant.kernels.replay import replayed_forward
 from fusequant.runtime.base import Device, QuantModule, checked_clamp, frozen_bias, without_gradient
 from fusequant.runtime.linear import check_plain_linear
 from fusequant.runtime.recipes import Scheme, as_scheme, checked_format
@@ -53,7 +54,7 @@ class QuantMLP(QuantModule):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(scheme)
+        super().__init__(scheme, hidden_size, intermediate_size)
         self.hidden_size, self.intermediate_size, self.clamp = hidden_size, intermediate_size, checked_clamp(clamp)
         self.gate_up = PackedWeight((2, intermediate_size, hidden_size), self.scheme.weights, device)
         self.down = PackedWeight((hidden_size, intermediate_size), self.scheme.weights, device)
@@ -86,6 +87,16 @@ class QuantMLP(QuantModule):
                     bias.copy_(linear.bias.detach())
         return layer
 
+    def _state(self: Any) -> tuple[float | None, tuple[Tensor | None, ...]]:
+        weights = self._modules
+        return self.clamp, (
+            *weights["gate_up"].tensors(),
+            *weights["down"].tensors(),
+            self.gate_up_bias,
+            self.down_bias,
+        )
+
+    @replayed_forward
     def forward(self, x: Tensor) -> Tensor:
         gate_up = self.gate_up.tensors()
         rows = self._as_rows(x, self.hidden_size, gate_up[0])

@@ -76,7 +76,7 @@ def test_arguments_that_were_one_tensor_may_later_be_two(place):
 
 
 def layer_and_inputs(kind):
-    x = torch.randn(5, 272).bfloat16()
+    x = torch.randn(1, 5, 272).bfloat16()
     if kind == "experts":
         return small_experts(), (x, *routes(5, 3))
     gate, up, down = (torch.nn.Linear(*sizes, dtype=x.dtype) for sizes in ((272, 144), (272, 144), (144, 272)))
@@ -97,7 +97,7 @@ def test_a_repeat_in_another_layer_equals_a_first_call(place, kind, monkeypatch)
 def test_work_outside_the_launches_is_never_skipped(place):
     with fq.set_backend("reference"):
         layer, (x,) = layer_and_inputs("linear")
-    cases = [(layer, x.T.contiguous().T), (copy.deepcopy(layer).float(), x)]  # a copy of x, and a cast of the bias
+    cases = [(layer, x.mT.contiguous().mT), (copy.deepcopy(layer).float(), x)]  # a copy of x, and a cast of the bias
     if place.type == "cuda":
         wide = fq.nn.QuantLinear.from_linear(torch.nn.Linear(512, 4096, bias=False, device=place))
         cases.append((wide, torch.randn(1024, 512).bfloat16()))  # cuBLAS

@@ -106,6 +106,11 @@ def lossless_program(source: Operand, fmt: Format, sf_dtype: torch.dtype, aligne
     return "cuda.programs.casts:cast_lossless", source, target, tilings.for_lossless(fmt.block), aligned
 
 
+@functools.lru_cache(64)
+def _stream(identity: tuple[int, int, int]) -> torch.Stream:
+    return torch.Stream(*identity)
+
+
 def _run_and_check_lossless(kernel: Kernel, data: Tensor, *arguments: Any) -> None:
     if is_capturing(data):
         call_on_device(kernel, data, *arguments, 0)
@@ -118,7 +123,7 @@ def _run_and_check_lossless(kernel: Kernel, data: Tensor, *arguments: Any) -> No
     lost.value = 0
     call_on_device(kernel, data, *arguments, ctypes.addressof(lost))
     if data.is_cuda:
-        torch.accelerator.current_stream(data.get_device()).synchronize()
+        _stream(torch._C._cuda_getCurrentStream(data.get_device())).synchronize()
     if lost.value:
         raise FuseQuantError(NOT_LOSSLESS)
 

@@ -115,7 +115,7 @@ def dispatch(x: Tensor, route_rows: Tensor, fmt: Format) -> Quantized:
 
 
 def combine(rows: Tensor, route_rows: Tensor, weights: Tensor) -> Tensor:
-    out = rows.new_empty((route_rows.shape[0], rows.shape[1]))
+    out = scratch(rows.new_empty((route_rows.shape[0], rows.shape[1])))
     program = "cuda.programs.routing:combine", rows.dtype, weights.dtype, elementwise_tilings.COMBINE
     launch(program, rows, route_rows, weights, out)
     return out

@@ -37,11 +37,10 @@ def _backend(x: Tensor, scheme: str, widths: tuple[int, ...], experts: int = 0) 
 
 def _layer(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     def decorate(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        @replayed
         def run(x: Tensor, *arguments: Any) -> Tensor:
             return (function if x.numel() else fake)(x, *arguments)
 
-        op = define(function.__name__, run, fake)
+        op = define(function.__name__, replayed(run), fake)
         refuse_gradient(op)
         return lambda x, *arguments: (op if needs_dispatcher(x) else run)(x, *arguments)
 
