@@ -62,13 +62,17 @@ def _best_of_tile_kernels(case: Case, clock: Callable[..., float], inputs: Input
 def _row(case: Case, rows: int) -> dict[str, Any]:
     inputs, call = make_inputs(case, rows), functools.partial(case.call, fq.ops)
     kilobytes = _checked_bytes(case, inputs[0]) / 1e3
-    ours, theirs = graph_us(call, inputs), _best_of_tile_kernels(case, graph_us, inputs)
+
+    def side_by_side(clock: Callable[..., float]) -> tuple[float, float | None]:
+        """The better of two, as for the peer."""
+        first, peer = clock(call, inputs), _best_of_tile_kernels(case, clock, inputs)
+        return min(first, clock(call, inputs)), peer
+
+    ours, theirs = side_by_side(graph_us)
+    host, their_host = (None, None) if rows == MANY_ROWS else side_by_side(wall_us)
     torch.compiler.reset()
-    host = their_host = None
-    if rows != MANY_ROWS:  # the better of two, like the peer
-        first, their_host = wall_us(call, inputs), _best_of_tile_kernels(case, wall_us, inputs)
-        host = min(first, wall_us(call, inputs))
-    compiled = graph_us(torch.compile(case.plain, dynamic=False, fullgraph=True), inputs)
+    plain = torch.compile(case.plain, dynamic=False, fullgraph=True)
+    compiled = min(graph_us(plain, inputs) for _ in range(2))
     return {
         "operator": case.name,
         "rows": rows,
