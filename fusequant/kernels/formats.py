@@ -15,6 +15,8 @@ LARGEST = {"e4m3": 448.0, "e2m1": 6.0}
 SMALLEST_NORMAL = {"e4m3": 2.0**-6, "e2m1": 1.0}
 MANTISSA_BITS = {"e4m3": 3, "e2m1": 1}
 AMAX_FLOORS = {"e4m3": 1e-4, "e2m1": 6 * 2.0**-126}
+# Below this, (1 / tensor scale) / block scale would overflow for the smallest E4M3 block scale.
+LEAST_TENSOR_SCALE = 2.0**-117
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -48,6 +50,11 @@ class Format(NamedTuple):
         return ceil_div(rows, self.block[0]), ceil_div(width, self.block[1])
 
 
+NVFP4 = Format("e2m1", (1, 16), "e4m3")
+MXFP4 = Format("e2m1", (1, 32), "e8m0")
+MXFP8 = Format("e4m3", (1, 32), "e8m0")
+
+
 @functools.cache
 def parse_format(name: str) -> Format:
     """The inverse of `str(format)`, which is how a format crosses a custom op's boundary."""
@@ -57,17 +64,23 @@ def parse_format(name: str) -> Format:
 
 
 class Quantized(tuple[Tensor, Tensor]):
-    """The pair `(data, sf)`, which also remembers its `format` and, for NVFP4, its `tensor_scale`."""
+    """The pair `(data, sf)`, which also remembers its `format`, NVFP4's `tensor_scale`, and if `sf` is `swizzled`."""
 
     format: Format
     tensor_scale: Tensor | None
+    swizzled: bool
 
-    def __new__(cls, data: Tensor, sf: Tensor, format: Format, tensor_scale: Tensor | None = None) -> Quantized:
+    def __new__(
+        cls, data: Tensor, sf: Tensor, format: Format, tensor_scale: Tensor | None = None, swizzled: bool = False
+    ) -> Quantized:
         return tuple.__new__(cls, (data, sf))
 
-    def __init__(self, data: Tensor, sf: Tensor, format: Format, tensor_scale: Tensor | None = None) -> None:
+    def __init__(
+        self, data: Tensor, sf: Tensor, format: Format, tensor_scale: Tensor | None = None, swizzled: bool = False
+    ) -> None:
         self.format = format
         self.tensor_scale = tensor_scale
+        self.swizzled = swizzled
 
     def __getnewargs__(self) -> tuple[Tensor, Tensor, Format]:  # type: ignore[override]
         return self.data, self.sf, self.format

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels.formats import DATA_DTYPES, SCALE_DTYPES, Format
+from fusequant.kernels.formats import DATA_DTYPES, MXFP4, MXFP8, NVFP4, SCALE_DTYPES, Format
 
 _ROW_BLOCKS = ((1, 16), (1, 32), (1, 64), (1, 128))
 _SQUARE_BLOCKS = ((32, 32), (32, 128), (128, 32), (128, 128))
@@ -44,14 +44,12 @@ class Scheme:
         return known or f"{self.weights} × {self.activations or 'unquantized'}"
 
 
-_MXFP8 = Format("e4m3", (1, 32), "e8m0")
-_NVFP4 = Format("e2m1", (1, 16), "e4m3")
 SCHEMES = {
     "fp8": Scheme(Format("e4m3", (128, 128)), Format("e4m3", (1, 128))),
-    "mxfp8": Scheme(_MXFP8, _MXFP8),
-    "mxfp4": Scheme(Format("e2m1", (1, 32), "e8m0"), Format("e4m3", (1, 128), "pow2")),
-    "nvfp4": Scheme(_NVFP4),
-    "nvfp4-a4": Scheme(_NVFP4, _NVFP4),
+    "mxfp8": Scheme(MXFP8, MXFP8),
+    "mxfp4": Scheme(MXFP4, Format("e4m3", (1, 128), "pow2")),
+    "nvfp4": Scheme(NVFP4),
+    "nvfp4-a4": Scheme(NVFP4, NVFP4),
 }
 
 

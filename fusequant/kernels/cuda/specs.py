@@ -1,13 +1,14 @@
-"""The compile-time choices of the elementwise programs. Sizes and strides are never among them."""
+"""The compile-time choices of the programs. Sizes and strides are never among them."""
 
 from typing import NamedTuple
 
 import torch
 
-from fusequant.kernels.formats import Format
+from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format
 
 WHOLE_ROW = 0  # as a block's width: one scale for a row of any length
 MAX_EXPERTS = 1024  # routes are sorted by one thread block, with a thread for each expert
+WEIGHT_NAMES = {NVFP4: "nvfp4", MXFP4: "mxfp4", MXFP8: "mxfp8"}  # what the GEMMs can decode
 
 
 class Tiling(NamedTuple):
@@ -45,3 +46,70 @@ class SwiGLUParts(NamedTuple):
     weighted: bool = False
     padded: bool = False
     counted: bool = False
+
+
+class GemmTiling(NamedTuple):
+    """`consumers` warpgroups each multiply `slabs` times 64 weight rows by `tokens` tokens.
+
+    Shared memory holds `stages` steps of 128 along K, and a consumer starts `in_flight` of them before it waits.
+    Without `wgmma`, which only Hopper has, each warp multiplies on its own.
+    """
+
+    tokens: int
+    consumers: int
+    slabs: int
+    stages: int
+    blocks_per_sm: int = 1
+    in_flight: int = 1
+    wgmma: bool = True
+
+    @property
+    def weight_rows(self) -> int:
+        return 64 * self.consumers * self.slabs
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.consumers + 1)
+
+
+class SkinnyTiling(NamedTuple):
+    """A warp multiplies `slabs` times 16 weight rows by `tokens` tokens, `depth` steps of 128 along K at a time.
+
+    A thread block has `k_warps` by `row_warps` warps. Before its input is ready, a thread asks for `prefetch` lines.
+    """
+
+    tokens: int
+    slabs: int
+    k_warps: int
+    row_warps: int
+    depth: int
+    blocks_per_sm: int
+    prefetch: int = 0
+
+    @property
+    def weight_rows(self) -> int:
+        return 16 * self.slabs * self.row_warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.k_warps * self.row_warps
+
+
+class Product(NamedTuple):
+    """A GEMM over block-scaled weights. `operand` is the dtype of the tokens that it reads, and `dtype` the result's."""
+
+    weights: Format
+    operand: torch.dtype
+    dtype: torch.dtype
+    grouped: bool = False
+    with_bias: bool = False
+    with_row_scales: bool = False
+
+
+class Finish(NamedTuple):
+    source: torch.dtype
+    dtype: torch.dtype
+    aligned: bool
+    with_bias: bool
+    scaled: bool = False
+    grouped: bool = False

@@ -21,7 +21,7 @@ _FP8 = torch.float8_e4m3fn
 
 
 def gemm_program(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: bool) -> Program:
-    return "hopper.programs.gemm:gemm", tiling, dtype, grouped, with_bias
+    return "cuda.programs.gemm.fp8:fp8_gemm", tiling, dtype, grouped, with_bias
 
 
 def _prepare_gemms(dtype: torch.dtype, grouped: bool, with_bias: bool) -> None:

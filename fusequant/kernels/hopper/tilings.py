@@ -1,27 +1,9 @@
 """GEMM tile shapes, and the rule that picks one."""
 
 import functools
-from typing import NamedTuple
 
+from fusequant.kernels.cuda.specs import GemmTiling
 from fusequant.kernels.formats import ceil_div
-
-
-class GemmTiling(NamedTuple):
-    """`consumers` warpgroups each multiply `slabs` times 64 weight rows by `tokens` tokens.
-
-    Shared memory holds `stages` steps of 128 along K, and a consumer starts `in_flight` of them before it waits.
-    """
-
-    tokens: int
-    consumers: int
-    slabs: int
-    stages: int
-    blocks_per_sm: int = 1
-    in_flight: int = 1
-
-    @property
-    def weight_rows(self) -> int:
-        return 64 * self.consumers * self.slabs
 
 
 DENSE = (

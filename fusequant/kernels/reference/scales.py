@@ -6,11 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusequant.kernels.formats import LARGEST, Format
+from fusequant.kernels.formats import LARGEST, LEAST_TENSOR_SCALE, Format
 from fusequant.kernels.layouts import PACKED_DTYPES, packed_axis
-
-# Below this, (1 / tensor scale) / block scale would overflow for the smallest E4M3 block scale.
-_LEAST_TENSOR_SCALE = 2.0**-117
 
 
 def divide(a: Tensor | float, b: Tensor | float) -> Tensor:
@@ -42,7 +39,7 @@ def spread(per_block: Tensor, block: tuple[int, int], shape: torch.Size) -> Tens
 
 def tensor_scale_for(amax: Tensor) -> Tensor:
     """NVFP4's second scale: it maps the largest value to the largest block scale times the largest code."""
-    return divide(amax.float(), LARGEST["e4m3"] * LARGEST["e2m1"]).clamp_(min=_LEAST_TENSOR_SCALE)
+    return divide(amax.float(), LARGEST["e4m3"] * LARGEST["e2m1"]).clamp_(min=LEAST_TENSOR_SCALE)
 
 
 def choose(amax: Tensor, fmt: Format, floor: float, tensor_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:

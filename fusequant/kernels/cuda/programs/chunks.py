@@ -6,16 +6,10 @@ from typing import Any
 import tilelang.language as T
 import torch
 
+from fusequant.kernels.cuda.producer_spec import KINDS
 from fusequant.kernels.cuda.specs import Tiling
 
 HEADER = Path(__file__).with_name("registers.cuh").read_text(encoding="utf-8")
-KINDS = {
-    torch.float32: ("f32", 32),
-    torch.bfloat16: ("bf16", 16),
-    torch.float16: ("f16", 16),
-    torch.float8_e4m3fn: ("e4m3", 8),
-    torch.int8: ("e2m1", 4),
-}
 _GRID_HEIGHT = 65535  # CUDA's limit on a grid's second side
 
 
@@ -71,9 +65,9 @@ def begin(wait_first: bool = False) -> None:
 @T.macro
 def pinned(index: Any) -> Any:
     """Compute an index once, in 32 bits. TileLang would copy its expression into each address and widen all of it."""
-    held = T.alloc_local((1,), T.int32)
-    held[0] = index
-    return held[0]
+    register = T.alloc_local((1,), T.int32)
+    register[0] = index
+    return register[0]
 
 
 def max_nan(a: Any, b: Any) -> Any:
@@ -86,6 +80,15 @@ def min_nan(a: Any, b: Any) -> Any:
 
 def extern(function: str, *arguments: Any) -> Any:
     return T.call_extern("handle", f"fq::{function}", *arguments)
+
+
+def extern_value(dtype: str, function: str, *arguments: Any) -> Any:
+    return T.call_extern(dtype, f"fq::{function}", *arguments)
+
+
+def held(registers: Any, *index: Any) -> Any:
+    """A pointer into a thread's registers, for `extern`. Use it in place: one that is given a name loses its type."""
+    return T.access_ptr(registers[index] if index else registers, "rw")
 
 
 class Chunks:

@@ -1,0 +1,82 @@
+"""Block scales, step for step as `reference.scales` finds them. A thread holds a chunk of 16 values of a row."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+from fusequant.kernels.cuda.cute import conversions
+from fusequant.kernels.cuda.cute.ptx import bits, from_bits, real, select
+from fusequant.kernels.formats import AMAX_FLOORS, LARGEST, LEAST_TENSOR_SCALE, Format
+
+CHUNK = 16
+_INFINITY, _NAN = 0x7F800000, 0x7FC00000
+
+
+class Block(NamedTuple):
+    """A chunk's codes, and the scale of the block that it lies in."""
+
+    codes: list[Any]
+    scale_byte: Any
+
+
+def larger(a: Any, b: Any) -> Any:
+    return real("max.NaN", a, b)
+
+
+def across_lanes(value: Any, lanes: int, combine: Callable[[Any, Any], Any]) -> Any:
+    for bit in range(lanes.bit_length() - 1):
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit))
+    return value
+
+
+@cute.jit
+def across_row(value: Any, combine: cutlass.Constexpr) -> Any:
+    """Combine a value of every thread of the thread block, where zero changes nothing."""
+    thread, kind = cute.arch.thread_idx()[0], type(value)
+    by_warp = cute.make_tensor(cute.arch.alloc_smem(kind, 32), 32)
+    value = across_lanes(value, 32, combine)
+    if thread % 32 == 0:
+        by_warp[thread // 32] = value
+    cute.arch.sync_threads()
+    value = kind(0)
+    if thread % 32 * 32 < cute.arch.block_dim()[0]:
+        value = by_warp[thread % 32]
+    return across_lanes(value, 32, combine)
+
+
+def block_max(values: Sequence[Any], fmt: Format) -> Any:
+    amax = functools.reduce(larger, (real("abs", value) for value in values))
+    return across_lanes(amax, fmt.block[1] // CHUNK, larger)
+
+
+def tensor_scale_for(amax: Any) -> Any:
+    return larger(real("div.rn", amax, LARGEST["e4m3"] * LARGEST["e2m1"]), LEAST_TENSOR_SCALE)
+
+
+def _is_finite(value: Any) -> Any:
+    return bits(value) & 0x7FFFFFFF < _INFINITY
+
+
+def scale_value(byte: Any, fmt: Format) -> Any:
+    if fmt.scale == "e4m3":
+        return conversions.decode_e4m3(byte)[0]
+    # 2^-127 is a subnormal, and it and NaN both need the top mantissa bit.
+    return from_bits(byte << 23 | select((byte + 1) & 254 == 0, 1 << 22, 0))
+
+
+def quantize(values: Sequence[Any], amax: Any, fmt: Format, tensor_scale: Any, arch: str) -> Block:
+    largest = LARGEST[fmt.element]
+    if fmt.scale == "e4m3":
+        wanted = real("div.rn", real("div.rn", amax, largest), tensor_scale)
+        byte = select(_is_finite(amax), conversions.encode_e4m3([wanted, *[Float32(0)] * 3]), 0x7F)
+        multiplier = real("div.rn", real("div.rn", 1.0, tensor_scale), scale_value(byte, fmt))
+    else:
+        wanted = real("div.rn", larger(amax, AMAX_FLOORS[fmt.element]), largest)
+        byte = select(_is_finite(amax), (bits(wanted) + 0x007FFFFF) >> 23, 255)
+        multiplier = from_bits(select(_is_finite(amax), (254 - byte) << 23, _NAN))
+    codes = conversions.encode(fmt.element, [real("mul.rn", value, multiplier) for value in values], arch)
+    return Block([select(_is_finite(multiplier), word, Int32(0)) for word in codes], byte)

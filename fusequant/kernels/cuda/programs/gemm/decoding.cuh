@@ -1,0 +1,126 @@
+// Packed weights to the matrix unit's register operand. Needs fragments.cuh before it.
+//
+// Weights stay in their plain layout. Of each 128 of K, a thread takes 32 consecutive values of two rows, which lie
+// under one or two scales. A sum doesn't care for its order, so it is the tokens' values that are moved to match.
+namespace fq {
+enum Weights { nvfp4, mxfp4, mxfp8 };
+template <Weights W> constexpr int row_words = W == mxfp8 ? 8 : 4;
+
+FQ_DEVICE uint32_t permute(uint32_t a, uint32_t b, uint32_t selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selectors));
+  return a;
+}
+
+template <Kind K> FQ_DEVICE uint32_t times(uint32_t a, uint32_t b) {
+  if constexpr (K == bf16) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Weights are read once, so they bypass the L1 cache, which the tokens and scales need.
+template <Weights W> FQ_DEVICE void stream(uint32_t *w, const void *from) {
+  FQ_EACH(i, row_words<W> / 4)
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(w[4 * i]), "=r"(w[4 * i + 1]), "=r"(w[4 * i + 2]), "=r"(w[4 * i + 3])
+               : "l"(static_cast<const uint4 *>(from) + i));
+}
+
+template <Weights W> FQ_DEVICE uint32_t scale_bytes(const void *at) {
+  return W == nvfp4 ? *static_cast<const uint16_t *>(at) : *static_cast<const uint8_t *>(at);
+}
+
+// 2^-127 is a subnormal, and it and NaN both need the top mantissa bit.
+FQ_DEVICE uint32_t e8m0_bits(uint32_t byte) { return byte << 23 | uint32_t((byte + 1 & 254) == 0) << 22; }
+
+// The scale of a thread's first or second 16 values, in both halves of a word. See `decode` for NVFP4's factor.
+template <Weights W, Kind K> FQ_DEVICE uint32_t scale_pair(uint32_t bytes, int half) {
+  if constexpr (W == nvfp4) {
+    float2 scales = __half22float2(__half2(__nv_cvt_fp8x2_to_halfraw2(uint16_t(bytes), __NV_E4M3)));
+    float scale = (half ? scales.y : scales.x) * (K == bf16 ? 0x1p118f : 0x1p7f), both[] = {scale, scale};
+    uint32_t pair;
+    pack<K, 2>(&pair, both);
+    return pair;
+  } else {
+    return permute(e8m0_bits(bytes), 0, 0x3232);
+  }
+}
+
+// Values i and i + 4 of a row's eight number j, with their bits in the sign and the low end of the exponent. So placed,
+// E2M1 reads as its value times 2^-126 in BF16 or 2^-14 in FP16, and E4M3 as its value times 2^-120.
+template <Weights W, Kind K> FQ_DEVICE uint32_t spread(const uint32_t *row, int j, int i) {
+  if constexpr (W == mxfp8) {
+    return permute(row[2 * j], row[2 * j + 1], 0xc480 + 0x1111 * i) << 4 & 0x87f087f0;
+  } else if constexpr (K == bf16) {
+    // One product copies each code to where its magnitude belongs, and to where its sign does.
+    uint32_t codes = row[j] >> i / 2 * 8 & 0x000f000f << i % 2 * 4;
+    return codes * (0x1040 >> i % 2 * 4) & 0x81c081c0;
+  } else {
+    uint32_t codes = row[j] << (12 - 4 * i);
+    return codes & 0x80008000 | codes >> 3 & 0x0e000e00;
+  }
+}
+
+// The operands of four products of 16 rows by 16 of K: half of what the thread holds of its two rows. All are exact.
+// NVFP4 comes out 2^8 (BF16) or 2^7 (FP16) too small, since its scale can't take all of the factor without overflow.
+template <Weights W, Kind K> FQ_DEVICE void decode(uint32_t *a, const uint32_t *rows, const uint32_t *bytes, int half) {
+  FQ_EACH(r, 2) {
+    uint32_t scale = scale_pair<W, K>(bytes[r], half);
+    FQ_EACH(j, 2) FQ_EACH(i, 4) {
+      uint32_t pair = spread<W, K>(rows + r * row_words<W>, 2 * half + j, i);
+      if constexpr (W != nvfp4) pair = times<K>(pair, W == mxfp4 ? 0x7e807e80 : 0x7b807b80);
+      a[8 * j + 2 * i + r] = times<K>(pair, scale);
+    }
+  }
+}
+
+// Multiplies `decode`'s result by eight tokens whose values are in their plain order, 32 of them a thread.
+template <Kind K> FQ_DEVICE void multiply_plain(float *total, const uint32_t *a, const uint32_t *x, int half) {
+  FQ_EACH(step, 4) {
+    const uint32_t *low = x + 8 * half + step / 2 * 4 + step % 2;
+    multiply<K>(total, a + 4 * step, permute(low[0], low[2], 0x5410), permute(low[0], low[2], 0x7632));
+  }
+}
+
+// MXFP4 against FP8 tokens. A row's 128 values become E4M3 under one base exponent, the largest of their four.
+// That is exact while a block's exponent is within `widest_span` of the base.
+constexpr int widest_span = 11;
+
+// Both rows' bases, one in each half of the word.
+FQ_DEVICE uint32_t largest_exponents(const uint32_t *bytes) {
+  uint32_t both = bytes[0] | bytes[1] << 16;
+  FQ_EACH(bit, 2) both = __vmaxu2(both, __shfl_xor_sync(0xffffffff, both, 1 << bit));
+  return both;
+}
+
+// The exponents of one of a row's four threads, for a pass that takes that thread's block alone.
+FQ_DEVICE uint32_t exponents_of(const uint32_t *bytes, int thread) {
+  return __shfl_sync(0xffffffff, bytes[0] | bytes[1] << 16, thread, 4);
+}
+
+FQ_DEVICE bool too_far_below(const uint32_t *rows, const uint32_t *bytes, uint32_t bases) {
+  bool lost = false;
+  FQ_EACH(r, 2) {
+    const uint32_t *w = rows + 4 * r;
+    lost |= (bases >> 16 * r & 255) - bytes[r] > widest_span && (w[0] | w[1] | w[2] | w[3]) & 0x77777777;
+  }
+  return lost;
+}
+
+FQ_DEVICE float base_scale(uint32_t bases, int r) { return __uint_as_float(e8m0_bits(bases >> 16 * r & 255)); }
+
+// The operands of four products of 16 rows by 32 of K, which are 2^6 too large, or zeros unless `active`.
+FQ_DEVICE void decode_to_e4m3(uint32_t *a, const uint32_t *rows, const uint32_t *bytes, uint32_t bases, bool active) {
+  FQ_EACH(r, 2) {
+    uint32_t below = min((bases >> 16 * r & 255) - bytes[r], uint32_t(widest_span));
+    // The codes of 0, 0.5, 1 and 1.5, and of 2, 3, 4 and 6.
+    uint32_t small = active ? 0x6c686000 - below * 0x08080800 : 0, large = active ? 0x7c787470 - below * 0x08080808 : 0;
+    FQ_EACH(j, 4) {
+      uint32_t word = rows[4 * r + j], magnitudes = word & 0x77777777;
+      FQ_EACH(i, 2) {
+        uint32_t signs = permute(word << 4, word, 0x5140 + 0x2222 * i);
+        a[4 * j + 2 * i + r] = permute(small, large, magnitudes >> 16 * i) | signs & 0x80808080;
+      }
+    }
+  }
+}
+} // namespace fq

@@ -1,0 +1,140 @@
+"""The GEMM for few tokens and NVFP4, MXFP4 or MXFP8 weights, where reading the weights sets the time.
+
+Warps load weights straight into registers, and x holds 16-bit values in their plain order. The warps of a thread block
+share out K and add up in a fixed order, so narrow tiles keep every multiprocessor loading, and results repeat exactly.
+"""
+
+from typing import Any
+
+import tilelang.language as T
+import torch
+
+from fusequant.kernels.cuda.programs.chunks import KINDS, extern, held, matrix, pinned, vector
+from fusequant.kernels.cuda.programs.gemm.pipeline import HEADER, Work, divide
+from fusequant.kernels.cuda.programs.gemm.totals import Result
+from fusequant.kernels.cuda.programs.gemm.weights import Weights
+from fusequant.kernels.cuda.specs import Product, SkinnyTiling
+
+
+@T.macro
+def _clear(registers: Any, count: int) -> None:
+    for i in T.unroll(count):
+        registers[i] = 0
+
+
+@T.macro
+def _add_blocks(tiling: SkinnyTiling, weights: Weights, kind: str, x: Any, work: Work, first: Any, total: Any) -> None:
+    """Add `depth` blocks of 128 along K. All their loads start before any is used."""
+    lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
+    rows, eights = 2 * tiling.slabs, tiling.tokens // 8
+    codes = T.alloc_local((tiling.depth * rows * weights.words,), T.uint32)
+    scales = T.alloc_local((tiling.depth, rows), T.uint32)
+    values = T.alloc_local((tiling.depth * eights * 16,), T.uint32)
+    a = T.alloc_local((16,), T.uint32)
+    _clear(codes, tiling.depth * rows * weights.words)
+    _clear(values, tiling.depth * eights * 16)
+    for d in T.unroll(tiling.depth):
+        run = pinned((first + d * tiling.k_warps) * 4 + lane % 4)
+        for r in T.unroll(rows):
+            row = pinned(T.min(work.weight_row + (warp // tiling.k_warps * rows + r) * 8 + lane // 4, weights.rows - 1))
+            if weights.holds(run):
+                weights.stream(held(codes, (d * rows + r) * weights.words), work.matrix, row, run)
+            scales[d, r] = weights.scale_bytes(work.matrix, row, run)
+        for j in T.unroll(eights):
+            token = j * 8 + lane // 4
+            if weights.holds(run) and token < work.token_count:
+                x_row = pinned(work.first_token + token)
+                extern("load<64>", held(values, (d * eights + j) * 16), T.address_of(x[x_row, run * 32]))
+    for d in T.unroll(tiling.depth):
+        if weights.holds((first + d * tiling.k_warps) * 4):
+            for slab in T.unroll(tiling.slabs):
+                for half in T.unroll(2):
+                    word = (d * rows + 2 * slab) * weights.words
+                    weights.decode(kind, held(a), held(codes, word), held(scales, d, 2 * slab), half)
+                    for j in T.unroll(eights):
+                        sums, tokens = (slab * eights + j) * 4, (d * eights + j) * 16
+                        extern(f"multiply_plain<fq::{kind}>", held(total, sums), held(a), held(values, tokens), half)
+
+
+@T.macro
+def _store(tiling: SkinnyTiling, work: Work, total: Any, result: Result) -> None:
+    thread = T.get_thread_binding()
+    lane, warp, eights = thread % 32, thread // 32, tiling.tokens // 8
+    shares = T.alloc_shared((tiling.k_warps, tiling.tokens, tiling.weight_rows + 4), T.float32)
+    value = T.alloc_local((1,), T.float32)
+    for i in T.unroll(tiling.slabs * eights * 4):
+        row = (warp // tiling.k_warps * tiling.slabs + i // 4 // eights) * 16 + i // 2 % 2 * 8 + lane // 4
+        shares[warp % tiling.k_warps, i // 4 % eights * 8 + lane % 4 * 2 + i % 2, row] = total[i]
+    T.sync_threads()
+    for i in T.unroll(T.ceildiv(tiling.tokens * tiling.weight_rows, tiling.threads)):
+        token, row = (i * tiling.threads + thread) // tiling.weight_rows, thread % tiling.weight_rows
+        if token < work.token_count and work.weight_row + row < result.outputs:
+            out_row, column = pinned(work.first_token + token), pinned(work.out_column + work.weight_row + row)
+            value[0] = 0.0
+            for share in T.unroll(tiling.k_warps):
+                value[0] += shares[share, token, row]
+            value[0] *= result.factor(work.matrix) * (1 if result.row_scales is None else result.row_scales[out_row])
+            if result.bias is not None:
+                value[0] += T.float32(result.bias[column])
+            result.out[out_row, column] = value[0]
+
+
+@T.macro
+def _prefetch(tiling: SkinnyTiling, weights: Weights, matrix: Any, first_row: Any) -> None:
+    """Fills the wait for the previous kernel. Unlike a load, this is safe even if that kernel writes the weights."""
+    thread, per_row = T.get_thread_binding(), tiling.threads // tiling.weight_rows
+    row = pinned(T.min(first_row + thread // per_row, weights.rows - 1))
+    for i in T.unroll(tiling.prefetch):
+        byte = (i * per_row + thread % per_row) * 128
+        if byte < weights.codes.shape[2]:
+            extern("prefetch", T.address_of(weights.codes[matrix, row, byte]))
+    if thread % per_row * 64 < weights.scales.shape[2]:
+        extern("prefetch", T.address_of(weights.scales[matrix, row, thread % per_row * 64]))
+
+
+def skinny_gemm(tiling: SkinnyTiling, product: Product) -> Any:
+    kind = KINDS[product.operand][0]
+    w_type, w_sf_type = Weights.types(product.weights)
+
+    @T.prim_func
+    def skinny_gemm(
+        x: matrix("x", product.operand),
+        row_scales: vector("row_scales", torch.float32),
+        w: w_type,
+        w_sf: w_sf_type,
+        tensor_scales: vector("tensor_scales", torch.float32),
+        bias: vector("bias", product.dtype),
+        tiles: matrix("tiles", torch.int32),
+        out: matrix("out", product.dtype),
+        parts: T.int32,
+        token_tiles: T.int32,
+    ) -> None:
+        per_part = T.ceildiv(w.shape[1], tiling.weight_rows)
+        with T.Kernel(per_part * parts, token_tiles, threads=tiling.threads) as (weight_tile, token_tile):
+            T.import_source(HEADER)
+            T.annotate_min_blocks_per_sm(tiling.blocks_per_sm)
+            weights = Weights(product.weights, w, w_sf)
+            total = T.alloc_local((tiling.slabs * tiling.tokens // 2,), T.float32)
+            part, in_part = divide(weight_tile, per_part)
+            first_row = in_part * tiling.weight_rows
+            T.pdl_trigger()
+            if tiling.prefetch:
+                _prefetch(tiling, weights, part, first_row)
+            T.pdl_sync()
+            if product.grouped:
+                expert, first, count = tiles[1 + token_tile, 0], tiles[1 + token_tile, 1], tiles[1 + token_tile, 2]
+                live = token_tile < tiles[0, 0]
+            else:
+                expert, first, live = 0, token_tile * tiling.tokens, True
+                count = T.min(x.shape[0] - first, tiling.tokens)
+            if live:
+                k_blocks = T.ceildiv(x.shape[1], 128)
+                work = Work(pinned(expert * parts + part), first_row, part * w.shape[1], first, count, first, 0, 0)
+                _clear(total, tiling.slabs * tiling.tokens // 2)
+                step = tiling.k_warps * tiling.depth
+                for i in T.unroll(T.ceildiv(k_blocks, step), unroll_factor=1):
+                    block = i * step + T.get_thread_binding() // 32 % tiling.k_warps
+                    _add_blocks(tiling, weights, kind, x, work, block, total)
+                _store(tiling, work, total, weights.result(product, out, bias, tensor_scales, row_scales))
+
+    return skinny_gemm

@@ -1,1 +1,0 @@
-"""TileLang programs that need sm_90a. Importing one imports TileLang."""
