@@ -7,7 +7,7 @@ from fusequant.errors import FuseQuantError
 
 if TYPE_CHECKING:
     from fusequant import nn, ops
-    from fusequant.kernels.backends import set_backend
+    from fusequant.kernels.forcing import set_backend
     from fusequant.kernels.formats import Format, Quantized
     from fusequant.models.generation import generate
     from fusequant.models.loading import load
@@ -45,7 +45,7 @@ _HOMES = {
     "load": "models.loading",
     "patch": "models.patching",
     "report": "models.patching",
-    "set_backend": "kernels.backends",
+    "set_backend": "kernels.forcing",
 }
 
 

@@ -71,7 +71,9 @@ def generate(
 @app.command()
 def build(
     model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config.json is read.")],
-    arch: Annotated[str, typer.Option(help="The GPU's architecture: sm_90a for Hopper.")],
+    arch: Annotated[
+        str, typer.Option(help="The GPU's architecture: sm_90a for Hopper, or sm_100a or sm_120a for Blackwell.")
+    ],
     out: Annotated[Path, typer.Option(help="A new folder, or a pack to add to.")],
     recipe: Annotated[str, typer.Option()] = "fp8",
     dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32; auto takes the config's.")] = "auto",

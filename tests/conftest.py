@@ -6,7 +6,7 @@ from hypothesis import settings
 
 import fusequant as fq
 from fusequant.kernels import backends
-from fusequant.kernels.hopper.support import device_obstacle
+from fusequant.kernels.cuda.support import device_obstacle
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

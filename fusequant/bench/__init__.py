@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels.hopper.support import device_obstacle
+from fusequant.kernels.cuda.support import device_obstacle
 
 _GPU_SUITES = ("ops", "gemm", "experts", "model")
 _SUITES = (*_GPU_SUITES, "cpu")

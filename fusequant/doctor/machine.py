@@ -9,7 +9,7 @@ import torch
 import fusequant as fq
 from fusequant.kernels import backends
 from fusequant.kernels.cuda import compiler
-from fusequant.kernels.hopper.support import layer_obstacle
+from fusequant.kernels.cuda.support import layer_obstacle
 from fusequant.runtime.recipes import SCHEMES
 
 

@@ -11,6 +11,7 @@ from fusequant.kernels.formats import DATA_DTYPES, Format, ceil_div
 
 PACKED_DTYPES = (torch.int32, torch.int16, torch.uint8)
 COLUMN_ALIGNMENT = 4  # 16 bytes of 32-bit words, as TMA asks
+SWIZZLED_ROWS = 128
 
 
 def packed_axis(block: tuple[int, int]) -> int:
@@ -44,3 +45,16 @@ def empty_scales(like: Tensor, fmt: Format, rows: int, width: int, column_major:
     # No kernel writes the padding at the foot of each column.
     storage = (like.new_empty if padded == down else like.new_zeros)((across, padded), dtype=dtype)
     return storage.as_strided((down, across), (1, padded))
+
+
+def swizzled_block(fmt: Format) -> int:
+    """The values under one swizzled byte. Tensor cores take a scale for each 32 at least, so a longer block's repeats."""
+    return min(fmt.block[1], 32)
+
+
+def swizzled_shape(fmt: Format, row_tiles: int, width: int) -> tuple[int, int]:
+    return row_tiles * SWIZZLED_ROWS, ceil_div(width, 4 * swizzled_block(fmt)) * 4
+
+
+def swizzled_dtype(fmt: Format) -> torch.dtype:
+    return torch.float8_e4m3fn if fmt.scale == "e4m3" else torch.uint8

@@ -23,3 +23,14 @@ class Norm(NamedTuple):
     eps: float
     residual: Tensor | None = None
     summed: Tensor | None = None
+
+
+class Prologue(NamedTuple):
+    """What comes before a recipe's cast, and how its scales are found and grouped. See `fq.nn.FP4Prologue`."""
+
+    fused: str | None = None  # "swiglu" or "rms_norm"
+    clamp: float | None = None
+    norm_weight: Tensor | None = None
+    eps: float = 0.0
+    tensor_scale: float | None = None
+    expert_ends: Tensor | None = None

@@ -5,9 +5,10 @@ call with a given set of those is watched. If its launches took only its argumen
 as `scratch`, later calls allocate those and make the same launches. Any other call takes the ordinary path every time.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -55,6 +56,16 @@ def run(launch: Callable[..., None], *arguments: Any) -> None:
     if _watch.recording is not None:
         _watch.recording.launches.append((launch, arguments))
     launch(*arguments)
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For work that a call does once, and that its repeats must leave out."""
+    recording, _watch.recording = _watch.recording, None
+    try:
+        yield
+    finally:
+        _watch.recording = recording
 
 
 def scratch(empty: Tensor) -> Tensor:

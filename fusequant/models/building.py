@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.cuda import compiler, packs
+from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import FLOAT_DTYPES
 from fusequant.models.files import checked_source, reading
 from fusequant.models.loading import check_config
@@ -32,7 +33,7 @@ def _dtype(name: str, config: Any) -> torch.dtype:
 
 
 def needed_programs(
-    name_or_dir: str, recipe: Recipe, dtype_name: str, note: Callable[[str], None]
+    name_or_dir: str, recipe: Recipe, arch: str, dtype_name: str, note: Callable[[str], None]
 ) -> list[compiler.Program]:
     source = checked_source(name_or_dir)
     check_config(source, {})
@@ -41,23 +42,23 @@ def needed_programs(
         dtype = _dtype(dtype_name, config)
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
     modules = [site.empty(torch.device("meta"), dtype) for site in make_plan(model, recipe).sites.values()]
-    obstacles = [module._obstacle() for module in modules]
+    obstacles = [module._obstacle(dtype) for module in modules]
     if all(obstacles):
         raise FuseQuantError(f"nothing to build: {obstacles[0]}")
     for obstacle in dict.fromkeys(filter(None, obstacles)):
         note(f"{obstacles.count(obstacle)} layers will run in plain PyTorch: {obstacle}")
-    return list(dict.fromkeys(program for module in modules for program in programs_of(module, dtype)))
+    return list(dict.fromkeys(program for module in modules for program in programs_of(module, dtype, arch)))
 
 
 def build_pack(
     name_or_dir: str, recipe: Recipe, arch: str, folder: Path, dtype_name: str, note: Callable[[str], None]
 ) -> packs.Pack:
-    if arch != compiler.ARCH:
-        raise FuseQuantError(f"there are no kernels for the architecture {arch!r}; the choice is {compiler.ARCH}")
+    if arch not in FAMILIES:
+        raise FuseQuantError(f"there are no kernels for the architecture {arch!r}; choose one of {', '.join(FAMILIES)}")
     if obstacle := compiler.missing_toolchain():
         raise FuseQuantError(obstacle)
     pack = packs.open_for_writing(folder, arch)
-    programs = needed_programs(name_or_dir, recipe, dtype_name, note)
+    programs = needed_programs(name_or_dir, recipe, arch, dtype_name, note)
     compiled: dict[compiler.Program, Any] = {}
     step = 2 * (os.cpu_count() or 1)
     with tqdm(desc="Compiling", total=len(programs), leave=False, disable=None) as progress:
@@ -66,4 +67,4 @@ def build_pack(
             compiled.update(zip(batch, compiler.build(batch, arch), strict=True))
             progress.update(len(batch))
     with compiler.quiet_tilelang():
-        return pack.add(compiled)
+        return pack.add(compiled, compiler.export)

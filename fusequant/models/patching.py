@@ -57,8 +57,8 @@ def _install(model: nn.Module, modules: dict[str, nn.Module]) -> None:
         model.set_submodule(name, module)
 
 
-def _swap(module: Any) -> Swap:
-    return Swap(type(module).__name__, str(module.scheme), *module._backend())
+def _swap(module: Any, dtype: torch.dtype) -> Swap:
+    return Swap(type(module).__name__, str(module.scheme), *module._backend(dtype))
 
 
 def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> PatchReport:
@@ -76,7 +76,7 @@ def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> Patc
     remedy = "fusequant.load quantizes as it reads, and needs no such room"
     modules = _build_all(plan, lambda site: site.quantized(model.get_submodule(site.name)), "Quantizing", remedy)
     # A forced back end that can't run these raises here, while nothing has changed.
-    swapped = {name: _swap(module) for name, module in modules.items()}
+    swapped = {name: _swap(module, model.dtype) for name, module in modules.items()}
     _install(model, modules)
     mark_patched(model, plan)
     return PatchReport(str(recipe), swapped, dict(plan.skipped), plan.bytes_before, tensor_bytes(model))
@@ -85,7 +85,7 @@ def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> Patc
 def report(model: PreTrainedModel) -> PatchReport:
     """The report for a model from `patch` or `load`, with the back ends that its present device gets."""
     plan = _plan_of(model)
-    swapped = {name: _swap(model.get_submodule(name)) for name in plan.sites}
+    swapped = {name: _swap(model.get_submodule(name), model.dtype) for name in plan.sites}
     return PatchReport(str(plan.recipe), swapped, dict(plan.skipped), plan.bytes_before, tensor_bytes(model))
 
 

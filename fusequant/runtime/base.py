@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import backends
+from fusequant.kernels.cuda.support import layer_obstacle
 from fusequant.kernels.formats import FLOAT_DTYPES
-from fusequant.kernels.hopper.support import layer_obstacle
 from fusequant.kernels.library.layers import scheme_name
 from fusequant.kernels.ops.checks import detached, number
 from fusequant.runtime.recipes import Scheme, as_scheme
@@ -30,12 +30,13 @@ class QuantModule(nn.Module):
     def _weights(self) -> list[PackedWeight]:
         return [child for child in self.children() if isinstance(child, PackedWeight)]
 
-    def _obstacle(self) -> str | None:
+    def _obstacle(self, dtype: torch.dtype) -> str | None:
         widths = tuple(weight.shape[-1] for weight in self._weights())
-        return layer_obstacle(self.scheme.weights, self.scheme.activations, widths, getattr(self, "num_experts", 0))
+        experts = getattr(self, "num_experts", 0)
+        return layer_obstacle(self.scheme.weights, self.scheme.activations, widths, experts, dtype)
 
-    def _backend(self) -> backends.Choice:
-        return backends.choose(self._weights()[0].codes.device, self._obstacle())
+    def _backend(self, dtype: torch.dtype) -> backends.Choice:
+        return backends.choose(self._weights()[0].codes.device, self._obstacle(dtype))
 
     def _as_rows(self, x: Tensor, width: int, codes: Tensor) -> Tensor:
         layer = type(self).__name__

@@ -1,9 +1,12 @@
 """Which kernels a quantized layer needs. They are found by running its back end on meta tensors, so none is missed."""
 
+from types import ModuleType
+
 import torch
 
-from fusequant.kernels import hopper
-from fusequant.kernels.cuda import compiler
+from fusequant.kernels import backends
+from fusequant.kernels.cuda import compiler, elementwise
+from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import AMAX_FLOORS, Quantized
 from fusequant.runtime.base import QuantModule
 from fusequant.runtime.experts import QuantExperts
@@ -17,38 +20,36 @@ def _empty(*shape: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _quantized(weight: PackedWeight) -> Quantized:
-    return Quantized(weight.codes, weight.scales, weight.format)
+    return Quantized(weight.codes, weight.scales, weight.format, weight.tensor_scale)
 
 
 def _rehearse_packing(weight: PackedWeight, dtype: torch.dtype) -> None:
     if weight.tensor_scale is None:
         codes, scales = (part.view(-1, part.shape[-1]) for part in _quantized(weight))
         values = _empty(len(codes), weight.shape[-1], dtype=dtype)
-        hopper.cast(values, weight.format, AMAX_FLOORS[weight.format.element], codes, scales)
+        elementwise.cast(values, weight.format, AMAX_FLOORS[weight.format.element], codes, scales)
 
 
-def _rehearse_forward(module: QuantModule, dtype: torch.dtype) -> None:
+def _rehearse_forward(backend: ModuleType, module: QuantModule, dtype: torch.dtype) -> None:
     """One token is enough: a layer's first call prepares the kernels for every count."""
     activations = module.scheme.activations
-    if activations is None:
-        return
     if isinstance(module, QuantLinear):
-        hopper.linear(_empty(1, module.in_features, dtype=dtype), _quantized(module.weight), module.bias, activations)
+        backend.linear(_empty(1, module.in_features, dtype=dtype), _quantized(module.weight), module.bias, activations)
     elif isinstance(module, QuantMLP):
         x, gate_up, down = _empty(1, module.hidden_size, dtype=dtype), *map(_quantized, (module.gate_up, module.down))
-        hopper.mlp(x, gate_up, module.gate_up_bias, down, module.down_bias, activations, module.clamp)
+        backend.mlp(x, gate_up, module.gate_up_bias, down, module.down_bias, activations, module.clamp)
     elif isinstance(module, QuantExperts):
         x, gate_up, down = _empty(1, module.hidden_size, dtype=dtype), *map(_quantized, (module.gate_up, module.down))
         for router_dtype in (dtype, torch.float32):
             routes = _empty(1, 1, dtype=torch.int64), _empty(1, 1, dtype=router_dtype)
-            hopper.experts(x, *routes, gate_up, down, activations, module.clamp)
+            backend.experts(x, *routes, gate_up, down, activations, module.clamp)
 
 
-def programs_of(module: QuantModule, dtype: torch.dtype) -> list[compiler.Program]:
+def programs_of(module: QuantModule, dtype: torch.dtype, arch: str) -> list[compiler.Program]:
     """What it takes to pack the weights of this meta module from `dtype`, and to run it on input of that dtype."""
-    with compiler.listing() as programs:
+    with compiler.listing(arch) as programs:
         for weight in module._weights():
             _rehearse_packing(weight, dtype)
-        if module._obstacle() is None:
-            _rehearse_forward(module, dtype)
+        if module._obstacle(dtype) is None:
+            _rehearse_forward(backends.BACKENDS[FAMILIES[arch]], module, dtype)
     return programs

@@ -3,38 +3,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fusequant.errors import FuseQuantError
-from fusequant.kernels.formats import FLOAT_DTYPES, Format, Quantized
 from fusequant.kernels.library import layers
-from fusequant.kernels.ops import checks
 from fusequant.kernels.replay import replayed_forward
 from fusequant.runtime.base import Device, QuantModule, checked_clamp, frozen_bias, without_gradient
 from fusequant.runtime.linear import check_plain_linear
-from fusequant.runtime.recipes import Scheme, as_scheme, checked_format
+from fusequant.runtime.recipes import Scheme
 from fusequant.runtime.weights import PackedWeight
-
-
-class SwiGLUCast(nn.Module):
-    """silu(gate) · up for x = [gate, up], cast to `format`, or to the activation format of a recipe or scheme."""
-
-    def __init__(self, format: Format | Scheme | str = "fp8", *, clamp: float | None = None) -> None:
-        super().__init__()
-        fmt = format if isinstance(format, Format) else as_scheme(format).activations
-        if fmt is None:
-            raise FuseQuantError(f"{format} doesn't quantize activations, so SwiGLUCast has no format to cast to")
-        self.format, self.clamp = checked_format("format", fmt), checked_clamp(clamp)
-        self._format_name = str(self.format)
-
-    def extra_repr(self) -> str:
-        return self._format_name
-
-    def forward(self, x: Tensor) -> Quantized:
-        checks.tensor("x", x, FLOAT_DTYPES)
-        if x.ndim == 0 or x.shape[-1] % 2 or x.shape[-1] == 0:
-            raise FuseQuantError(f"x holds a gate half and an up half, so it can't have shape {tuple(x.shape)}")
-        results = layers.swiglu_activations(x.detach().reshape(-1, x.shape[-1]), self._format_name, self.clamp)
-        data, sf, *tensor_scale = (result.view(*x.shape[:-1], result.shape[-1]) for result in results)
-        return Quantized(data, sf, self.format, *tensor_scale)
 
 
 class QuantMLP(QuantModule):

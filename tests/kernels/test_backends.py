@@ -4,7 +4,7 @@ import torch
 import fusequant as fq
 from fusequant.kernels import backends
 from fusequant.kernels.cuda import compiler
-from fusequant.kernels.hopper.support import layer_obstacle
+from fusequant.kernels.cuda.support import layer_obstacle
 from fusequant.runtime.recipes import SCHEMES
 
 GPU = torch.device("cuda", 0)

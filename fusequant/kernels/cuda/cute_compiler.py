@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from collections.abc import Hashable
 from pathlib import Path
+from typing import Any
 
 from fusequant.errors import FuseQuantError
 
@@ -30,7 +31,11 @@ def missing_dsl() -> str | None:
 @functools.cache
 def _source_digest() -> str:
     here = Path(__file__).parent
-    sources = [*sorted((here / "cute").glob("*.py")), here / "producer_spec.py", here.parent / "formats.py"]
+    sources = [
+        *sorted((here / "cute").glob("*.py")),
+        here / "producer_spec.py",
+        *map(here.with_name, ("formats.py", "layouts.py")),
+    ]
     return hashlib.sha256("".join(path.read_text(encoding="utf-8") for path in sources).encode()).hexdigest()
 
 
@@ -49,12 +54,12 @@ def _link(objects: Path, library: Path) -> None:
         raise FuseQuantError(f"linking a CuTe kernel failed; check the CUDA toolkit:\n{linked.stderr}")
 
 
-def compile_program(program: tuple[Hashable, ...], arch: str, options: str = "") -> object:
+def _compile(program: tuple[Hashable, ...], arch: str) -> Any:
     import cutlass.cute as cute
 
     module, function = str(program[0]).split(":")
     launcher, arguments = getattr(importlib.import_module(f"fusequant.kernels.{module}"), function)(arch, *program[1:])
-    return cute.compile(launcher, *arguments, options=f"--gpu-arch {arch} --enable-tvm-ffi {options}")
+    return cute.compile(launcher, *arguments, options=f"--gpu-arch {arch} --enable-tvm-ffi")
 
 
 def library(program: tuple[Hashable, ...], arch: str) -> Path:
@@ -70,8 +75,8 @@ def library(program: tuple[Hashable, ...], arch: str) -> Path:
             objects, linked = Path(folder, "kernel.o"), Path(folder, "kernel.so")
             # Any x86-64 may load it, not only this machine's kind.
             host = {"host_cpu": "x86-64"} if os.uname().machine == "x86_64" else {}
-            compiled = compile_program(program, arch)
-            compiled.export_to_c(str(objects), function_name=function, export_only_tvm_ffi_symbols=True, **host)  # type: ignore[attr-defined]
+            compiled = _compile(program, arch)
+            compiled.export_to_c(str(objects), function_name=function, export_only_tvm_ffi_symbols=True, **host)
             _link(objects, linked)
             linked.replace(path)
     except OSError as error:

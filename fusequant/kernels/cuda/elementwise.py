@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import replay
 from fusequant.kernels.cuda import tilings
-from fusequant.kernels.cuda.compiler import Kernel, Program, call_on_device, kernel_for, launch
+from fusequant.kernels.cuda.compiler import Kernel, Program, call_on_device, launch
 from fusequant.kernels.cuda.specs import WHOLE_ROW, Operand, SwiGLUParts
 from fusequant.kernels.formats import DATA_DTYPES, Format, Quantized, logical_shape
 from fusequant.kernels.options import Norm, SwiGLU
@@ -132,7 +131,7 @@ def cast_lossless(x: Quantized, out: Quantized) -> None:
     data, sf, source = _unpacked(x)
     rows, width = out.data.shape
     program = lossless_program(source, out.format, out.sf.dtype, rows_aligned(width, data, out.data))
-    replay.run(_run_and_check_lossless, kernel_for(program), data, sf, *out, rows, width)
+    launch(program, data, sf, *out, rows, width, through=_run_and_check_lossless)
 
 
 def _parts(options: SwiGLU) -> tuple[bool, bool, bool, bool]:

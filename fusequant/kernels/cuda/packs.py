@@ -10,7 +10,7 @@ import os
 import shutil
 import sysconfig
 import tempfile
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -69,7 +69,7 @@ class Pack:
             raise FuseQuantError(f"{path} is missing or damaged; copy the pack again, or rebuild it")
         return path
 
-    def add(self, compiled: Mapping[tuple[Hashable, ...], Any]) -> "Pack":
+    def add(self, compiled: Mapping[tuple[Hashable, ...], Any], export: Callable[[Any, Path], None]) -> "Pack":
         """The manifest changes last, so an interruption leaves the pack as usable as it was."""
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ class Pack:
                 digests = dict(self.digests)
                 for program, kernel in compiled.items():
                     library = Path(linked, _file_name(program))
-                    kernel.export_library(str(library))
+                    export(kernel, library)
                     digests[library.name] = _digest(Path(shutil.move(library, beside)))
                 manifest = json.dumps({"built for": _identity(self.arch), "sha256": digests}, indent=1)
                 Path(beside, MANIFEST).write_text(manifest, encoding="utf-8")
@@ -120,6 +120,10 @@ def open_for_writing(folder: Path, arch: str) -> Pack:
     except OSError as error:
         raise FuseQuantError(f"can't write the kernel pack {folder}: {error}") from error
     return Pack(folder, arch, {})
+
+
+def is_named() -> bool:
+    return bool(os.environ.get(ENVIRONMENT_VARIABLE))
 
 
 def chosen(arch: str) -> Pack | None:

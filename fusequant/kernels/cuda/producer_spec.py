@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from fusequant.kernels.formats import DATA_DTYPES, SCALE_DTYPES, Format
+from fusequant.kernels.layouts import swizzled_dtype
 
 # Each dtype's name in the kernels, and its bits.
 KINDS = {
@@ -14,6 +15,12 @@ KINDS = {
     torch.float8_e4m3fn: ("e4m3", 8),
     torch.int8: ("e2m1", 4),
 }
+
+
+def _scale_dtype(fmt: Format | None, layout: str) -> torch.dtype:
+    if fmt is None or layout == "arranged_codes":
+        return torch.float32
+    return swizzled_dtype(fmt) if layout == "swizzled" else SCALE_DTYPES[fmt.scale]
 
 
 class Producer(NamedTuple):
@@ -52,4 +59,8 @@ class Producer(NamedTuple):
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return SCALE_DTYPES[self.format.scale] if self.format and self.target != "arranged_codes" else torch.float32
+        return _scale_dtype(self.format, self.target)
+
+    @property
+    def source_scale_dtype(self) -> torch.dtype:
+        return _scale_dtype(self.format, self.source)

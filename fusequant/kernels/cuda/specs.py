@@ -58,7 +58,7 @@ class GemmTiling(NamedTuple):
     tokens: int
     consumers: int
     slabs: int
-    stages: int
+    stages: int = 0
     blocks_per_sm: int = 1
     in_flight: int = 1
     wgmma: bool = True

@@ -11,6 +11,7 @@ PER_TOKEN = Tiling(chunk=16, lanes=32, threads=128)
 SWIGLU_CAST = Tiling(chunk=16, lanes=32, threads=128)
 DISPATCH = Tiling(chunk=16, lanes=32, threads=128)
 COMBINE = Tiling(chunk=8, lanes=64, threads=64)
+FINISH = Tiling(chunk=8, lanes=64, threads=128)
 
 
 @functools.cache

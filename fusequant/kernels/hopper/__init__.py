@@ -1,4 +1,4 @@
-"""The Hopper back end: the CUDA elementwise kernels, and FP8 layers on TMA and WGMMA."""
+"""The Hopper back end: the CUDA elementwise kernels and producers, and layers on TMA and WGMMA."""
 
 from fusequant.kernels.cuda.elementwise import (
     cast,
@@ -11,7 +11,12 @@ from fusequant.kernels.cuda.elementwise import (
     swiglu_backward,
     unpack_e2m1,
 )
-from fusequant.kernels.hopper.layers import experts, linear, mlp
+from fusequant.kernels.cuda.layers import Layers
+from fusequant.kernels.cuda.producers import prologue
+from fusequant.kernels.hopper import engines
+
+LAYERS = Layers(engines.engines, engines.pick)
+linear, linear_of_codes, mlp, experts = LAYERS.linear, LAYERS.linear_of_codes, LAYERS.mlp, LAYERS.experts
 
 __all__ = [
     "cast",
@@ -21,7 +26,9 @@ __all__ = [
     "cast_with_scales",
     "experts",
     "linear",
+    "linear_of_codes",
     "mlp",
+    "prologue",
     "rms_norm_cast",
     "swiglu",
     "swiglu_backward",

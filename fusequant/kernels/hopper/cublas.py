@@ -1,23 +1,35 @@
 """cuBLAS's block-scaled FP8 GEMM, which beats ours once 128×128 tiles fill the GPU."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from fusequant.kernels.formats import Quantized, ceil_div
+from fusequant.kernels.cuda import compiler
+from fusequant.kernels.cuda.engines.base import Job, Problem
+from fusequant.kernels.cuda.engines.fp8 import cast_tokens
+from fusequant.kernels.formats import Quantized
 
 ROW_ALIGNMENT = 4
 _AVAILABLE = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 
 
-def is_faster(tokens: int, weight: Quantized, bias: Tensor | None, dtype: torch.dtype, multiprocessors: int) -> bool:
-    *_, outputs, width = weight.data.shape
+def fits(problem: Problem) -> bool:
     # It reads weight scales in rows of whole fours, and takes gate and up only as one matrix.
-    fits = _AVAILABLE and bias is None and dtype == torch.bfloat16 and width % 512 == 0 and outputs % 128 == 0
-    tiles = ceil_div(tokens, 128) * weight.data.numel() // (128 * width)
-    return fits and tokens > 64 and tiles > multiprocessors // 2
+    shaped = problem.width % 512 == 0 and problem.outputs % 128 == 0 and problem.source in ("plain", "swiglu")
+    return _AVAILABLE and shaped and problem.dtype == torch.bfloat16 and not problem.with_bias and not problem.experts
 
 
 def gemm(x: Quantized, weight: Quantized) -> Tensor:
     """`x` must have column-major scales and a multiple of `ROW_ALIGNMENT` rows."""
     data, sf = weight.data.flatten(0, -2), weight.sf.flatten(0, -2)
     return torch._scaled_mm(x.data, data.T, x.sf, sf.T, out_dtype=torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Cublas:
+    tile_rows: int = 128
+
+    def multiply(self, job: Job) -> Tensor:
+        x = cast_tokens(job, ROW_ALIGNMENT)  # the extra rows reach only rows of the result that are cut off
+        return job.empty_result() if compiler.is_listing() else gemm(x, job.weight)[: job.rows]

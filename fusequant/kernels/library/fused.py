@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fusequant.kernels import backends, settings
+from fusequant.kernels.cuda.support import row_obstacle
 from fusequant.kernels.formats import Quantized
-from fusequant.kernels.hopper.support import row_obstacle
 from fusequant.kernels.layouts import empty_data, empty_scales
 from fusequant.kernels.library.casts import as_format
 from fusequant.kernels.library.registration import filling, unit_stride

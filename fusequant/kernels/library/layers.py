@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusequant.kernels import backends, reference
-from fusequant.kernels.formats import AMAX_FLOORS, DATA_DTYPES, SCALE_DTYPES, Format, Quantized, parse_format
-from fusequant.kernels.hopper.support import format_obstacle, layer_obstacle
-from fusequant.kernels.library.registration import define, needs_dispatcher, refuse_gradient, unit_stride
-from fusequant.kernels.options import SwiGLU
+from fusequant.kernels import backends
+from fusequant.kernels.cuda.elementwise import realigned
+from fusequant.kernels.cuda.support import layer_obstacle
+from fusequant.kernels.formats import Format, Quantized, parse_format
+from fusequant.kernels.library.registration import define, needs_dispatcher, refuse_gradient
 from fusequant.kernels.replay import replayed
 
 _layer_obstacle = functools.cache(layer_obstacle)
@@ -32,7 +32,7 @@ def _formats(scheme: str) -> tuple[Format, Any]:
 
 
 def _backend(x: Tensor, scheme: str, widths: tuple[int, ...], experts: int = 0) -> ModuleType:
-    return backends.select(x.device, _layer_obstacle(*_formats(scheme), widths, experts))
+    return backends.select(x.device, _layer_obstacle(*_formats(scheme), widths, experts, x.dtype))
 
 
 def _layer(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
@@ -60,6 +60,30 @@ def linear(
     weights, activations = _formats(scheme)
     backend = _backend(x, scheme, (x.shape[1],))
     return backend.linear(x, Quantized(data, sf, weights, tensor_scale), bias, activations)
+
+
+def _linear_of_codes_result(
+    x: Tensor,
+    x_sf: Tensor,
+    x_tensor_scale: Tensor | None,
+    swizzled: bool,
+    data: Tensor,
+    sf: Tensor,
+    tensor_scale: Tensor | None,
+    bias: Tensor | None,
+    scheme: str,
+    width: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    return x.new_empty((x.shape[0], data.shape[0]), dtype=dtype)
+
+
+@_layer(_linear_of_codes_result)
+def linear_of_codes(x: Tensor, x_sf: Tensor, x_tensor_scale: Tensor | None, swizzled: bool, *arguments: Any) -> Tensor:
+    data, sf, tensor_scale, bias, scheme, width, dtype = arguments
+    weights, activations = _formats(scheme)
+    codes = Quantized(realigned(x.contiguous()), x_sf.contiguous(), activations, x_tensor_scale, swizzled)
+    return _backend(x, scheme, (width,)).linear_of_codes(codes, Quantized(data, sf, weights, tensor_scale), bias, dtype)
 
 
 def _mlp_result(
@@ -115,29 +139,3 @@ def experts(x: Tensor, *arguments: Any) -> Tensor:
     count, _, width, _ = gate_up.data.shape
     backend = _backend(x, scheme, (x.shape[1], width), count)
     return backend.experts(x, indices, route_weights, gate_up, down, activations, clamp)
-
-
-def _activation_outputs(x: Tensor, format_name: str, clamp: float | None) -> list[Tensor]:
-    fmt, rows, width = parse_format(format_name), x.shape[0], x.shape[1] // 2
-    data = x.new_empty((rows, fmt.data_columns(width)), dtype=DATA_DTYPES[fmt.element])
-    outputs = [data, x.new_empty(fmt.grid(rows, width), dtype=SCALE_DTYPES[fmt.scale])]
-    return [*outputs, x.new_empty((rows, 1), dtype=torch.float32)] if fmt.scale == "e4m3" else outputs
-
-
-def _swiglu_activations(x: Tensor, format_name: str, clamp: float | None) -> list[Tensor]:
-    """SwiGLU and a cast with a recipe's fixed arithmetic: data, scales, and for NVFP4 each row's tensor scale."""
-    fmt, outputs = parse_format(format_name), _activation_outputs(x, format_name, clamp)
-    backend = backends.select(x.device, format_obstacle(fmt))
-    if x.numel() and fmt.scale == "e4m3":
-        result = reference.casts.quantize(reference.fused.activate(x, clamp), fmt)
-        return [to.copy_(part) for to, part in zip(outputs, (*result, result.tensor_scale), strict=True)]  # type: ignore[arg-type]
-    if x.numel():
-        backend.swiglu(unit_stride(x), SwiGLU(clamp), Quantized(outputs[0], outputs[1], fmt), AMAX_FLOORS[fmt.element])
-    return outputs
-
-
-_swiglu_activations_op = define("swiglu_activations", _swiglu_activations, _activation_outputs)
-
-
-def swiglu_activations(x: Tensor, format_name: str, clamp: float | None) -> list[Tensor]:
-    return (_swiglu_activations_op if needs_dispatcher(x) else _swiglu_activations)(x, format_name, clamp)

@@ -1,5 +1,6 @@
 """The PyTorch back end. It defines every kernel's result, and is what runs on a CPU."""
 
+from fusequant.kernels.reference.activations import prologue
 from fusequant.kernels.reference.casts import (
     cast,
     cast_and_back,
@@ -9,7 +10,7 @@ from fusequant.kernels.reference.casts import (
     unpack_e2m1,
 )
 from fusequant.kernels.reference.fused import rms_norm_cast, swiglu, swiglu_backward
-from fusequant.kernels.reference.layers import experts, linear, mlp
+from fusequant.kernels.reference.layers import experts, linear, linear_of_codes, mlp
 
 __all__ = [
     "cast",
@@ -19,7 +20,9 @@ __all__ = [
     "cast_with_scales",
     "experts",
     "linear",
+    "linear_of_codes",
     "mlp",
+    "prologue",
     "rms_norm_cast",
     "swiglu",
     "swiglu_backward",

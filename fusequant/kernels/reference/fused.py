@@ -72,11 +72,14 @@ def swiglu_backward(
         forward.copy_((values * _row_factor(options)).where(owned, 0.0))
 
 
-def rms_norm_cast(x: Tensor, norm: Norm, out: Quantized, floor: float) -> None:
-    """RMSNorm with the roundings of transformers' Llama and DeepSeek modules, then a cast."""
-    if norm.residual is not None and norm.summed is not None:
-        x = norm.summed.copy_(x + norm.residual)
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """With the roundings of transformers' Llama and DeepSeek modules."""
     # In FP64 the order of the sum does not reach the FP32 mean, so back ends agree bit for bit.
     mean_square = scales.divide(x.double().square().sum(-1, keepdim=True), x.shape[-1]).float()
-    normed = (x.float() * scales.divide(1.0, (mean_square + norm.eps).sqrt())).to(x.dtype)
-    casts.cast(normed * norm.weight, out.format, floor, out.data, out.sf)
+    return (x.float() * scales.divide(1.0, (mean_square + eps).sqrt())).to(x.dtype) * weight
+
+
+def rms_norm_cast(x: Tensor, norm: Norm, out: Quantized, floor: float) -> None:
+    if norm.residual is not None and norm.summed is not None:
+        x = norm.summed.copy_(x + norm.residual)
+    casts.cast(rms_norm(x, norm.weight, norm.eps), out.format, floor, out.data, out.sf)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusequant.kernels.formats import Format, Quantized, ceil_div
 from fusequant.kernels.reference import casts, elements, fused, scales
+from fusequant.kernels.reference.activations import unswizzled
 
 # A CPU slab stays in cache between the passes that decode it; a GPU slab is large enough to hide the launches.
 _CPU_SLAB, _GPU_SLAB = 1 << 20, 1 << 25
@@ -82,6 +83,17 @@ def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activations: Forma
     return _affine(_as_activations(x, activations, x.dtype), weight, bias, x.dtype)
 
 
+def linear_of_codes(x: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    width = weight.data.shape[-1] * (2 if weight.format.element == "e2m1" else 1)
+    return _affine(casts.dequantize(unswizzled(x))[:, :width], weight, bias, dtype)
+
+
+def activated_linear(
+    x: Tensor, weight: Quantized, bias: Tensor | None, activations: Format | None, clamp: float | None
+) -> Tensor:
+    return _affine(_as_activations(fused.activate(x, clamp), activations, x.dtype), weight, bias, x.dtype)
+
+
 def mlp(
     x: Tensor,
     gate_up: Quantized,
@@ -91,8 +103,7 @@ def mlp(
     activations: Format | None,
     clamp: float | None,
 ) -> Tensor:
-    hidden = fused.activate(linear(x, gate_up, gate_up_bias, activations), clamp)
-    return _affine(_as_activations(hidden, activations, x.dtype), down, down_bias, x.dtype)
+    return activated_linear(linear(x, gate_up, gate_up_bias, activations), down, down_bias, activations, clamp)
 
 
 def experts(

@@ -17,7 +17,7 @@ from fusequant.kernels.cuda.cute import conversions, memory, scaling
 from fusequant.kernels.cuda.cute.ptx import bits, real, select
 from fusequant.kernels.cuda.cute.scaling import CHUNK, Block
 from fusequant.kernels.cuda.producer_spec import KINDS, Producer
-from fusequant.kernels.formats import SCALE_DTYPES
+from fusequant.kernels.layouts import swizzled_block
 
 _MINUS_LOG2_E = -1.4426950408889634
 
@@ -71,15 +71,15 @@ class _Row:
         ]
 
     def scale_address(self, sf: Any, row: Any, column: Any, swizzled: bool) -> Any:
-        index = column // self.spec.format.block[1]
         if not swizzled:
-            return memory.address(sf, row, index * (sf.element_type.width // 8))
+            return memory.address(sf, row, column // self.spec.format.block[1] * (sf.element_type.width // 8))
+        index = column // swizzled_block(self.spec.format)
         return memory.address(sf, row & -128, (index >> 2) * 512 + (row & 31) * 16 + (row >> 5 & 3) * 4 + (index & 3))
 
     def given_blocks(self, x: Any, x_sf: Any) -> list[Block]:
         def scale_byte(column: Any) -> Any:
             place = self.scale_address(x_sf, self.source, column, self.spec.source == "swizzled")
-            if self.spec.format.scale == "pow2":
+            if x_sf.element_type is Float32:
                 return memory.load(place, 1, self.width - column, True)[0] >> 23 & 255
             return memory.load_byte(place, column < self.width)
 
@@ -112,10 +112,11 @@ class _Row:
             return
         self.store_words(data, column, block.codes)
         place = self.scale_address(sf, self.scale_row, column, target == "swizzled")
-        leads = column % fmt.block[1] == 0
+        size = swizzled_block(fmt) if target == "swizzled" else fmt.block[1]
+        leads = column % size == 0
         if target == "swizzled":
             byte = Uint8(select(column < self.width, block.scale_byte, 0))
-            memory.store_one(place, byte, leads & (column // fmt.block[1] < sf.shape[1]))
+            memory.store_one(place, byte, leads & (column // size < sf.shape[1]))
         else:
             stored = scale if sf.element_type is Float32 else Uint8(block.scale_byte)
             memory.store_one(place, stored, leads & (column < self.width))
@@ -135,9 +136,9 @@ def _transposed(words: list[Any], run: Any) -> list[Any]:
     return words
 
 
-def _produce(row: _Row, inputs: tuple[Any, ...], outputs: tuple[Any, ...], limit: Any, eps: Any) -> None:
+def _produce(row: _Row, inputs: tuple[Any, ...], outputs: tuple[Any, ...], numbers: tuple[Any, ...]) -> None:
     spec, fmt = row.spec, row.spec.format
-    (x, x_sf, weight, given_scale), (data, sf, row_scales) = inputs, outputs
+    (x, x_sf, weight), (data, sf, row_scales), (limit, eps, given_scale) = inputs, outputs, numbers
     if spec.source in ("linear", "swizzled"):
         for column, block in zip(row.columns, row.given_blocks(x, x_sf), strict=True):
             row.store_block(data, sf, column, block)
@@ -155,7 +156,7 @@ def _produce(row: _Row, inputs: tuple[Any, ...], outputs: tuple[Any, ...], limit
     maxima, tensor_scale = [scaling.block_max(chunk, fmt) for chunk in chunks], None
     if fmt.scale == "e4m3":
         if spec.given_scale:
-            tensor_scale = given_scale[0]
+            tensor_scale = given_scale
         else:
             own = functools.reduce(scaling.larger, maxima)
             tensor_scale = scaling.tensor_scale_for(scaling.across_row(own, scaling.larger))
@@ -180,7 +181,7 @@ def _place(spec: cutlass.Constexpr, rows: Any, row_tokens: Any, tiles: Any) -> A
     return source, row, live
 
 
-def _run(arch: str, spec: Producer, inputs: Any, routing: Any, outputs: Any, width: Any, limit: Any, eps: Any) -> None:
+def _run(arch: str, spec: Producer, inputs: Any, routing: Any, outputs: Any, width: Any, numbers: Any) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
     source, row, live = _place(spec, outputs[0].shape[0], *routing)
@@ -191,21 +192,21 @@ def _run(arch: str, spec: Producer, inputs: Any, routing: Any, outputs: Any, wid
     )
     columns = [((segment * spec.depth + d) * threads + thread) * CHUNK for d in range(spec.depth)]
     place = _Row(spec, arch, source, row, scale_row, select(live, width, 0), width, columns)
-    _produce(place, inputs, outputs, limit, eps)
+    _produce(place, inputs, outputs, numbers)
 
 
 def producer(arch: str, spec: Producer) -> tuple[Any, tuple[Any, ...]]:
     @cute.kernel
-    def kernel(inputs: Any, routing: Any, outputs: Any, width: Int32, limit: Float32, eps: Float32) -> None:
-        _run(arch, spec, inputs, routing, outputs, width, limit, eps)
+    def kernel(inputs: Any, routing: Any, outputs: Any, width: Int32, numbers: Any) -> None:
+        _run(arch, spec, inputs, routing, outputs, width, numbers)
 
     @cute.jit
     def launch(
-        x: Any, x_sf: Any, weight: Any, given_scale: Any, row_tokens: Any, tiles: Any,
-        data: Any, sf: Any, row_scales: Any,
-        width: Int32, limit: Float32, eps: Float32, rows: Int32, segments: Int32, threads: Int32, stream: Any,
+        x: Any, x_sf: Any, weight: Any, row_tokens: Any, tiles: Any, data: Any, sf: Any, row_scales: Any,
+        width: Int32, limit: Float32, eps: Float32, given_scale: Float32,
+        rows: Int32, segments: Int32, threads: Int32, stream: Any,
     ) -> None:  # fmt: skip
-        kernel((x, x_sf, weight, given_scale), (row_tokens, tiles), (data, sf, row_scales), width, limit, eps).launch(
+        kernel((x, x_sf, weight), (row_tokens, tiles), (data, sf, row_scales), width, (limit, eps, given_scale)).launch(
             grid=(rows, segments, 1),
             block=(threads, 1, 1),
             max_number_threads=(spec.most_threads, 1, 1),
@@ -215,15 +216,12 @@ def producer(arch: str, spec: Producer) -> tuple[Any, tuple[Any, ...]]:
 
     arguments = (
         memory.matrix(spec.dtype),
-        memory.matrix(SCALE_DTYPES[spec.format.scale])
-        if spec.format and spec.source in ("linear", "swizzled")
-        else None,
+        memory.matrix(spec.source_scale_dtype) if spec.source in ("linear", "swizzled") else None,
         memory.matrix(spec.dtype) if spec.source == "rms_norm" else None,
-        memory.vector(torch.float32) if spec.given_scale else None,
         memory.vector(torch.int32) if spec.gathered else None,
         memory.matrix(torch.int32) if spec.tiled else None,
         memory.matrix(spec.data_dtype),
         memory.matrix(spec.scale_dtype) if spec.writes_codes else None,
         memory.matrix(torch.float32) if spec.writes_row_scales else None,
     )
-    return launch, (*arguments, Int32(0), Float32(0), Float32(0), Int32(0), Int32(0), Int32(0), memory.current_stream())
+    return launch, (*arguments, Int32(0), *[Float32(0)] * 3, *[Int32(0)] * 3, memory.current_stream())

@@ -77,6 +77,8 @@ template <int Bytes> FQ_DEVICE void store_ragged(void *to, const uint32_t *words
   FQ_EACH(i, Bytes) if (i < bytes) static_cast<uint8_t *>(to)[i] = words[i / 4] >> i % 4 * 8;
 }
 
+FQ_DEVICE int load_byte(const void *at) { return *static_cast<const uint8_t *>(at); }
+
 FQ_DEVICE void store_byte(void *word, int index, uint32_t value) { static_cast<uint8_t *>(word)[index] = value; }
 
 FQ_DEVICE void raise_flag(int64_t address) { *reinterpret_cast<volatile int *>(address) = 1; }

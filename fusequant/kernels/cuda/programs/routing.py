@@ -10,7 +10,7 @@ import tilelang.language as T
 import torch
 
 from fusequant.kernels.cuda.programs import scaling
-from fusequant.kernels.cuda.programs.chunks import Chunks, begin, launch, matrix, position
+from fusequant.kernels.cuda.programs.chunks import Chunks, begin, launch, matrix, pinned, position, vector
 from fusequant.kernels.cuda.specs import MAX_EXPERTS, Operand, Tiling
 
 _SLOTS_AT_ONCE = 8  # independent loads in flight for each token
@@ -46,10 +46,11 @@ def _exclusive_sums(counts: Any, before: Any) -> None:
             before[i] += by_warp[i, warp]
 
 
-def sort_routes(index_dtype: torch.dtype) -> Any:
+def sort_routes(index_dtype: torch.dtype, inverse: bool) -> Any:
     """Give each route its row, or -1 if its index names no expert, and cut each expert's rows into GEMM tiles.
 
-    `tiles[0, 0]` is the number of tiles, and `tiles[1 + i]` is tile i's expert, first row and row count.
+    `tiles[0, 0]` is the number of tiles, and `tiles[1 + i]` is tile i's expert, first row and row count. With
+    `inverse`, also write each row's token, which is 0 for the rows of no route, and where each expert's rows end.
     """
 
     @T.prim_func
@@ -57,6 +58,8 @@ def sort_routes(index_dtype: torch.dtype) -> Any:
         indices: matrix("indices", index_dtype, any_strides=True),
         route_rows: matrix("route_rows", torch.int32),
         tiles: matrix("tiles", torch.int32),
+        row_tokens: vector("row_tokens", torch.int32),
+        ends: vector("ends", torch.int32),
         experts: T.int32,
         tile_rows: T.int32,
     ) -> None:
@@ -73,6 +76,8 @@ def sort_routes(index_dtype: torch.dtype) -> Any:
                 expert = indices[T.truncdiv(route, top_k), T.truncmod(route, top_k)]
                 if expert >= 0 and expert < experts:
                     T.evaluate(_increment(next_row, expert))
+                if inverse:
+                    row_tokens[route] = 0
             T.sync_threads()
 
             counts[0] = next_row[thread]
@@ -83,6 +88,9 @@ def sort_routes(index_dtype: torch.dtype) -> Any:
                 tiles[1 + before[1] + i, 0] = thread
                 tiles[1 + before[1] + i, 1] = before[0] + i * tile_rows
                 tiles[1 + before[1] + i, 2] = T.min(counts[0] - i * tile_rows, tile_rows)
+            if inverse:
+                if thread < experts:
+                    ends[thread] = before[0] + counts[0]
             if thread == experts - 1:
                 tiles[0, 0] = before[1] + counts[1]
             T.sync_threads()
@@ -91,11 +99,41 @@ def sort_routes(index_dtype: torch.dtype) -> Any:
                 token, slot = T.truncdiv(route, top_k), T.truncmod(route, top_k)
                 expert = indices[token, slot]
                 if expert >= 0 and expert < experts:
-                    route_rows[token, slot] = _increment(next_row, expert)
+                    row = pinned(_increment(next_row, expert))
+                    route_rows[token, slot] = row
+                    if inverse:
+                        row_tokens[row] = token
                 else:
                     route_rows[token, slot] = -1
 
     return sort_routes
+
+
+def cut_tiles() -> Any:
+    """The same table from the experts' `ends`. An end that falls back, or passes `rows`, is held in place."""
+
+    @T.prim_func
+    def cut_tiles(
+        ends: vector("ends", torch.int32), tiles: matrix("tiles", torch.int32), rows: T.int32, tile_rows: T.int32
+    ) -> None:
+        with T.Kernel(T.ceildiv(tiles.shape[0], 128), threads=128) as block:
+            tile = block * 128 + T.get_thread_binding()
+            start = T.alloc_var(T.int32, init=0)
+            before = T.alloc_var(T.int32, init=0)
+            begin()
+            for expert in T.serial(ends.shape[0] + 1):
+                end = pinned(T.if_then_else(expert < ends.shape[0], T.min(T.max(ends[expert], start), rows), rows))
+                count = pinned(T.truncdiv(end - start + tile_rows - 1, tile_rows))
+                if before <= tile and tile < before + count:
+                    tiles[1 + tile, 0] = expert
+                    tiles[1 + tile, 1] = start + (tile - before) * tile_rows
+                    tiles[1 + tile, 2] = T.min(end - start - (tile - before) * tile_rows, tile_rows)
+                before += count
+                start = end
+            if tile == 0:
+                tiles[0, 0] = before
+
+    return cut_tiles
 
 
 def dispatch(dtype: torch.dtype, target: Operand, tiling: Tiling) -> Any:

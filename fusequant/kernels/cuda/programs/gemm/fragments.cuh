@@ -31,9 +31,14 @@ template <Kind K> FQ_DEVICE void multiply(float *total, const uint32_t *a, uint3
   else FQ_MMA("m16n8k32", "e4m3");
 }
 
-// Four 8×16-byte blocks of a swizzled panel. Each lane names one row of one block.
-FQ_DEVICE void load_blocks(uint32_t *words, const void *panel, int row, int block) {
-  uint32_t address = __cvta_generic_to_shared(panel) + row * 128 + (block ^ row % 8) * 16;
+// Where a row's 16 bytes number `block` lie in a swizzled panel.
+template <int RowBytes> FQ_DEVICE int swizzled_byte(int row, int block) {
+  return row * RowBytes + (block ^ (RowBytes == 128 ? row % 8 : row / 2 % 4)) * 16;
+}
+
+// Four blocks of 8 rows by 16 bytes. Each lane names one row of one block.
+template <int RowBytes = 128> FQ_DEVICE void load_blocks(uint32_t *words, const void *panel, int row, int block) {
+  uint32_t address = __cvta_generic_to_shared(panel) + swizzled_byte<RowBytes>(row, block);
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address)
@@ -55,6 +60,9 @@ FQ_DEVICE void multiply_panel(float *total, const uint32_t *a, const void *panel
     FQ_EACH(i, 2) multiply<K>(total + 4 * j, a + 8 * half + 4 * i, b[2 * i], b[2 * i + 1]);
   }
 }
+
+// For the one case in which a tensor core does read what threads wrote.
+FQ_DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 FQ_DEVICE bool any_in_warpgroup(bool condition, int group) {
   uint32_t any;

@@ -11,7 +11,7 @@ from typing import Any
 
 import tilelang.language as T
 import torch
-from tilelang.layout import make_full_bank_swizzled_layout, make_linear_layout
+from tilelang.layout import make_full_bank_swizzled_layout, make_half_bank_swizzled_layout, make_linear_layout
 
 from fusequant.kernels.cuda.programs import chunks
 from fusequant.kernels.cuda.programs.chunks import pinned
@@ -31,6 +31,7 @@ class Work:
     out_column: Any
     first_token: Any
     token_count: Any
+    token_tile: Any
     out_row: Any
     first_k: Any
     k_count: Any
@@ -86,48 +87,22 @@ class Schedule:
             expert, first = self.tiles[1 + token_tile, 0], self.tiles[1 + token_tile, 1]
             count = self.tiles[1 + token_tile, 2]
         matrix, out_row = expert * self.parts + part, split * self.tokens + first
-        return Work(matrix, weight_row, part * self.outputs, first, count, out_row, first_k, k_count)
+        return Work(matrix, weight_row, part * self.outputs, first, count, token_tile, out_row, first_k, k_count)
 
 
-class Ring:
-    """The stages in shared memory, and this thread's place in them.
+class Stages:
+    """The barriers of a ring of stages, and this thread's place in it. A stage is free once its `readers` arrive."""
 
-    Tokens lie in panels that are 128 bytes wide and swizzled, as the matrix units read them: a stage has one panel of
-    8-bit values, or two of 16-bit ones. Weights are swizzled too, unless threads read them to decode them.
-    """
-
-    def __init__(
-        self, tiling: GemmTiling, w_dtype: torch.dtype, x_dtype: torch.dtype, with_scales: bool, swizzled_w: bool
-    ) -> None:
-        self.tiling, self.stages, self.panels = tiling, tiling.stages, x_dtype.itemsize
-        self.w_bytes = BLOCK // 2 if w_dtype == torch.int8 else BLOCK
-        self.x_columns = (BLOCK // 2 if x_dtype == torch.int8 else BLOCK) // self.panels
-        self.w = T.alloc_shared((self.stages, tiling.weight_rows, self.w_bytes), T.dtype(w_dtype))
-        self.x = T.alloc_shared((self.stages * self.panels, tiling.tokens, self.x_columns), T.dtype(x_dtype))
-        # For tokens, then for consumers' weights.
-        self.scales = T.alloc_shared((self.stages, tiling.tokens + 4), T.float32) if with_scales else None
-        self.full = T.alloc_barrier([1 + 32] * self.stages)  # the codes' warp, and each lane of the scales' warp
-        self.empty = T.alloc_barrier([128 * tiling.consumers] * self.stages)
+    def __init__(self, stages: int, readers: int) -> None:
+        self.stages = stages
+        self.full = T.alloc_barrier([1 + 32] * stages)  # the codes' warp, and each lane of the scales' warp
+        self.empty = T.alloc_barrier([readers] * stages)
         self.place = T.alloc_local((2,), T.int32)  # stage, phase
-        self.swizzled_w = swizzled_w
-        if tiling.wgmma:
-            self.w_descriptor, self.x_descriptor = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
-        w_layout = make_full_bank_swizzled_layout if swizzled_w else make_linear_layout
-        x_layout = make_linear_layout if x_dtype == torch.int8 else make_full_bank_swizzled_layout
-        T.annotate_layout({self.w: w_layout(self.w), self.x: x_layout(self.x)})
 
     @T.inline
     def start(self) -> None:
         self.place[0] = 0
         self.place[1] = 0
-
-    @T.inline
-    def describe(self) -> None:
-        """128-byte swizzle, with groups of eight rows 64 × 16 bytes apart."""
-        if self.tiling.wgmma:
-            if self.swizzled_w:
-                T.initialize_wgmma_descriptor(self.w_descriptor, T.address_of(self.w[0, 0, 0]), 1, 1, 64)
-            T.initialize_wgmma_descriptor(self.x_descriptor, T.address_of(self.x[0, 0, 0]), 1, 1, 64)
 
     @T.inline
     def claim(self) -> Any:
@@ -150,8 +125,44 @@ class Ring:
             self.place[1] ^= 1
 
 
+def _swizzled(tile: Any, row_bytes: int) -> Any:
+    return (make_full_bank_swizzled_layout if row_bytes == 128 else make_half_bank_swizzled_layout)(tile)
+
+
+class Ring(Stages):
+    """The stages in shared memory.
+
+    Tokens lie in swizzled panels, as the matrix units read them: a stage has one, or two for 16-bit values. Weights are
+    swizzled too, unless threads read them to decode them.
+    """
+
+    def __init__(
+        self, tiling: GemmTiling, w_dtype: torch.dtype, x_dtype: torch.dtype, with_scales: bool, swizzled_w: bool
+    ) -> None:
+        super().__init__(tiling.stages, 128 * tiling.consumers)
+        self.tiling, self.panels, self.swizzled_w = tiling, x_dtype.itemsize, swizzled_w
+        self.w_bytes, x_bytes = (BLOCK // 2 if dtype == torch.int8 else BLOCK for dtype in (w_dtype, x_dtype))
+        self.x_columns = x_bytes // x_dtype.itemsize
+        self.w = T.alloc_shared((self.stages, tiling.weight_rows, self.w_bytes), T.dtype(w_dtype))
+        self.x = T.alloc_shared((self.stages * self.panels, tiling.tokens, self.x_columns), T.dtype(x_dtype))
+        # For tokens, then for consumers' weights.
+        self.scales = T.alloc_shared((self.stages, tiling.tokens + 4), T.float32) if with_scales else None
+        if tiling.wgmma:
+            self.w_descriptor, self.x_descriptor = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
+        w_layout = _swizzled(self.w, self.w_bytes) if swizzled_w else make_linear_layout(self.w)
+        T.annotate_layout({self.w: w_layout, self.x: _swizzled(self.x, x_bytes)})
+
+    @T.inline
+    def describe(self) -> None:
+        """128-byte swizzle, with groups of eight rows 64 × 16 bytes apart."""
+        if self.tiling.wgmma:
+            if self.swizzled_w:
+                T.initialize_wgmma_descriptor(self.w_descriptor, T.address_of(self.w[0, 0, 0]), 1, 1, 64)
+            T.initialize_wgmma_descriptor(self.x_descriptor, T.address_of(self.x[0, 0, 0]), 1, 1, 64)
+
+
 @T.macro
-def _arrive_once(barriers: Any, stage: Any) -> None:
+def arrive_once(barriers: Any, stage: Any) -> None:
     """One arrival for the whole warp."""
     T.sync_warp()
     if T.get_thread_binding() % 32 == 0:
@@ -175,7 +186,7 @@ def produce_codes(ring: Ring, work: Work, x: Any, w: Any) -> None:
                 ring.x[stage * ring.panels + panel, :, :],
                 barrier=ring.full[stage],
             )
-        _arrive_once(ring.full, stage)
+        arrive_once(ring.full, stage)
         ring.advance()
 
 
@@ -216,10 +227,11 @@ def run(
     first_producer: Callable[[Work], None],
     second_producer: Callable[[Work], None],
     consumer: Callable[[Work, Any], None],
+    header: str = HEADER,
 ) -> None:
     """A kernel's body. Each role is called for each of this thread block's tiles, a consumer with its own number."""
     tiling, thread, block = ring.tiling, T.get_thread_binding(), T.get_block_binding(0)
-    T.import_source(HEADER)
+    T.import_source(header)
     T.annotate_min_blocks_per_sm(tiling.blocks_per_sm)
     ring.start()
     T.pdl_sync()
@@ -236,9 +248,8 @@ def run(
         elif thread < 128 * tiling.consumers + 64:
             for i in T.serial(rounds):
                 second_producer(schedule.work(i * blocks + block, token_tiles))
-            if ring.scales is not None:
-                T.ptx_commit_group()
-                T.ptx_wait_group(0)
+            T.ptx_commit_group()
+            T.ptx_wait_group(0)
     else:
         if tiling.consumers > 1:
             T.inc_max_nreg(232)

@@ -129,7 +129,17 @@ def skinny_gemm(tiling: SkinnyTiling, product: Product) -> Any:
                 count = T.min(x.shape[0] - first, tiling.tokens)
             if live:
                 k_blocks = T.ceildiv(x.shape[1], 128)
-                work = Work(pinned(expert * parts + part), first_row, part * w.shape[1], first, count, first, 0, 0)
+                work = Work(
+                    pinned(expert * parts + part),
+                    first_row,
+                    part * w.shape[1],
+                    first,
+                    count,
+                    token_tile,
+                    first,
+                    0,
+                    k_blocks,
+                )
                 _clear(total, tiling.slabs * tiling.tokens // 2)
                 step = tiling.k_warps * tiling.depth
                 for i in T.unroll(T.ceildiv(k_blocks, step), unroll_factor=1):

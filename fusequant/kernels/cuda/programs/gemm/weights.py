@@ -28,7 +28,9 @@ class Weights:
             T.Tensor((*stack, T.dynamic("scale_count")), T.dtype(SCALE_DTYPES[fmt.scale])),
         )
 
-    def result(self, product: Product, out: Any, bias: Any, tensor_scales: Any, row_scales: Any) -> Result:
+    def result(
+        self, product: Product, out: Any, bias: Any, tensor_scales: Any, row_scales: Any, decoded: bool = True
+    ) -> Result:
         return Result(
             out,
             product.dtype,
@@ -36,7 +38,7 @@ class Weights:
             bias if product.with_bias else None,
             tensor_scales if self.name == "nvfp4" else None,
             row_scales if product.with_row_scales else None,
-            _GAINS.get((self.name, product.operand), 1.0),
+            _GAINS.get((self.name, product.operand), 1.0) if decoded else 1.0,
         )
 
     def stream(self, to: Any, matrix: Any, row: Any, run: Any) -> Any:

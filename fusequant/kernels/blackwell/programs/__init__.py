@@ -1,0 +1,1 @@
+"""GEMMs on the block-scaled tensor cores."""

@@ -1,0 +1,108 @@
+"""Small inputs that reach the same kernels as a real call. They draw on a generator of their own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels import layouts, reference
+from fusequant.kernels.cuda.engines.base import Engine, Job, Problem
+from fusequant.kernels.cuda.layers import run_experts
+from fusequant.kernels.cuda.routes import most_tiles
+from fusequant.kernels.formats import FLOAT_DTYPES, Format, Quantized, logical_shape
+from fusequant.kernels.options import Prologue, SwiGLU
+from fusequant.kernels.reference import activations, casts, scales
+from fusequant.kernels.reference.layers import activated_linear
+
+_ROWS = 512  # whole blocks of every height, and whole packed words of their scales
+_TOKENS, _OUTPUTS, _EXPERTS = 150, 256, 3
+
+
+def _random(generator: torch.Generator, *shape: int) -> Tensor:
+    """Neighbouring blocks differ in size, so that a scale from the wrong one shows."""
+    sizes = torch.randn((*shape[:-1], shape[-1] // 16 + 1), generator=generator, device=generator.device).exp2()
+    values = torch.randn(shape, generator=generator, device=generator.device)
+    return values * sizes.repeat_interleave(16, -1)[..., : shape[-1]]
+
+
+def arguments_like(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A copy of an operator's arguments with their first rows alone, and with random values in its plain matrices."""
+    rows, width = logical_shape(arguments[0])
+    kept, generator = min(rows, _ROWS), torch.Generator(arguments[0][0].device).manual_seed(0)
+
+    def top(tensor: Tensor, count: int) -> Tensor:
+        part = tensor[:count]
+        return torch.empty_strided(part.shape, part.stride(), dtype=part.dtype, device=part.device).copy_(part)
+
+    def scales_like(sf: Tensor, fmt: Format, swizzled: bool = False) -> Tensor:
+        if not swizzled:
+            return top(sf, layouts.scale_shape(fmt.block, kept, width, sf.dtype)[0])
+        ends = next(part for part in arguments if isinstance(part, Prologue)).expert_ends
+        return top(sf, 128 * most_tiles(kept, 1 if ends is None else len(ends) + 1, 128))
+
+    def like(value: Any) -> Any:
+        if isinstance(value, Quantized):
+            sf, tensor_scale = scales_like(value.sf, value.format, value.swizzled), value.tensor_scale
+            tensor_scale = None if tensor_scale is None else top(tensor_scale, kept)
+            return Quantized(top(value.data, kept), sf, value.format, tensor_scale, value.swizzled)
+        if isinstance(value, SwiGLU):
+            return value._replace(row_weights=like(value.row_weights), clamp_counts=like(value.clamp_counts))
+        if isinstance(value, tuple) and hasattr(value, "summed"):
+            return value._replace(residual=like(value.residual), summed=like(value.summed))  # type: ignore[attr-defined]
+        if not isinstance(value, Tensor):
+            return value
+        if value.ndim == 2 and len(value) != rows:
+            return scales_like(value, next(part for part in arguments if isinstance(part, Format)))
+        copy = top(value, max(kept, 4))  # a seed or a set of counts stays whole
+        return copy.copy_(_random(generator, *copy.shape)) if copy.dtype in FLOAT_DTYPES else copy
+
+    return tuple(map(like, arguments))
+
+
+def _weight(problem: Problem, generator: torch.Generator) -> Quantized:
+    values = _random(generator, *problem.shape) / problem.width**0.5
+    if problem.weights.scale != "e4m3":
+        return casts.quantize(values, problem.weights)
+    tensor_scale = scales.tensor_scale_for(values.abs().amax((-2, -1)))
+    return Quantized(
+        *casts.quantize(values, problem.weights, tensor_scale[..., None, None]), problem.weights, tensor_scale
+    )
+
+
+def _codes(x: Tensor, fmt: Format, swizzled: bool) -> Quantized:
+    cast = casts.quantize(x, fmt)
+    if not swizzled:
+        return cast
+    shape = layouts.swizzled_shape(fmt, most_tiles(len(x), 1, 128), x.shape[1])
+    sf = x.new_empty(shape, dtype=layouts.swizzled_dtype(fmt))
+    activations.swizzle(cast.sf, fmt, x.shape[1], sf)
+    return Quantized(cast.data, sf, fmt, cast.tensor_scale, True)
+
+
+def _dense_results(engine: Engine, problem: Problem, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    outputs = min(problem.outputs, _OUTPUTS + problem.outputs % 128)
+    problem = problem._replace(shape=(*problem.shape[:-2], outputs, problem.width))
+    weight, fmt = _weight(problem, generator), problem.activations
+    bias = _random(generator, problem.columns).to(problem.dtype) if problem.with_bias else None
+    x: Any = _random(generator, _TOKENS, problem.width * (2 if problem.source == "swiglu" else 1)).to(problem.dtype)
+    if problem.source == "swiglu":
+        expected = activated_linear(x, weight, bias, fmt, None)
+    elif problem.source == "plain" or fmt is None:
+        expected = reference.linear(x, weight, bias, fmt)
+    else:
+        x = _codes(x, fmt, problem.source == "swizzled")
+        expected = reference.linear_of_codes(x, weight, bias, problem.dtype)
+    return engine.multiply(Job(problem, x, weight, bias)), expected
+
+
+def results_of(engine: Engine, problems: tuple[Problem, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """What the engine and the reference make of a few tokens. The widths stay, since they choose among producers."""
+    generator = torch.Generator(device).manual_seed(0)
+    if not problems[0].experts:
+        return _dense_results(engine, problems[0], generator)
+    first, second = (problem._replace(shape=(_EXPERTS, *problem.shape[1:]), experts=_EXPERTS) for problem in problems)
+    x = _random(generator, _TOKENS, first.width).to(first.dtype)
+    weights, indices = _random(generator, _TOKENS, _EXPERTS).sigmoid().topk(2)
+    gate_up, down = _weight(first, generator), _weight(second, generator)
+    actual = run_experts(engine, Job(first, x, gate_up), Job(second, x, down), indices, weights)
+    return actual, reference.experts(x, indices, weights, gate_up, down, first.activations, None)

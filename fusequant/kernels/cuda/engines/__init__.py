@@ -1,0 +1,1 @@
+"""An engine is one way to multiply: a kernel that prepares the tokens, and a GEMM with its tiling."""

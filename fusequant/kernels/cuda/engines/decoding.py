@@ -1,0 +1,96 @@
+"""The engines that decode NVFP4, MXFP4 and MXFP8 weights on chip."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels import settings
+from fusequant.kernels.cuda.compiler import launch
+from fusequant.kernels.cuda.engines.base import Job, Problem, Tokens, finish, tokens_for
+from fusequant.kernels.cuda.specs import GemmTiling, Product, SkinnyTiling
+from fusequant.kernels.formats import MXFP4, ceil_div
+
+_MOST_SPLITS, _LEAST_BLOCKS_A_SPLIT = 8, 3
+_MOST_STAGES = 8
+
+
+def _operand(problem: Problem) -> torch.dtype:
+    """A quantized token's values are exact in BF16, whatever the model's dtype."""
+    return problem.dtype if problem.activations is None else torch.bfloat16
+
+
+def product_of(problem: Problem, operand: torch.dtype) -> Product:
+    grouped = bool(problem.experts)
+    return Product(problem.weights, operand, problem.dtype, grouped, problem.with_bias, problem.with_row_scales)
+
+
+@dataclass(frozen=True)
+class Skinny:
+    tiling: SkinnyTiling
+
+    @property
+    def tile_rows(self) -> int:
+        return self.tiling.tokens
+
+    def tokens(self, job: Job) -> Tokens:
+        return tokens_for(job, "plain", _operand(job.problem))
+
+    def gemm(self, job: Job, x: Tokens) -> Tensor:
+        out = job.empty_result()
+        token_tiles = ceil_div(job.rows, self.tile_rows) if job.tiles is None else len(job.tiles) - 1
+        launch(
+            ("cuda.programs.gemm.skinny:skinny_gemm", self.tiling, product_of(job.problem, x.data.dtype)),
+            x.data, x.row_scales, *job.weight_stack(), job.bias, job.tiles, out, job.problem.parts, token_tiles,
+        )  # fmt: skip
+        return out
+
+    def multiply(self, job: Job) -> Tensor:
+        return self.gemm(job, self.tokens(job))
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The tiling gets as many stages as fit in `shared_bytes`. With `split`, K is shared out until the GPU is full."""
+
+    tiling: GemmTiling
+    shared_bytes: int
+    split: bool = False
+
+    @property
+    def tile_rows(self) -> int:
+        return self.tiling.tokens
+
+    def tokens(self, job: Job) -> Tokens:
+        problem, fmt = job.problem, job.problem.activations
+        if self.tiling.wgmma and problem.weights == MXFP4 and fmt and fmt[:2] == ("e4m3", (1, 128)):
+            return tokens_for(job, "arranged_codes")
+        return tokens_for(job, "arranged", _operand(problem))
+
+    def _splits(self, job: Job) -> int:
+        tiles = job.tile_count(self.tiling.tokens, self.tiling.weight_rows)
+        room = settings.usable_multiprocessors(job.weight.data.device) // tiles
+        return max(1, min(room, job.problem.width // (128 * _LEAST_BLOCKS_A_SPLIT), _MOST_SPLITS))
+
+    def gemm(self, job: Job, x: Tokens) -> Tensor:
+        problem, tiling, product = job.problem, self.tiling, product_of(job.problem, x.data.dtype)
+        stage = tiling.weight_rows * problem.weights.data_columns(128) + tiling.tokens * (128 * x.data.itemsize + 8)
+        tiling = tiling._replace(stages=min(self.shared_bytes // stage, _MOST_STAGES))
+        if self.split:
+            splits, product = self._splits(job), product._replace(dtype=torch.float32, with_bias=False)
+            out, bias = job.empty(splits * job.rows, problem.columns, dtype=torch.float32), None
+        else:
+            splits, out, bias = 1, job.empty_result(), job.bias
+        launch(
+            ("cuda.programs.gemm.decoding:decoding_gemm", tiling, product, self.split),
+            *x, *job.weight_stack(), bias, job.tiles, out, problem.parts, splits, job.blocks(tiling, splits),
+        )  # fmt: skip
+        return finish(job, out) if self.split else out
+
+    def multiply(self, job: Job) -> Tensor:
+        return self.gemm(job, self.tokens(job))
+
+
+# Any NVIDIA GPU with TMA runs these. Past 16 tokens, or that many rows an expert, a tiled GEMM takes over.
+SKINNY_DENSE = (Skinny(SkinnyTiling(8, 2, 16, 1, 2, 1, 2)), Skinny(SkinnyTiling(16, 2, 16, 1, 1, 1, 2)))
+SKINNY_GROUPED = (Skinny(SkinnyTiling(8, 2, 4, 1, 1, 6)), Skinny(SkinnyTiling(16, 2, 2, 2, 1, 5)))

@@ -1,0 +1,50 @@
+"""The engine for FP8 weights in 128×128 blocks."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels.cuda import elementwise, tilings
+from fusequant.kernels.cuda.compiler import launch
+from fusequant.kernels.cuda.engines.base import Job
+from fusequant.kernels.cuda.specs import GemmTiling
+from fusequant.kernels.formats import AMAX_FLOORS, Quantized, ceil_div
+from fusequant.kernels.options import SwiGLU
+from fusequant.kernels.replay import scratch
+
+_FLOOR = AMAX_FLOORS["e4m3"]
+
+
+def cast_tokens(job: Job, row_multiple: int = 1) -> Quantized:
+    """With column-major scales, which make each stage's copy contiguous. Rows added for the multiple are not written."""
+    x, fmt, width = job.x, job.problem.activations, job.problem.width
+    if not isinstance(x, Tensor) or fmt is None:
+        return x  # type: ignore[return-value]
+    rows = ceil_div(job.rows, row_multiple) * row_multiple
+    sf = torch.empty_strided((rows, ceil_div(width, 128)), (1, rows), dtype=torch.float32, device=x.device)
+    padded = Quantized(job.empty(rows, width, dtype=torch.float8_e4m3fn), scratch(sf), fmt)
+    out = padded if rows == job.rows else Quantized(padded.data[: job.rows], padded.sf[: job.rows], fmt)
+    if job.problem.source == "swiglu":
+        elementwise.swiglu(x, SwiGLU(job.clamp), out, _FLOOR)
+    elif job.routes is None:
+        elementwise.cast(elementwise.realigned(x), fmt, _FLOOR, *out)
+    else:
+        program = "cuda.programs.routing:dispatch", x.dtype, elementwise.operand(out.data.dtype, fmt), tilings.DISPATCH
+        launch(program, elementwise.realigned(x), job.routes.route_rows, *out, _FLOOR)
+    return padded
+
+
+@dataclass(frozen=True)
+class BlockFP8:
+    tiling: GemmTiling
+
+    @property
+    def tile_rows(self) -> int:
+        return self.tiling.tokens
+
+    def multiply(self, job: Job) -> Tensor:
+        problem, x, out = job.problem, cast_tokens(job), job.empty_result()
+        program = "cuda.programs.gemm.fp8:fp8_gemm", self.tiling, out.dtype, bool(problem.experts), problem.with_bias
+        launch(program, *x, *job.weight_stack()[:2], job.bias, job.tiles, out, problem.parts, job.blocks(self.tiling))
+        return out

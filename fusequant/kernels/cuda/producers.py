@@ -1,0 +1,59 @@
+"""Launchers for the CuTe DSL producer."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels.cuda import routes
+from fusequant.kernels.cuda.compiler import launch
+from fusequant.kernels.cuda.elementwise import rows_aligned
+from fusequant.kernels.cuda.producer_spec import Producer
+from fusequant.kernels.formats import Quantized, ceil_div
+from fusequant.kernels.layouts import SWIZZLED_ROWS
+from fusequant.kernels.options import Prologue
+
+_CHUNK = 16
+
+
+def produce(
+    spec: Producer,
+    x: Tensor | Quantized,
+    options: Prologue,
+    outputs: tuple[Tensor, Tensor | None, Tensor | None],
+    width: int,
+    row_tokens: Tensor | None = None,
+    tiles: Tensor | None = None,
+) -> None:
+    """Fill the data, scales and row scales. The choices of `spec` that follow from the arguments are made here."""
+    values, x_sf = (x, None) if isinstance(x, Tensor) else x
+    data, sf, _ = outputs
+    weight = None if options.norm_weight is None else options.norm_weight.view(1, -1)
+    given_scale = options.tensor_scale
+    chunks = ceil_div(width, 128) * 128 // _CHUNK
+    whole_row = spec.source == "rms_norm" or (spec.writes_row_scales and given_scale is None)
+    depth = 1 if chunks <= 256 else 2 if chunks <= 1024 or not whole_row else 8
+    spec = spec._replace(
+        aligned=rows_aligned(width, values, weight) and (spec.data_dtype == torch.int8 or rows_aligned(0, data)),
+        depth=depth,
+        given_scale=given_scale is not None,
+        gathered=row_tokens is not None,
+        tiled=tiles is not None,
+    )
+    segments = 1 if whole_row else ceil_div(chunks, 256 * depth)
+    threads = ceil_div(chunks, segments * depth * 32) * 32
+    rows = len(sf) if sf is not None and spec.target == "swizzled" else len(data)
+    launch(
+        ("cuda.cute.producer:producer", spec),
+        values, x_sf, weight, row_tokens, tiles, *outputs,
+        width, math.inf if options.clamp is None else options.clamp, options.eps, given_scale or 0.0,
+        rows, segments, threads,
+    )  # fmt: skip
+
+
+def prologue(x: Tensor, options: Prologue, out: Quantized) -> None:
+    width = x.shape[1] // 2 if options.fused == "swiglu" else x.shape[1]
+    ends = options.expert_ends
+    tiles = None if ends is None else routes.tiles_of(ends, len(x), SWIZZLED_ROWS)
+    spec = Producer(x.dtype, options.fused or "plain", out.format, "swizzled" if out.swizzled else "linear")
+    produce(spec, x, options, (out.data, out.sf, out.tensor_scale), width, None, tiles)

@@ -1,0 +1,55 @@
+"""Launchers for the expert path around its GEMMs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels.cuda import tilings
+from fusequant.kernels.cuda.compiler import launch
+from fusequant.kernels.replay import scratch
+
+
+class Routes(NamedTuple):
+    """What `programs.routing.sort_routes` writes."""
+
+    route_rows: Tensor
+    tiles: Tensor
+    row_tokens: Tensor | None
+    ends: Tensor | None
+
+
+def most_tiles(rows: int, groups: int, tile_rows: int) -> int:
+    """The most tiles that any split of the rows into groups can need."""
+    return min(rows, (rows + min(rows, groups) * (tile_rows - 1)) // tile_rows)
+
+
+def _integers(like: Tensor, *shape: int) -> Tensor:
+    return scratch(like.new_empty(shape, dtype=torch.int32))
+
+
+def sort(indices: Tensor, count: int, tile_rows: int, inverse: bool = False) -> Routes:
+    rows = indices.numel()
+    routes = Routes(
+        _integers(indices, *indices.shape),
+        _integers(indices, 1 + most_tiles(rows, count, tile_rows), 3),
+        _integers(indices, rows) if inverse else None,
+        _integers(indices, count) if inverse else None,
+    )
+    launch(("cuda.programs.routing:sort_routes", indices.dtype, inverse), indices, *routes, count, tile_rows)
+    return routes
+
+
+def tiles_of(ends: Tensor, rows: int, tile_rows: int) -> Tensor:
+    """The table of tiles for rows that are sorted already. Those past the last end form one more group."""
+    tiles = _integers(ends, 1 + most_tiles(rows, len(ends) + 1, tile_rows), 3)
+    launch(("cuda.programs.routing:cut_tiles",), ends, tiles, rows, tile_rows)
+    return tiles
+
+
+def combine(rows: Tensor, route_rows: Tensor, weights: Tensor) -> Tensor:
+    out = scratch(rows.new_empty((route_rows.shape[0], rows.shape[1])))
+    launch(
+        ("cuda.programs.routing:combine", rows.dtype, weights.dtype, tilings.COMBINE), rows, route_rows, weights, out
+    )
+    return out

@@ -1,0 +1,58 @@
+"""What the GPU back ends can run. Each function returns the obstacle, or None."""
+
+import torch
+
+from fusequant.kernels.cuda import compiler, cute_compiler, packs
+from fusequant.kernels.cuda.specs import MAX_EXPERTS, WEIGHT_NAMES
+from fusequant.kernels.formats import NVFP4, Format
+
+FAMILIES = {"sm_90a": "hopper", "sm_100a": "blackwell", "sm_120a": "blackwell"}
+_WIDEST_HELD_ROW = 1 << 17
+
+
+def device_obstacle(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"the tensors are on {device}, not on a GPU"
+    arch = compiler.architecture(device)
+    pack = packs.chosen(arch)  # refuses a pack for another GPU
+    if torch.version.hip or arch not in FAMILIES:
+        return f"{torch.cuda.get_device_name(device)} is none of {', '.join(FAMILIES)}"
+    return compiler.missing_runtime() or (None if pack else compiler.missing_toolchain())
+
+
+def row_obstacle(width: int) -> str | None:
+    """For the operators that hold a whole row on chip."""
+    return f"the kernels hold rows of at most {_WIDEST_HELD_ROW} values" if width > _WIDEST_HELD_ROW else None
+
+
+def is_producible(fmt: Format) -> bool:
+    """Whether the CuTe producer casts to it. These are also the formats whose values are exact in BF16."""
+    return fmt == NVFP4 or fmt.scale in ("pow2", "e8m0")
+
+
+def producer_obstacle(fmt: Format | None, width: int) -> str | None:
+    if fmt is not None and not is_producible(fmt):
+        return f"there is no kernel that casts to {fmt}"
+    return row_obstacle(width) or (None if packs.is_named() else cute_compiler.missing_dsl())
+
+
+def _is_block_fp8(weights: Format, activations: Format | None) -> bool:
+    formats = ((weights, (128, 128)), (activations, (1, 128)))
+    return all(f and f.element == "e4m3" and f.block == block and f.scale in ("fp32", "pow2") for f, block in formats)
+
+
+def layer_obstacle(
+    weights: Format, activations: Format | None, widths: tuple[int, ...], experts: int, dtype: torch.dtype
+) -> str | None:
+    """For a layer whose products sum over `widths`, on input of `dtype`."""
+    decoded = weights in WEIGHT_NAMES and (activations is None or is_producible(activations))
+    if not decoded and not _is_block_fp8(weights, activations):
+        return f"there is no kernel for {weights} weights with {activations or 'unquantized'} activations"
+    if activations is None and dtype != torch.bfloat16 and (weights, dtype) != (NVFP4, torch.float16):
+        return f"there is no kernel for {weights} weights with {dtype} activations; use torch.bfloat16"
+    multiple = 32 if decoded else 16
+    if any(width % multiple for width in widths):
+        return f"the kernels for {weights} need input widths that are multiples of {multiple}"
+    if experts > MAX_EXPERTS:
+        return f"the kernels take at most {MAX_EXPERTS} experts"
+    return producer_obstacle(activations, max(widths, default=0)) if decoded else None

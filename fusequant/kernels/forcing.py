@@ -1,0 +1,60 @@
+"""The user's choice of back end, and what a fallback means under it."""
+
+import functools
+import logging
+import os
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels import replay
+
+ENVIRONMENT_VARIABLE = "FUSEQUANT_BACKEND"
+_NAMES = ("auto", "reference", "hopper", "blackwell")
+_forced: str | None = None
+_log = logging.getLogger("fusequant")
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in _NAMES:
+        raise FuseQuantError(f"{source} must be one of {', '.join(_NAMES)}; not {name!r}")
+    return name
+
+
+@functools.cache
+def _from_environment() -> str:
+    return _checked(os.environ.get(ENVIRONMENT_VARIABLE) or "auto", ENVIRONMENT_VARIABLE)
+
+
+def wanted() -> str:
+    return _forced or _from_environment()
+
+
+class set_backend:
+    """Force "reference", "hopper" or "blackwell" for the whole process, or go back to "auto". Also a `with` block.
+
+    A forced back end runs or raises: it never falls back.
+    """
+
+    def __init__(self, name: str) -> None:
+        global _forced
+        self._previous, _forced = _forced, _checked(name, "the back end")
+        replay.forget()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        global _forced
+        _forced = self._previous
+        replay.forget()
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    _log.warning("fusequant %s", message)
+
+
+def fall_back(obstacle: str) -> None:
+    """Call this before using the reference on a GPU."""
+    if wanted() != "auto":
+        raise FuseQuantError(f"the {wanted()} back end was forced, but {obstacle}. Choose the back end 'auto'.")
+    say_once(f"is using its slow PyTorch back end: {obstacle}")

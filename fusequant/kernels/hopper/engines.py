@@ -1,0 +1,73 @@
+"""Hopper's engines, and the rule that picks one."""
+
+from collections.abc import Sequence
+
+from fusequant.kernels.cuda.engines.base import Engine, Problem
+from fusequant.kernels.cuda.engines.decoding import SKINNY_DENSE, SKINNY_GROUPED, Decoding
+from fusequant.kernels.cuda.engines.fp8 import BlockFP8
+from fusequant.kernels.cuda.layers import narrowest
+from fusequant.kernels.cuda.specs import WEIGHT_NAMES, GemmTiling
+from fusequant.kernels.formats import ceil_div
+from fusequant.kernels.hopper import cublas
+
+_SHARED_BYTES = 225 * 1024
+
+FP8_DENSE = (
+    BlockFP8(GemmTiling(8, 1, 1, 11, 2, 2)),
+    BlockFP8(GemmTiling(16, 1, 1, 10, 2, 2)),
+    BlockFP8(GemmTiling(32, 1, 1, 8, 2, 2)),
+    BlockFP8(GemmTiling(64, 1, 1, 6, 2)),
+    BlockFP8(GemmTiling(128, 2, 1, 6, 1, 2)),
+    BlockFP8(GemmTiling(128, 2, 2, 4)),
+)
+FP8_GROUPED = (
+    BlockFP8(GemmTiling(16, 1, 1, 10, 2, 4)),
+    BlockFP8(GemmTiling(32, 2, 1, 10)),
+    BlockFP8(GemmTiling(64, 2, 1, 8)),
+    BlockFP8(GemmTiling(96, 2, 2, 5)),
+    BlockFP8(GemmTiling(144, 2, 2, 4)),
+)
+DECODING_DENSE = (
+    *SKINNY_DENSE,
+    Decoding(GemmTiling(64, 2, 1), _SHARED_BYTES, split=True),
+    Decoding(GemmTiling(128, 2, 1), _SHARED_BYTES, split=True),
+    Decoding(GemmTiling(128, 2, 2), _SHARED_BYTES),
+)
+DECODING_GROUPED = (
+    *SKINNY_GROUPED,
+    Decoding(GemmTiling(64, 2, 2), _SHARED_BYTES),
+    Decoding(GemmTiling(128, 2, 2), _SHARED_BYTES),
+)
+
+
+def engines(problems: Sequence[Problem], arch: str) -> Sequence[Engine]:
+    problem = problems[0]
+    if problem.weights in WEIGHT_NAMES:
+        return DECODING_GROUPED if problem.experts else DECODING_DENSE
+    if problem.experts:
+        return FP8_GROUPED
+    return (*FP8_DENSE, cublas.Cublas()) if cublas.fits(problem) else FP8_DENSE
+
+
+def _dense_fp8(with_cublas: bool, tokens: int, columns: int, multiprocessors: int) -> Engine:
+    """The narrowest tile with which the GPU finishes in one wave: a tile's time grows with its width."""
+
+    def count(engine: BlockFP8) -> int:
+        return ceil_div(tokens, engine.tile_rows) * ceil_div(columns, engine.tiling.weight_rows)
+
+    if with_cublas and tokens > 64 and count(FP8_DENSE[4]) > multiprocessors // 2:
+        return cublas.Cublas()
+    for engine in FP8_DENSE[:4]:
+        if tokens <= engine.tile_rows or count(engine) <= multiprocessors * (2 if engine.tile_rows == 64 else 1):
+            return engine
+    return FP8_DENSE[4] if count(FP8_DENSE[4]) <= multiprocessors else FP8_DENSE[5]
+
+
+def pick(offered: Sequence[Engine], problem: Problem, rows: int, multiprocessors: int) -> Engine:
+    if problem.experts:
+        return narrowest(offered, problem, rows)
+    if problem.weights not in WEIGHT_NAMES:
+        return _dense_fp8(cublas.Cublas() in offered, rows, problem.columns, multiprocessors)
+    if rows > 64 and ceil_div(rows, 128) * ceil_div(problem.columns, 128) > multiprocessors:
+        return offered[-1]
+    return narrowest(offered, problem, rows)
