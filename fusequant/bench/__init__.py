@@ -11,9 +11,10 @@ import torch
 import transformers
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels import backends
 from fusequant.kernels.cuda.support import device_obstacle
 
-_GPU_SUITES = ("ops", "gemm", "experts", "model")
+_GPU_SUITES = ("ops", "producers", "gemm", "fp4", "experts", "model", "recipes")
 _SUITES = (*_GPU_SUITES, "cpu")
 
 
@@ -33,6 +34,8 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
 
 def run(suites: Sequence[str], as_json: bool) -> None:
     obstacle = device_obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
+    if not obstacle and backends.choose(torch.device("cuda", 0)).name == "blackwell":
+        obstacle = "this GPU is a Blackwell"
     for name in suites:
         if name not in _SUITES:
             raise FuseQuantError(f"unknown benchmark {name!r}; choose from {', '.join(_SUITES)}")

@@ -9,16 +9,16 @@ import fusequant as fq
 from fusequant.bench.comparing import check_close
 from fusequant.bench.timing import copies, graph_us
 from fusequant.kernels import settings
-from fusequant.kernels.hopper import cublas, layers, tilings
+from fusequant.kernels.cuda.engines.base import Job, Problem
+from fusequant.kernels.hopper import cublas, engines
 
 _OUTPUTS, _WIDTH = 4096, 7168
 
 
 def _own_gemm(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
-    out = x.data.new_empty((len(x.data), _OUTPUTS), dtype=torch.bfloat16)
-    tiling = tilings.dense_tiling(len(out), _OUTPUTS, settings.usable_multiprocessors(out.device))
-    layers.gemm(x, weight, None, None, tiling, out)
-    return out
+    problem = Problem(weight.format, x.format, torch.bfloat16, (_OUTPUTS, _WIDTH), "linear")
+    engine = engines.pick(engines.FP8_DENSE, problem, len(x.data), settings.usable_multiprocessors(x.data.device))
+    return engine.multiply(Job(problem, x, weight))
 
 
 def measure() -> list[dict[str, Any]]:

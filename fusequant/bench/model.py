@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, DeepseekV2Config
 import fusequant as fq
 from fusequant.bench.comparing import check_close
 from fusequant.bench.timing import decode_rate, wall_us
+from fusequant.models.reports import tensor_bytes
 
 V2_LITE: dict[str, Any] = {
     "vocab_size": 102400,
@@ -70,13 +71,19 @@ def _check_layers(model: Any) -> None:
             check_close(type(module).__name__, module(hidden), expected, 0.01)
 
 
+def patched_copy(stock: Any, recipe: str) -> Any:
+    """Until it is patched the copy shares the weights, so that both models fit one card."""
+    model = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
+    with fq.set_backend("hopper"):
+        fq.patch(model, recipe)
+    _check_layers(model)
+    return model
+
+
 def measure() -> list[dict[str, Any]]:
     stock = random_v2_lite()
-    # The copy shares the weights, so that both models fit one card.
-    ours = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
-    report = fq.patch(ours, "fp8")
-    _check_layers(ours)
-    figures = speeds([stock, ours]) | {"weights, GB": [report.bytes_before / 1e9, report.bytes_after / 1e9]}
+    ours = patched_copy(stock, "fp8")
+    figures = speeds([stock, ours]) | {"weights, GB": [tensor_bytes(model) / 1e9 for model in (stock, ours)]}
     return [
         {"figure": name, "stock": before, "fp8": after, "ratio": after / before}
         for name, (before, after) in figures.items()

@@ -15,7 +15,7 @@ def run(as_json: bool, time_limit: float) -> bool:
         facts, found = machine.versions(), worker.run(machine.survey)
         if found.passed:
             facts |= found.detail["facts"]
-            chosen = checks.for_device(found.detail["device"], found.detail["has_kernels"])
+            chosen = checks.for_device(found.detail["device"], found.detail["arch"])
             progress = tqdm(chosen.items(), "Checking", leave=False, disable=None)
             results = {name: worker.run(check) for name, check in progress}
         else:

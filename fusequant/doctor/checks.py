@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +14,17 @@ from torch.utils._pytree import tree_map
 import fusequant as fq
 from fusequant.bench.comparing import check_close, tensors_of
 from fusequant.bench.operator_cases import CASES
-from fusequant.kernels.formats import Quantized
-from fusequant.kernels.hopper import layers, tilings
-from fusequant.kernels.reference.casts import dequantize, quantize
+from fusequant.doctor.conversions import PROBES, conversion
+from fusequant.kernels.backends import BACKENDS
+from fusequant.kernels.cuda import samples
+from fusequant.kernels.cuda.engines.base import Engine, Problem
+from fusequant.kernels.cuda.support import FAMILIES
+from fusequant.kernels.reference.activations import unswizzled
+from fusequant.kernels.reference.casts import dequantize
 from fusequant.runtime.recipes import SCHEMES
 
-_HIDDEN, _WIDTH, _EXPERTS, _TOKENS = 400, 144, 6, 150
+_HIDDEN, _WIDTH, _EXPERTS, _TOKENS = 416, 160, 6, 150
+_PRODUCED, _FUSED = ("nvfp4", "mxfp4", "mxfp8"), (None, "swiglu", "rms_norm")
 # Relative errors. Sums differ in order and width, which can move a value of a later cast to the neighbouring code.
 _ONE_PRODUCT, _TWO_PRODUCTS = 3e-3, 1e-2
 
@@ -38,17 +44,33 @@ def operator(device: str, name: str) -> str:
     return f"off by {error:.1g}" if error else "equal"
 
 
-def gemm(device: str, tiling: tilings.GemmTiling, grouped: bool) -> str:
-    scheme = SCHEMES["fp8"]
-    x = quantize(_input(_TOKENS, 2064), scheme.weights._replace(block=(1, 128)))
-    weight = quantize(torch.randn(2 if grouped else 1, 328, 2064), scheme.weights)
-    expert_of_row = (torch.arange(_TOKENS) >= 3).long() * grouped
-    expected = (dequantize(x) @ dequantize(weight).mT)[expert_of_row, torch.arange(_TOKENS)]
-    tiles = layers.sort_routes(expert_of_row[:, None].to(device), 2, tiling.tokens)[1] if grouped else None
-    out = torch.full(expected.shape, torch.nan, dtype=torch.bfloat16, device=device)
-    x, weight = (Quantized(part.data.to(device), part.sf.to(device), part.format) for part in (x, weight))
-    layers.gemm(x, weight, None, tiles, tiling, out)
-    return f"off by {check_close('the product', out, expected, _ONE_PRODUCT):.1g}"
+def prologue(device: str, format: str, fused: str | None, swizzled: bool) -> str:
+    x = _input(_TOKENS, 1088)
+    module = fq.nn.FP4Prologue(format, fused, swizzled=swizzled, weight=x[0] if fused == "rms_norm" else None)
+    with fq.set_backend("reference"):
+        expected = dequantize(unswizzled(module(x)))
+    actual = dequantize(unswizzled(module.to(device)(x.to(device))))
+    error = check_close("the cast", actual, expected, 2e-3 if fused == "swiglu" else 0)
+    return f"off by {error:.1g}" if error else "equal"
+
+
+def gemm(device: str, engine: Engine, problems: Sequence[Problem]) -> str:
+    """Here alone the reference runs on the device too."""
+    pairs = samples.results_of(engine, problems, torch.device(device))
+    return f"off by {max(check_close('the product', *pair, _ONE_PRODUCT) for pair in pairs):.1g}"
+
+
+def _gemm_checks(device: str, arch: str) -> Iterator[tuple[str, Callable[[], str]]]:
+    for recipe, scheme in SCHEMES.items():
+        base = Problem(scheme.weights, scheme.activations, torch.bfloat16, (2, 384, 2048))
+        grouped = base._replace(shape=(3, 2, 384, 1024), experts=3)
+        layers = {"dense": [base], "grouped": [grouped, grouped._replace(shape=(3, 1024, 384), source="swiglu")]}
+        for kind, problems in layers.items():
+            for engine in BACKENDS[FAMILIES[arch]].LAYERS.engines(problems, arch):
+                tiling = getattr(engine, "tiling", None)
+                tiles = f", {tiling.weight_rows}×{tiling.tokens} tiles" if tiling else ""
+                name = f"{kind} {recipe} GEMM, {type(engine).__name__}{tiles}"
+                yield name, functools.partial(gemm, device, engine, problems)
 
 
 def _layer_case(kind: str, x: Tensor) -> tuple[Callable[..., nn.Module], tuple[Any, ...], tuple[Tensor, ...], Tensor]:
@@ -92,15 +114,17 @@ def layer(device: str, kind: str, recipe: str) -> str:
     return f"off by {check_close(kind, actual, expected, tolerance):.1g}; {line}"
 
 
-def for_device(device: str, has_kernels: bool) -> dict[str, Callable[[], str]]:
+def for_device(device: str, arch: str | None) -> dict[str, Callable[[], str]]:
+    """`arch` is None where no kernel runs."""
     chosen: dict[str, Callable[[], str]] = {}
     if device != "cpu":
         chosen |= {case.name: functools.partial(operator, device, case.name) for case in CASES}
-    if has_kernels:
-        for kind, table in (("dense", tilings.DENSE), ("grouped", tilings.GROUPED)):
-            for tiling in table:
-                name = f"{kind} FP8 GEMM, {tiling.weight_rows}×{tiling.tokens} tiles"
-                chosen[name] = functools.partial(gemm, device, tiling, kind == "grouped")
+    if arch is not None:
+        chosen |= {f"{verb} {kind}": functools.partial(conversion, device, verb, kind) for verb, kind in PROBES}
+        for format, fused, layout in itertools.product(_PRODUCED, _FUSED, ("linear", "swizzled")):
+            name = f"{format} cast{f' after {fused}' if fused else ''}, {layout} scales"
+            chosen[name] = functools.partial(prologue, device, format, fused, layout == "swizzled")
+        chosen |= dict(_gemm_checks(device, arch))
     for recipe in SCHEMES:
         for kind in ("QuantLinear", "QuantMLP", "QuantExperts"):
             chosen[f"{kind} in {recipe}"] = functools.partial(layer, device, kind, recipe)

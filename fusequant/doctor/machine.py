@@ -34,6 +34,9 @@ def survey() -> dict[str, Any]:
         facts["device"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
     facts["compiler"] = compiler.missing_toolchain() or "TileLang and nvcc found"
     for recipe, scheme in SCHEMES.items():
-        name, fallback = backends.choose(device, layer_obstacle(scheme.weights, scheme.activations, (), 0))
+        name, fallback = backends.choose(
+            device, layer_obstacle(scheme.weights, scheme.activations, (), 0, torch.bfloat16)
+        )
         facts[f"back end for {recipe}"] = f"{name} ({fallback})" if fallback else name
-    return {"facts": facts, "device": str(device), "has_kernels": backends.choose(device).name != "reference"}
+    arch = None if backends.choose(device).name == "reference" else compiler.architecture(device)
+    return {"facts": facts, "device": str(device), "arch": arch}

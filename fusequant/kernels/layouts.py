@@ -48,7 +48,7 @@ def empty_scales(like: Tensor, fmt: Format, rows: int, width: int, column_major:
 
 
 def swizzled_block(fmt: Format) -> int:
-    """The values under one swizzled byte. Tensor cores take a scale for each 32 at least, so a longer block's repeats."""
+    """The values under one swizzled byte. Tensor cores want one for each 32, so a longer block's is repeated."""
     return min(fmt.block[1], 32)
 
 

@@ -97,7 +97,7 @@ class FP4Prologue(nn.Module):
         return f"{self.format}, fused={self.fused}, swizzled={self.swizzled}"
 
     def forward(self, x: Tensor, expert_ends: Tensor | None = None) -> Quantized:
-        """With `expert_ends`, the rows are sorted by expert, and each expert's swizzled scales are padded on their own."""
+        """With `expert_ends`, rows are sorted by expert, and each expert's swizzled scales are padded on their own."""
         checks.tensor("x", x, FLOAT_DTYPES)
         if self.weight is not None:
             checks.tensor("weight", self.weight, (x.dtype,), x.shape[-1:], x)

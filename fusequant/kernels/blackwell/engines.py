@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from fusequant.kernels.blackwell import torch_gemms
@@ -53,7 +52,7 @@ class TensorMemory:
         tiling = GemmTiling(128, 2, 1, 3, wgmma=False)  # two thread blocks fit, so one writes while one multiplies
         launch(
             ("blackwell.programs.tensor_memory_gemm:tensor_memory_gemm", tiling, product_of(job.problem, x.data.dtype)),
-            x.data, _by_token_tile(x.sf), w.view(torch.float4_e2m1fn_x2) if w.dtype == torch.int8 else w, w_sf,
+            x.data, _by_token_tile(x.sf), w, w_sf,
             job.bias, job.tiles, out, job.problem.parts, job.tile_count(128, 128),
         )  # fmt: skip
         return out

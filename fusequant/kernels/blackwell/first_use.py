@@ -1,7 +1,7 @@
 """No kernel has run on a Blackwell before, so each is compared with the reference on a small input at first use."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,23 +10,21 @@ from torch.utils._pytree import tree_leaves
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import forcing, reference, replay
-from fusequant.kernels.blackwell import samples
-from fusequant.kernels.cuda import compiler
+from fusequant.kernels.cuda import compiler, samples
 from fusequant.kernels.cuda.engines.base import Engine, Problem
 from fusequant.kernels.formats import Quantized
 
-# Relative errors. Sums differ in order and width, which can move a value of a later cast to the neighbouring code.
-_ONE_PRODUCT, _TWO_PRODUCTS = 1e-2, 4e-2
+_TOLERANCE = 1e-2  # a few roundings to BF16 cost a third of this, and a wrong scale ten times as much
 _NEIGHBOURING_CODES = 0.01  # the share of codes that an approximate exponential may change
 
-_faults: dict[Hashable, str | None] = {}
+_faults: dict[Any, str | None] = {}
 
 
 def failures() -> str | None:
     return "; ".join(dict.fromkeys(filter(None, _faults.values()))) or None
 
 
-def _passes(key: Hashable, name: str, device: torch.device, agrees: Callable[[], bool]) -> bool:
+def _passes(key: Any, name: str, device: torch.device, agrees: Callable[[], bool]) -> bool:
     if key not in _faults:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise FuseQuantError(f"{name} must be checked before it is captured in a CUDA graph; call it once first")
@@ -51,8 +49,7 @@ def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 def engine_is_sound(engine: Engine, problems: tuple[Problem, ...], device: torch.device) -> bool:
     def agrees() -> bool:
-        tolerance = _TWO_PRODUCTS if problems[0].experts else _ONE_PRODUCT
-        return _is_close(*samples.results_of(engine, problems, device), tolerance)
+        return all(_is_close(*pair, _TOLERANCE) for pair in samples.results_of(engine, problems, device))
 
     name = f"{type(engine).__name__} for {problems[0].weights}"
     return _passes((engine, problems, device), name, device, agrees)
@@ -60,7 +57,7 @@ def engine_is_sound(engine: Engine, problems: tuple[Problem, ...], device: torch
 
 def _agree(actual: Tensor, expected: Tensor, exact: bool) -> bool:
     if expected.is_floating_point() and expected.itemsize > 1:
-        return _is_close(actual.nan_to_num(), expected.nan_to_num(), 0 if exact else _ONE_PRODUCT)
+        return _is_close(actual.nan_to_num(), expected.nan_to_num(), 0 if exact else _TOLERANCE)
     different = actual.view(torch.uint8) != expected.view(torch.uint8) if expected.itemsize == 1 else actual != expected
     return bool(different.sum() <= (0 if exact else 1 + _NEIGHBOURING_CODES * different.numel()))
 

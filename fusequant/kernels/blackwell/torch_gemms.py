@@ -35,7 +35,8 @@ def grouped(x: Tensor, x_sf: Tensor, w: Tensor, w_sf: Tensor, ends: Tensor) -> T
     # Its outer scales are one an expert. Ours differ by token, and between gate and up, so `finish` applies them.
     ones = x_sf.new_ones(len(w), dtype=torch.float32)
     recipe, swizzle = [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise], F.SwizzleType.SWIZZLE_32_4_4
-    return F.scaled_grouped_mm(x, w.mT, [x_sf, ones], recipe, [w_sf, ones], recipe, swizzle, swizzle, offs=ends)
+    scales = [x_sf, ones], recipe, [w_sf, ones], recipe, swizzle, swizzle
+    return F.scaled_grouped_mm(x, w.mT, *scales, offs=ends)  # type: ignore[attr-defined]
 
 
 def _swizzled_weight_scales(job: Job) -> Tensor:

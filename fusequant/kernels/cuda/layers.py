@@ -1,4 +1,4 @@
-"""Linear, MLP and expert layers over a GPU family's engines. Each has the signature of its twin in `reference.layers`."""
+"""Linear, MLP and expert layers over a GPU family's engines, with the signatures of `reference.layers`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from torch import Tensor
 from fusequant.kernels import forcing, reference, replay, settings
 from fusequant.kernels.cuda import compiler, routes
 from fusequant.kernels.cuda.engines.base import Engine, Job, Problem
+from fusequant.kernels.cuda.specs import WEIGHT_NAMES
 from fusequant.kernels.formats import Format, Quantized
 from fusequant.kernels.reference.layers import activated_linear
 
@@ -28,10 +29,14 @@ def _on_meta(x: Tensor | Quantized | None) -> Tensor | Quantized | None:
     return None if x is None else torch.empty_like(x, device="meta")
 
 
+def sort_for(engine: Engine, problem: Problem, indices: Tensor) -> routes.Routes:
+    # The FP8 engine scatters tokens to their rows. The others gather them, and so need each row's token.
+    return routes.sort(indices, problem.experts, engine.tile_rows, inverse=problem.weights in WEIGHT_NAMES)
+
+
 def run_experts(engine: Engine, first: Job, second: Job, indices: Tensor, weights: Tensor) -> Tensor:
     """`second` lacks its input, and both lack their routes."""
-    inverse = first.problem.weights.block[0] == 1  # the FP8 engine scatters tokens, and the others gather them
-    sorted_routes = routes.sort(indices, first.problem.experts, engine.tile_rows, inverse)
+    sorted_routes = sort_for(engine, first.problem, indices)
     hidden = engine.multiply(first._replace(routes=sorted_routes))
     rows = engine.multiply(second._replace(x=hidden, routes=sorted_routes))
     return routes.combine(rows, sorted_routes.route_rows, weights)

@@ -24,9 +24,9 @@ def _scale_dtype(fmt: Format | None, layout: str) -> torch.dtype:
 
 
 class Producer(NamedTuple):
-    """`source` is what is read: "plain" values, their "swiglu" or "rms_norm", or codes with "linear" or "swizzled" scales.
+    """`source` is read: "plain" values, their "swiglu" or "rms_norm", or codes with "linear" or "swizzled" scales.
 
-    `target` is what is written: codes with "linear" or "swizzled" scales, their values as `operand` in "plain" or
+    `target` is written: codes with "linear" or "swizzled" scales, their values as `operand` in "plain" or
     "arranged" order, or "arranged_codes" with FP32 scales. Without a `format`, values are only rounded to `operand`.
     """
 

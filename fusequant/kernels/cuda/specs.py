@@ -96,7 +96,7 @@ class SkinnyTiling(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A GEMM over block-scaled weights. `operand` is the dtype of the tokens that it reads, and `dtype` the result's."""
+    """A GEMM over block-scaled weights. `operand` is the dtype of its tokens, and `dtype` the result's."""
 
     weights: Format
     operand: torch.dtype

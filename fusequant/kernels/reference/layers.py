@@ -106,6 +106,12 @@ def mlp(
     return activated_linear(linear(x, gate_up, gate_up_bias, activations), down, down_bias, activations, clamp)
 
 
+def grouped_linear(
+    values: Tensor, weight: Quantized, expert_of_row: Tensor, activations: Format | None, dtype: torch.dtype
+) -> Tensor:
+    return _grouped_product(_as_activations(values, activations, dtype), weight, expert_of_row).to(dtype)
+
+
 def experts(
     x: Tensor,
     indices: Tensor,
@@ -120,6 +126,6 @@ def experts(
     expert_of_row, route_of_row = indices.where(routed, count).flatten().sort(stable=True)
     rows = _as_activations(x, activations, x.dtype)[route_of_row // indices.shape[1]]
     hidden = fused.activate(_grouped_product(rows, gate_up, expert_of_row).to(x.dtype), clamp)
-    rows = _grouped_product(_as_activations(hidden, activations, x.dtype), down, expert_of_row).to(x.dtype)
+    rows = grouped_linear(hidden, down, expert_of_row, activations, x.dtype)
     by_route = rows[route_of_row.argsort()].unflatten(0, indices.shape)
     return (by_route.float() * weights.float().where(routed, 0.0)[..., None]).sum(1).to(x.dtype)

@@ -91,6 +91,8 @@ def tensor_memory_gemm(tiling: GemmTiling, product: Product) -> Any:
                     T.tcgen05_mma_arrive(done)
                 elif thread < 96:
                     atoms.produce(ring, work, x_sf, w_sf)
+                    T.ptx_commit_group()
+                    T.ptx_wait_group(0)
                 T.mbarrier_wait_parity(done[0], 0)
                 T.sync_threads()
                 T.tcgen05_after_thread_sync()

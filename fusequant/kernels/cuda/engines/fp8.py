@@ -17,7 +17,7 @@ _FLOOR = AMAX_FLOORS["e4m3"]
 
 
 def cast_tokens(job: Job, row_multiple: int = 1) -> Quantized:
-    """With column-major scales, which make each stage's copy contiguous. Rows added for the multiple are not written."""
+    """With column-major scales, which make each stage's copy contiguous. Added rows are not written."""
     x, fmt, width = job.x, job.problem.activations, job.problem.width
     if not isinstance(x, Tensor) or fmt is None:
         return x  # type: ignore[return-value]

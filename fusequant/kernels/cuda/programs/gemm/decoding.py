@@ -76,7 +76,7 @@ def _add_16_bit_stage(ring: Ring, weights: Weights, kind: str, group: Any, scale
 
 @T.macro
 def _add_scaled_product(ring: Ring, stage: Any, a: Any, bases: Any, total: Any, slab: Any) -> None:
-    """The tokens go piece by piece, `in_flight` at once, since a whole second accumulator wouldn't fit the registers."""
+    """The tokens go piece by piece, `in_flight` at once, since a second accumulator wouldn't fit the registers."""
     tiling, in_flight = ring.tiling, ring.tiling.in_flight
     tokens = min(tiling.tokens, 128 // tiling.slabs) // in_flight
     pieces, size = tiling.tokens // tokens, tokens // 2

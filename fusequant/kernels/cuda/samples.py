@@ -1,5 +1,6 @@
 """Small inputs that reach the same kernels as a real call. They draw on a generator of their own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,13 +8,14 @@ from torch import Tensor
 
 from fusequant.kernels import layouts, reference
 from fusequant.kernels.cuda.engines.base import Engine, Job, Problem
-from fusequant.kernels.cuda.layers import run_experts
-from fusequant.kernels.cuda.routes import most_tiles
+from fusequant.kernels.cuda.layers import sort_for
+from fusequant.kernels.cuda.routes import combine, most_tiles
 from fusequant.kernels.formats import FLOAT_DTYPES, Format, Quantized, logical_shape
-from fusequant.kernels.options import Prologue, SwiGLU
-from fusequant.kernels.reference import activations, casts, scales
-from fusequant.kernels.reference.layers import activated_linear
+from fusequant.kernels.options import Norm, Prologue, SwiGLU
+from fusequant.kernels.reference import activations, casts, fused, scales
+from fusequant.kernels.reference.layers import activated_linear, grouped_linear
 
+_Pair = tuple[Tensor, Tensor]
 _ROWS = 512  # whole blocks of every height, and whole packed words of their scales
 _TOKENS, _OUTPUTS, _EXPERTS = 150, 256, 3
 
@@ -47,8 +49,8 @@ def arguments_like(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
             return Quantized(top(value.data, kept), sf, value.format, tensor_scale, value.swizzled)
         if isinstance(value, SwiGLU):
             return value._replace(row_weights=like(value.row_weights), clamp_counts=like(value.clamp_counts))
-        if isinstance(value, tuple) and hasattr(value, "summed"):
-            return value._replace(residual=like(value.residual), summed=like(value.summed))  # type: ignore[attr-defined]
+        if isinstance(value, Norm):
+            return value._replace(residual=like(value.residual), summed=like(value.summed))
         if not isinstance(value, Tensor):
             return value
         if value.ndim == 2 and len(value) != rows:
@@ -79,7 +81,7 @@ def _codes(x: Tensor, fmt: Format, swizzled: bool) -> Quantized:
     return Quantized(cast.data, sf, fmt, cast.tensor_scale, True)
 
 
-def _dense_results(engine: Engine, problem: Problem, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def _dense_results(engine: Engine, problem: Problem, generator: torch.Generator) -> _Pair:
     outputs = min(problem.outputs, _OUTPUTS + problem.outputs % 128)
     problem = problem._replace(shape=(*problem.shape[:-2], outputs, problem.width))
     weight, fmt = _weight(problem, generator), problem.activations
@@ -95,14 +97,32 @@ def _dense_results(engine: Engine, problem: Problem, generator: torch.Generator)
     return engine.multiply(Job(problem, x, weight, bias)), expected
 
 
-def results_of(engine: Engine, problems: tuple[Problem, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+def _grouped_results(engine: Engine, problems: Sequence[Problem], generator: torch.Generator) -> list[_Pair]:
+    """Each step against the reference on that step's own input, so that a code flipped in one doesn't reach the next."""
+    first, second = (problem._replace(shape=(_EXPERTS, *problem.shape[1:]), experts=_EXPERTS) for problem in problems)
+    x, fmt = _random(generator, _TOKENS, first.width).to(first.dtype), first.activations
+    weights, indices = (_random(generator, _TOKENS, _EXPERTS) / 8).sigmoid().topk(2)
+    gate_up, down = _weight(first, generator), _weight(second, generator)
+    sorted_routes = sort_for(engine, first, indices)
+    hidden = engine.multiply(Job(first, x, gate_up, routes=sorted_routes))
+    rows = engine.multiply(Job(second, hidden, down, routes=sorted_routes))
+    row_of, experts = sorted_routes.route_rows.long(), indices.flatten()
+    hidden, by_route = hidden[row_of.flatten()], rows[row_of]
+
+    def expected(values: Tensor, weight: Quantized) -> Tensor:
+        expert_of_row, order = experts.sort()
+        return grouped_linear(values[order], weight, expert_of_row, fmt, x.dtype)[order.argsort()]
+
+    return [
+        (hidden, expected(x.repeat_interleave(2, 0), gate_up)),
+        (by_route.flatten(0, 1), expected(fused.activate(hidden), down)),
+        (combine(rows, sorted_routes.route_rows, weights), (by_route * weights[..., None]).sum(1).to(x.dtype)),
+    ]
+
+
+def results_of(engine: Engine, problems: Sequence[Problem], device: torch.device) -> list[_Pair]:
     """What the engine and the reference make of a few tokens. The widths stay, since they choose among producers."""
     generator = torch.Generator(device).manual_seed(0)
-    if not problems[0].experts:
-        return _dense_results(engine, problems[0], generator)
-    first, second = (problem._replace(shape=(_EXPERTS, *problem.shape[1:]), experts=_EXPERTS) for problem in problems)
-    x = _random(generator, _TOKENS, first.width).to(first.dtype)
-    weights, indices = _random(generator, _TOKENS, _EXPERTS).sigmoid().topk(2)
-    gate_up, down = _weight(first, generator), _weight(second, generator)
-    actual = run_experts(engine, Job(first, x, gate_up), Job(second, x, down), indices, weights)
-    return actual, reference.experts(x, indices, weights, gate_up, down, first.activations, None)
+    if problems[0].experts:
+        return _grouped_results(engine, problems, generator)
+    return [_dense_results(engine, problems[0], generator)]

@@ -1,0 +1,95 @@
+"""Dense FP4 products at N = 4096, K = 7168, in µs. A GEMM alone gets its input prepared; a layer prepares it."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fusequant as fq
+from fusequant.bench.comparing import check_close
+from fusequant.bench.timing import copies, graph_us
+from fusequant.kernels import hopper, settings
+from fusequant.kernels.cuda.engines.base import Job, Problem
+
+_OUTPUTS, _WIDTH = 4096, 7168
+_HUMMING = {
+    "nvfp4": (
+        {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+        {"dtype": "bfloat16"},
+    ),
+    "mxfp4": (
+        {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+        {"dtype": "float8e4m3", "group_size": 128},
+    ),
+}
+
+
+def _best_us(function: Callable[..., Any], layers: list[Any]) -> float:
+    return min(graph_us(function, [(layer,) for layer in layers]) for _ in range(2))
+
+
+def _humming_layers(recipe: str, stock: list[nn.Linear]) -> list[Any]:
+    try:
+        from humming.layer import HummingLayer
+    except ImportError:
+        print("humming-kernels is not installed, so its columns stay empty", file=sys.stderr)
+        return []
+    layers = []
+    for linear in stock if recipe in _HUMMING else ():
+        weights, inputs = map(dict, _HUMMING[recipe])
+        sizes = {"shape_n": _OUTPUTS, "shape_k": _WIDTH, "torch_dtype": torch.bfloat16}
+        layers.append(HummingLayer(**sizes, weight_config=weights, input_config=inputs).cuda())
+        layers[-1].load_from_unquantized(linear.weight)
+        layers[-1].transform()
+    return layers
+
+
+def _humming_us(layers: list[Any], x: Tensor, unquantized: Tensor) -> tuple[float, float]:
+    """Its GEMM alone and its layer, with its own choice of tiling for this many tokens."""
+    from humming.forward import may_quant_input
+    from humming.tune import get_heuristics_config
+
+    config = layers[0].humming_config
+    tuning = json.dumps(get_heuristics_config(config, shape_m=len(x)))
+    cast, scale = may_quant_input(config, x)
+    check_close("humming", layers[0](x, tuning_config=tuning), unquantized, 0.2)
+    alone = _best_us(lambda layer: layer(cast, input_scale=scale, tuning_config=tuning), layers)
+    return alone, _best_us(lambda layer: layer(x, tuning_config=tuning), layers)
+
+
+def job_of(layer: fq.nn.QuantLinear, x: Tensor) -> Job:
+    codes, scales, tensor_scale = layer.weight.tensors()
+    problem = Problem(layer.scheme.weights, layer.scheme.activations, x.dtype, tuple(layer.weight.shape))
+    return Job(problem, x, fq.Quantized(codes, scales, layer.scheme.weights, tensor_scale))
+
+
+def _our_us(layers: list[Any], x: Tensor) -> tuple[float, float]:
+    job = job_of(layers[0], x)
+    offered = hopper.engines.engines([job.problem], "sm_90a")
+    engine: Any = hopper.engines.pick(offered, job.problem, len(x), settings.usable_multiprocessors(x.device))
+    tokens = engine.tokens(job)
+    with fq.set_backend("reference"):
+        expected = layers[0](x)
+    check_close("the GEMM", engine.gemm(job, tokens), expected, 3e-3)
+    check_close("the layer", layers[0](x), expected, 3e-3)
+    return _best_us(lambda layer: engine.gemm(job_of(layer, x), tokens), layers), _best_us(lambda f: f(x), layers)
+
+
+def measure() -> list[dict[str, Any]]:
+    stock = [nn.Linear(_WIDTH, _OUTPUTS, False, "cuda", torch.bfloat16) for _ in range(copies(_OUTPUTS * _WIDTH // 2))]
+    rows = []
+    for recipe in ("nvfp4", "mxfp4", "nvfp4-a4", "mxfp8"):
+        ours, theirs = [fq.nn.QuantLinear.from_linear(s, recipe) for s in stock], _humming_layers(recipe, stock)
+        for tokens in (1, 16, 128, 4096):
+            x = torch.randn(tokens, _WIDTH, device="cuda", dtype=torch.bfloat16)
+            row: dict[str, Any] = {"recipe": recipe, "tokens": tokens}
+            own = _our_us(ours, x)
+            peer = _humming_us(theirs, x, stock[0](x)) if theirs else (None, None)
+            for name, us, peer_us in zip(("GEMM", "layer"), own, peer, strict=True):
+                row |= {name: us, f"humming {name}": peer_us, f"{name} ratio": peer_us and peer_us / us}
+            rows.append(row | {"cuBLAS BF16": _best_us(lambda linear, x=x: F.linear(x, linear.weight), stock)})
+    return rows
