@@ -18,6 +18,8 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         obstacle = device_obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
+        if not obstacle and torch.cuda.get_device_capability() != (9, 0):
+            obstacle = "this is a Blackwell; run `fusequant doctor`"
         if obstacle:
             pytest.skip(f"needs a Hopper GPU and nvcc, but {obstacle}")
 
@@ -35,12 +37,14 @@ def device(request):
     return torch.device(request.param)
 
 
-@pytest.fixture(params=["host_model", pytest.param("gpu", marks=pytest.mark.gpu)])
-def kernel_device(request, monkeypatch):
-    """Where the Hopper back end's kernels run: on the GPU, or as their generated source on the CPU."""
-    if request.param == "gpu":
-        yield torch.device("cuda")
-        return
+@pytest.fixture
+def gpu():
+    return torch.device("cuda")
+
+
+@pytest.fixture
+def host_model(monkeypatch):
+    """The CPU, on which a forced GPU back end runs its kernels' generated source."""
     from tests.kernels import host_model
 
     if obstacle := host_model.obstacle():
@@ -51,3 +55,8 @@ def kernel_device(request, monkeypatch):
     backends._choose.cache_clear()
     yield host_model.DEVICE
     backends._choose.cache_clear()
+
+
+@pytest.fixture(params=["host_model", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernel_device(request):
+    return request.getfixturevalue(request.param)

@@ -45,7 +45,9 @@ def moved(value, device):
         storage = value.new_zeros(0, dtype=torch.uint8).set_(value.untyped_storage()).to(device, copy=True)
         return storage.view(value.dtype).as_strided(value.shape, value.stride(), value.storage_offset())
     if isinstance(value, fq.Quantized):
-        return fq.Quantized(*moved(tuple(value), device), value.format, moved(value.tensor_scale, device))
+        return fq.Quantized(
+            *moved(tuple(value), device), value.format, moved(value.tensor_scale, device), value.swizzled
+        )
     return type(value)(moved(part, device) for part in value) if isinstance(value, (tuple, list)) else value
 
 

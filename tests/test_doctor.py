@@ -9,7 +9,7 @@ import torch
 import fusequant as fq
 from fusequant.doctor import checks
 from fusequant.doctor.isolation import Worker
-from fusequant.kernels.hopper import layers
+from fusequant.kernels.cuda.engines.base import Job
 from tests.support import run
 
 # "cpu:0" is a device that the checks take for an accelerator, and on which the host model runs.
@@ -47,8 +47,9 @@ def test_a_failure_is_printed_and_sets_the_exit_code(capfd, monkeypatch):
 
 
 def kernel_checks(device):
-    chosen = checks.for_device(HOST if device.type == "cpu" else "cuda:0", True)
-    return {name: check for name, check in chosen.items() if " in " not in name or name.endswith(" fp8")}
+    """The conversions are left to their own tests, which need a GPU."""
+    chosen = checks.for_device(HOST if device.type == "cpu" else "cuda:0", "sm_90a")
+    return {name: check for name, check in chosen.items() if check.func is not checks.conversion}
 
 
 @pytest.mark.parametrize("name", kernel_checks(torch.device("cpu")))
@@ -58,14 +59,22 @@ def test_the_kernels_pass(kernel_device, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["dense FP8 GEMM, 64×8 tiles", "grouped FP8 GEMM, 64×16 tiles", "QuantLinear in fp8", "QuantExperts in fp8"]
+    "name",
+    [
+        "dense fp8 GEMM, BlockFP8, 64×8 tiles",
+        "grouped fp8 GEMM, BlockFP8, 64×16 tiles",
+        "dense mxfp4 GEMM, Decoding, 256×128 tiles",
+        "QuantLinear in fp8",
+        "QuantExperts in fp8",
+    ],
 )
 def test_one_wrong_block_scale_is_caught(kernel_device, name, monkeypatch):
-    def faulty(x, weight, *arguments, gemm=layers.gemm):
-        scales = weight.sf.clone()
-        scales[..., 0, 1] *= 2
-        gemm(x, fq.Quantized(weight.data, scales, weight.format), *arguments)
+    def faulty(job, stack=Job.weight_stack):
+        codes, scales, tensor_scale = stack(job)
+        scales = scales.clone()
+        scales[..., 0, 1] += scales[..., 0, 1] if scales.is_floating_point() else 1
+        return codes, scales, tensor_scale
 
-    monkeypatch.setattr(layers, "gemm", faulty)
+    monkeypatch.setattr(Job, "weight_stack", faulty)
     with fq.set_backend("hopper"), pytest.raises(fq.FuseQuantError, match="off by"):
         kernel_checks(kernel_device)[name]()

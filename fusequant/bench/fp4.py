@@ -16,7 +16,7 @@ from fusequant.kernels import hopper, settings
 from fusequant.kernels.cuda.engines.base import Job, Problem
 
 _OUTPUTS, _WIDTH = 4096, 7168
-_HUMMING = {
+_HUMMING: dict[str, Any] = {
     "nvfp4": (
         {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
         {"dtype": "bfloat16"},
@@ -40,7 +40,7 @@ def _humming_layers(recipe: str, stock: list[nn.Linear]) -> list[Any]:
         return []
     layers = []
     for linear in stock if recipe in _HUMMING else ():
-        weights, inputs = map(dict, _HUMMING[recipe])
+        weights, inputs = (config.copy() for config in _HUMMING[recipe])
         sizes = {"shape_n": _OUTPUTS, "shape_k": _WIDTH, "torch_dtype": torch.bfloat16}
         layers.append(HummingLayer(**sizes, weight_config=weights, input_config=inputs).cuda())
         layers[-1].load_from_unquantized(linear.weight)

@@ -21,8 +21,8 @@ def _rate(format: str, fused: str | None, swizzled: bool) -> float:
     actual = prologue(*inputs[0])
     with fq.set_backend("reference"):
         expected = prologue(*inputs[0])
-    values = (dequantize(unswizzled(result)) for result in (actual, expected))
-    check_close(f"{format} after {fused}", *values, 2e-3 if fused == "swiglu" else 0)  # type: ignore[call-arg]
+    values, wanted = (dequantize(unswizzled(result)) for result in (actual, expected))
+    check_close(f"{format} after {fused}", values, wanted, 2e-3 if fused == "swiglu" else 0)
     kilobytes = sum(tensor.nbytes for tensor in (*inputs[0], *actual)) / 1e3
     return kilobytes / min(graph_us(prologue, inputs) for _ in range(2))
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fusequant as fq
-from fusequant.kernels import backends
+from fusequant.kernels import backends, forcing
 from fusequant.kernels.cuda import compiler
 from fusequant.kernels.cuda.support import layer_obstacle
 from fusequant.runtime.recipes import SCHEMES
@@ -17,7 +17,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some GPU")
         monkeypatch.setattr(compiler, "missing_toolchain", lambda: toolchain)
 
-    caches = backends._choose, backends._say_once, backends._from_environment
+    caches = backends._choose, forcing.say_once, forcing._from_environment, compiler._gpu_architecture
     for cache in caches:
         cache.cache_clear()
     yield set_up
@@ -25,23 +25,30 @@ def pretend(monkeypatch):
         cache.cache_clear()
 
 
-def obstacle_of(recipe, width=128):
-    return layer_obstacle(SCHEMES[recipe].weights, SCHEMES[recipe].activations, (width,), 8)
+def obstacle_of(recipe, width=128, dtype=torch.bfloat16):
+    return layer_obstacle(SCHEMES[recipe].weights, SCHEMES[recipe].activations, (width,), 8, dtype)
 
 
-def test_the_device_picks(pretend, caplog):
-    pretend((9, 0))
+@pytest.mark.parametrize(
+    ("capability", "name", "other"),
+    [((9, 0), "hopper", "blackwell"), ((10, 0), "blackwell", "hopper"), ((12, 0), "blackwell", "hopper")],
+)
+def test_the_device_picks(pretend, caplog, capability, name, other):
+    pretend(capability)
     assert backends.choose(torch.device("cpu")) == ("reference", None)
-    assert backends.choose(GPU, obstacle_of("fp8")) == ("hopper", None)
+    assert {backends.choose(GPU, obstacle_of(recipe)) for recipe in SCHEMES} == {(name, None)}
     assert not caplog.records
+    with fq.set_backend(other), pytest.raises(fq.FuseQuantError, match=f"not a {other.capitalize()} GPU"):
+        backends.choose(GPU)
 
 
 @pytest.mark.parametrize(
     ("capability", "toolchain", "obstacle", "reason"),
     [
-        ((10, 0), None, None, "not a Hopper GPU"),
+        ((8, 9), None, None, "none of sm_90a"),
         ((9, 0), "nvcc was not found", None, "nvcc"),
-        ((9, 0), None, obstacle_of("nvfp4"), "no kernel"),
+        ((9, 0), None, obstacle_of("nvfp4", dtype=torch.float32), "use torch.bfloat16"),
+        ((9, 0), None, obstacle_of("mxfp4", 48), "multiples of 32"),
         ((9, 0), None, obstacle_of("fp8", 100), "multiples of 16"),
     ],
 )
@@ -56,7 +63,7 @@ def test_a_fallback_is_said_once_and_a_forced_back_end_raises(pretend, caplog, c
 
 def test_the_environment_forces_a_back_end(pretend, monkeypatch):
     pretend((9, 0))
-    monkeypatch.setattr(backends, "_forced", None)
+    monkeypatch.setattr(forcing, "_forced", None)
     monkeypatch.setenv("FUSEQUANT_BACKEND", "fastest")
     with pytest.raises(fq.FuseQuantError, match="FUSEQUANT_BACKEND"):
         backends.choose(GPU)

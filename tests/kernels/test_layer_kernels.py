@@ -1,4 +1,4 @@
-"""The Hopper GEMM and expert path against the reference."""
+"""The FP8 GEMM and the expert path against the reference."""
 
 import copy
 
@@ -7,14 +7,18 @@ import torch
 from torch import nn
 
 import fusequant as fq
+from fusequant.kernels import blackwell, hopper
+from fusequant.kernels.cuda import compiler
+from fusequant.kernels.cuda import routes as routing
 from fusequant.kernels.formats import Format, Quantized
-from fusequant.kernels.hopper import layers, tilings
 from fusequant.kernels.reference.casts import dequantize, quantize
 from fusequant.kernels.reference.fused import activate
 from tests.kernels.host_model import accumulator
 from tests.support import DTYPES, activations, assert_same_bytes, both, moved, poisoned, relative_error
 
 WEIGHTS, ACTIVATIONS = Format("e4m3", (128, 128)), Format("e4m3", (1, 128))
+DENSE = [engine.tiling for engine in (*hopper.engines.FP8_DENSE, *blackwell.engines.FP8)]
+GROUPED = [engine.tiling for engine in (*hopper.engines.FP8_GROUPED, *blackwell.engines.FP8)]
 # Rounding a result to BF16 costs 2^-9 a value, and WGMMA keeps about 14 bits within each 128 of K.
 ONE_PRODUCT = 3e-3
 # Two products with a cast between them: a hidden value that lands on the neighbouring code moves by 2^-4.
@@ -35,19 +39,20 @@ def assert_rows_close(actual, expected, tolerance):
 def run_gemm(x, weight, bias, tiles, tiling, dtype):
     with poisoned():
         out = torch.empty(len(x.data) + 2, weight.data.shape[-2] * 2, dtype=dtype, device="cuda")
-    before = out.clone()
-    layers.gemm(moved(x, "cuda"), moved(weight, "cuda"), moved(bias, "cuda"), tiles, tiling, out[1:-1])
+    before, (data, sf) = out.clone(), (part.flatten(0, -3).cuda() for part in weight)
+    program = "cuda.programs.gemm.fp8:fp8_gemm", tiling, dtype, tiles is not None, bias is not None
+    # With three thread blocks, each works through many tiles.
+    compiler.launch(program, *moved(x, "cuda"), data, sf, moved(bias, "cuda"), tiles, out[1:-1], 2, 3)
     assert_same_bytes(out[[0, -1]], before[[0, -1]])
     return out[1:-1]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tiling", tilings.DENSE, ids=str)
+@pytest.mark.parametrize("tiling", DENSE, ids=str)
 @pytest.mark.parametrize(
     ("dtype", "with_bias"), [(torch.bfloat16, False), (torch.float16, True), (torch.float32, True)]
 )
 def test_dense_gemm_in_every_tiling(tiling, dtype, with_bias):
-    fq.ops.set_num_ai_cores(3)  # so that each block works through many tiles
     for tokens, outputs, width in [(1, 576, 2048), (17, 64, 16), (129, 331, 1552), (1161, 200, 128)]:
         x, weight = quantize(activations(tokens, width).clamp(-99, 99), ACTIVATIONS), uneven_weights(2, outputs, width)
         bias = torch.randn(2 * outputs).to(dtype) if with_bias else None
@@ -58,18 +63,17 @@ def test_dense_gemm_in_every_tiling(tiling, dtype, with_bias):
 @pytest.mark.gpu
 def test_the_accumulator_model_is_the_hardware_s():
     x, weight = quantize(activations(20, 400), ACTIVATIONS), uneven_weights(2, 200, 400)
-    actual = run_gemm(x, weight, torch.zeros(400), None, tilings.DENSE[1], torch.float32)
+    actual = run_gemm(x, weight, torch.zeros(400), None, DENSE[1], torch.float32)
     assert_rows_close(actual, accumulator.product(*x, *weight), 2e-7)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tiling", tilings.GROUPED, ids=str)
+@pytest.mark.parametrize("tiling", GROUPED, ids=str)
 def test_grouped_gemm_in_every_tiling(tiling):
-    fq.ops.set_num_ai_cores(5)
     sizes = torch.tensor([0, 1, 127, 129, 0, 16, 400, 3])
     expert_of_row = torch.arange(8).repeat_interleave(sizes)
     x, weight = quantize(activations(len(expert_of_row), 400), ACTIVATIONS), uneven_weights(8, 2, 328, 400)
-    _, tiles = layers.sort_routes(expert_of_row[:, None].cuda(), 8, tiling.tokens)
+    tiles = routing.sort(expert_of_row[:, None].cuda(), 8, tiling.tokens).tiles
     parts = zip(dequantize(x).split(sizes.tolist()), dequantize(weight).flatten(1, 2), strict=True)
     expected = torch.cat([rows.double() @ matrix.double().T for rows, matrix in parts])
     assert_rows_close(run_gemm(x, weight, None, tiles, tiling, torch.bfloat16), expected, ONE_PRODUCT)
@@ -78,7 +82,9 @@ def test_grouped_gemm_in_every_tiling(tiling):
 @pytest.mark.parametrize(("tokens", "top_k", "experts"), [(1, 8, 256), (700, 6, 64), (33, 11, 1024), (5, 1, 1)])
 def test_routes_are_sorted_into_tiles(kernel_device, tokens, top_k, experts):
     indices = torch.randint(-1, experts + 1, (tokens, top_k + 1))[:, 1:]
-    route_rows, tiles = moved(layers.sort_routes(moved(indices, kernel_device), experts, 16), "cpu")
+    route_rows, tiles, row_tokens, ends = (
+        t.cpu() for t in routing.sort(moved(indices, kernel_device), experts, 16, True)
+    )
     routed = (indices >= 0) & (indices < experts)
     assert (route_rows[~routed] == -1).all()
     assert route_rows[routed].sort().values.tolist() == list(range(routed.sum()))
@@ -86,6 +92,9 @@ def test_routes_are_sorted_into_tiles(kernel_device, tokens, top_k, experts):
     assert first.tolist() == (count.cumsum(0) - count).tolist()
     assert ((count > 0) & (count <= 16)).all()
     assert expert.repeat_interleave(count)[route_rows[routed]].tolist() == indices[routed].tolist()
+    assert row_tokens[route_rows[routed]].tolist() == routed.nonzero()[:, 0].tolist()
+    assert not row_tokens[routed.sum() :].any()
+    assert ends.tolist() == indices[routed].bincount(minlength=experts).cumsum(0).tolist()
 
 
 def on_both(device, layer, *inputs):
@@ -156,9 +165,9 @@ def experts_summed_as_on_hopper(layer, x, indices, weights):
     ],
 )
 def test_experts(kernel_device, tokens, top_k, dtype):
-    x, layer, routing = torch.randn(tokens, 272).to(dtype), small_experts(), routes(tokens, top_k)
-    actual, expected = on_both(kernel_device, layer, x, *routing)
-    assert_rows_close(actual, experts_summed_as_on_hopper(layer, x, *routing), ONE_PRODUCT)
+    x, layer, chosen = torch.randn(tokens, 272).to(dtype), small_experts(), routes(tokens, top_k)
+    actual, expected = on_both(kernel_device, layer, x, *chosen)
+    assert_rows_close(actual, experts_summed_as_on_hopper(layer, x, *chosen), ONE_PRODUCT)
     assert_rows_close(actual, expected.double(), 3 * TWO_PRODUCTS)
     if tokens > 1:  # this bound is for an average over rows
         assert relative_error(actual, expected) < TWO_PRODUCTS
@@ -229,7 +238,9 @@ def test_a_new_token_count_compiles_nothing(monkeypatch):
         return linear(x), experts(x[:, :272], *moved(routes(tokens, 3), "cuda"))
 
     run(1)
-    monkeypatch.setattr("fusequant.kernels.cuda.compiler.build", lambda programs: pytest.fail(f"compiled {programs}"))
+    monkeypatch.setattr(
+        "fusequant.kernels.cuda.compiler.build", lambda programs, _: pytest.fail(f"compiled {programs}")
+    )
     for tokens in (2, 17, 65, 130, 1000, 5001):
         assert all(out.isfinite().all() for out in run(tokens))
 

@@ -98,7 +98,7 @@ def _dense_results(engine: Engine, problem: Problem, generator: torch.Generator)
 
 
 def _grouped_results(engine: Engine, problems: Sequence[Problem], generator: torch.Generator) -> list[_Pair]:
-    """Each step against the reference on that step's own input, so that a code flipped in one doesn't reach the next."""
+    """Each step against the reference on that step's own input, so that a flipped code doesn't reach the next."""
     first, second = (problem._replace(shape=(_EXPERTS, *problem.shape[1:]), experts=_EXPERTS) for problem in problems)
     x, fmt = _random(generator, _TOKENS, first.width).to(first.dtype), first.activations
     weights, indices = (_random(generator, _TOKENS, _EXPERTS) / 8).sigmoid().topk(2)

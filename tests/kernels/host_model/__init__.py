@@ -1,7 +1,7 @@
 """Runs the CUDA source that TileLang generates on the CPU, so that CI checks the elementwise kernels' results.
 
-It covers indexing, guards, shuffles and rounding. It says nothing of speed, races, TMA or WGMMA: the GEMM is replaced
-by a stand-in that reads the same arguments and sums as the tensor cores do.
+It covers indexing, guards, shuffles and rounding. It says nothing of speed, races, TMA or WGMMA: the GEMMs and the CuTe
+DSL's producer are replaced by stand-ins that read the same arguments.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from fusequant.kernels.cuda import compiler
-from tests.kernels.host_model import accumulator
+from tests.kernels.host_model import stand_ins
 
 _SCALARS = {"int": ctypes.c_int32, "float": ctypes.c_float, "int64_t": ctypes.c_int64}
 
@@ -102,28 +102,17 @@ class HostKernel:
         assert self.launch((ctypes.c_int * 4)(*shape), *passed), "threads of one block disagree on a barrier"
 
 
-def _gemm_stand_in(tiling, x, x_sf, w, w_sf, bias, tiles, out, parts, blocks):
-    for expert, first, count in [(0, 0, len(x))] if tiles is None else tiles[1 : 1 + tiles[0, 0]].tolist():
-        assert tiles is None or 0 < count <= tiling.tokens
-        rows, chosen = slice(first, first + count), slice(expert * parts, (expert + 1) * parts)
-        product = accumulator.product(x[rows], x_sf[rows], w[chosen], w_sf[chosen])
-        out[rows] = product if bias is None else product + bias.float()
-
-
 class _Kernels(dict):
     """Stands in for the compiler's table of loaded kernels."""
 
-    def __contains__(self, program):
+    def __contains__(self, key):
         return True
 
-    def get(self, program):
-        return self[program]
-
-    def __missing__(self, program):
-        is_gemm = program[0].startswith("hopper")
-        self[program] = functools.partial(_gemm_stand_in, program[1]) if is_gemm else HostKernel(program)
-        return self[program]
+    def __missing__(self, key):
+        self[key] = stand_ins.for_program(key[0]) or _host_kernel(key[0])
+        return self[key]
 
 
+_host_kernel = functools.cache(HostKernel)
 KERNELS = _Kernels()
 DEVICE = torch.device("cpu")

@@ -1,0 +1,183 @@
+"""PyTorch stand-ins for the kernels that the host model can't run, and for torch's Blackwell GEMMs.
+
+Each takes its kernel's arguments, and reads them by the layouts in the docs, which are written out again here.
+"""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+from fusequant.kernels.formats import Quantized
+from fusequant.kernels.options import Prologue
+from fusequant.kernels.reference import activations, casts, elements, scales
+from tests.kernels.host_model import accumulator
+
+
+def arranged_order(itemsize):
+    """For each place among 128, the value that lies there."""
+    p = torch.arange(128)
+    if itemsize == 2:
+        return 32 * (p % 8 // 2) + 8 * (p // 32) + p % 32 // 8 + 4 * (p % 2)
+    return 32 * (p % 16 // 4) + 8 * (p // 32) + 4 * (p % 32 // 16) + p % 4
+
+
+def _reordered(data, order):
+    bits = data.view({1: torch.uint8, 2: torch.int16}[data.itemsize])
+    return F.pad(bits, (0, -bits.shape[1] % 128)).unflatten(1, (-1, 128))[..., order].flatten(1).view(data.dtype)
+
+
+def swizzled_offsets(rows, count):
+    r, c = torch.as_tensor(rows)[:, None], torch.arange(count)
+    return (r // 128 * ((count + 3) // 4) + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
+
+
+def _decoded(data, sf, block):
+    codes = elements.decode(data, "e2m1" if data.dtype == torch.int8 else "e4m3")
+    scale = scales.read(sf, (1, block), sf.shape[-2:])
+    return codes.double() * scale.double().repeat_interleave(block, -1)[..., : codes.shape[-1]]
+
+
+def _from_swizzled(data, sf, scale_rows):
+    block = 16 if sf.dtype == torch.float8_e4m3fn else 32
+    count = -(-data.shape[1] * (2 if data.dtype == torch.int8 else 1) // block)
+    return _decoded(data, sf.view(torch.uint8).flatten()[swizzled_offsets(scale_rows, count)].view(sf.dtype), block)
+
+
+def _groups(tiles, rows, tile_rows):
+    """Each tile's number, expert and rows."""
+    if tiles is None:
+        return [(0, 0, slice(0, rows))]
+    listed = tiles[1 : 1 + tiles[0, 0]].tolist()
+    assert all(0 < count <= tile_rows for _, _, count in listed)
+    return [(i, expert, slice(first, first + count)) for i, (expert, first, count) in enumerate(listed)]
+
+
+def producer(spec, x, x_sf, weight, row_tokens, tiles, data, sf, row_scales, width, limit, eps, scale, *grid):
+    blocks, segments, threads = grid
+    assert threads % 32 == 0 and threads <= spec.most_threads and segments * threads * spec.depth * 16 >= width
+    assert blocks == len(sf if spec.target == "swizzled" else data)
+    x, fmt = x if row_tokens is None else x[row_tokens], spec.format
+    if x_sf is not None:
+        if spec.source == "swizzled":
+            repeats = max(fmt.block[1] // 32, 1)
+            x_sf = activations.unswizzled(Quantized(x, x_sf, fmt, None, True)).sf[:, ::repeats]
+        cast = Quantized(x, x_sf, fmt)
+    else:
+        values = activations.values_of(x, Prologue(spec.source, limit, None if weight is None else weight[0], eps))
+        cast = fmt and casts.quantize(values, fmt, torch.tensor(scale) if spec.given_scale else None)
+    if row_scales is not None:
+        row_scales[:] = cast.tensor_scale
+    if not spec.writes_codes:
+        values = (casts.dequantize(Quantized(*cast, fmt)) if fmt else values).to(spec.operand)
+        data[:] = _reordered(values, arranged_order(2)) if spec.target == "arranged" else values
+        return
+    data[:] = _reordered(cast.data, arranged_order(1)) if spec.target == "arranged_codes" else cast.data
+    stored = scales.stored(scales.read(cast.sf, fmt.block, cast.sf.shape), fmt.block, sf.dtype)
+    if spec.target != "swizzled":
+        sf[:] = stored
+        return
+    stored = stored.view(torch.uint8).repeat_interleave(max(fmt.block[1] // 32, 1), 1)
+    stored, flat = stored[:, : -(-width // min(fmt.block[1], 32))], sf.view(torch.uint8).view(-1).zero_()
+    for tile, _, rows in _groups(tiles, len(data), 128):
+        flat[swizzled_offsets(128 * tile + torch.arange(len(stored[rows])), stored.shape[1])] = stored[rows]
+
+
+def fp8_gemm(tiling, dtype, grouped, with_bias, x, x_sf, w, w_sf, bias, tiles, out, parts, blocks):
+    for _, expert, rows in _groups(tiles, len(x), tiling.tokens):
+        chosen = slice(expert * parts, (expert + 1) * parts)
+        product = accumulator.product(x[rows], x_sf[rows], w[chosen], w_sf[chosen])
+        out[rows] = product if bias is None else product + bias.float()
+
+
+def _multiply(tiling, product, tokens, row_scales, w, w_sf, tensor_scales, bias, tiles, out, parts):
+    """`tokens(tile, rows)` gives their values."""
+    assert (product.grouped, product.with_bias) == (tiles is not None, bias is not None)
+    assert (product.with_row_scales, product.dtype) == (row_scales is not None, out.dtype)
+    for tile, expert, rows in _groups(tiles, len(out), tiling.tokens):
+        chosen = slice(expert * parts, (expert + 1) * parts)
+        weights = _decoded(w[chosen], w_sf[chosen], product.weights.block[1])
+        weights = (weights if tensor_scales is None else weights * tensor_scales[chosen, None, None]).flatten(0, 1)
+        result = tokens(tile, rows)[:, : weights.shape[1]] @ weights.T
+        result = result if row_scales is None else result * row_scales[rows, None]
+        out[rows] = (result if bias is None else result + bias).float()
+
+
+def skinny_gemm(tiling, product, x, *arguments):
+    _multiply(tiling, product, lambda _, rows: x[rows].double(), *arguments[:-1])
+
+
+def decoding_gemm(tiling, product, split, x, x_sf, *arguments):
+    *others, out, parts, splits, _ = arguments
+    x = _reordered(x, arranged_order(x.itemsize).argsort())
+    values = x.double() if x_sf is None else _decoded(x, x_sf, 128)
+    assert len(out) == splits * len(x) and splits <= x.shape[1] // 128
+    for i, share in enumerate(out.chunk(splits)):
+        own = values * (torch.arange(x.shape[1]) // 128 % splits == i)
+        _multiply(tiling, product, lambda _, rows, own=own: own[rows], *others, share, parts)
+
+
+def warp_gemm(tiling, product, x, x_sf, *arguments):
+    def tokens(tile, rows):
+        return _from_swizzled(x[rows], x_sf, 128 * tile + torch.arange(len(x[rows])))
+
+    _multiply(tiling, product, tokens, *arguments[:-1])
+
+
+def tensor_memory_gemm(tiling, product, x, x_sf, w, w_sf, *arguments):
+    warp_gemm(tiling, product, x, x_sf, None, w, w_sf, None, *arguments)
+
+
+def _plain(tensor):
+    return tensor.view(
+        {torch.float4_e2m1fn_x2: torch.int8, torch.float8_e8m0fnu: torch.uint8}.get(tensor.dtype, tensor.dtype)
+    )
+
+
+def _scaled_product(x, x_sf, w_transposed, w_sf, first_scale_row=0):
+    x, x_sf, w, w_sf = map(_plain, (x, x_sf, w_transposed.T, w_sf))
+    assert (x.dtype, x_sf.dtype) == (w.dtype, w_sf.dtype)
+    return _from_swizzled(x, x_sf, first_scale_row + torch.arange(len(x))) @ _from_swizzled(w, w_sf, range(len(w))).T
+
+
+def _accepted_by_torch(function, *tensors, **options):
+    """torch checks shapes, strides and dtypes on meta tensors as it does on a GPU."""
+    return function(
+        *(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in tensors), **options
+    )
+
+
+def scaled_mm(x, w, x_sf, w_sf, *, out_dtype, real=torch._scaled_mm):
+    shaped = _accepted_by_torch(real, x, w, x_sf, w_sf, out_dtype=out_dtype)
+    return _scaled_product(x, x_sf, w, w_sf).to(out_dtype).view(shaped.shape)
+
+
+def _grouped_product(x, w, x_sf, w_sf, ends):
+    out, start, scale_row = torch.full((len(x), w.shape[2]), torch.nan, dtype=torch.bfloat16), 0, 0
+    for expert, end in enumerate(ends.tolist()):
+        out[start:end] = _scaled_product(x[start:end], x_sf, w[expert], w_sf[expert], scale_row)
+        start, scale_row = end, scale_row + -(-(end - start) // 128) * 128
+    return out
+
+
+def scaled_grouped_mm(x, w, x_sf, w_sf, ends, *, out_dtype, real=torch._scaled_grouped_mm):
+    _accepted_by_torch(real, x, w, x_sf, w_sf, ends, out_dtype=out_dtype)
+    return _grouped_product(x, w, x_sf, w_sf, ends)
+
+
+def two_level_grouped_mm(x, w, x_scales, x_recipe, w_scales, w_recipe, *swizzles, offs):
+    """torch has no check of this call off a GPU, so these are the conditions in its source."""
+    (x_sf, x_outer), (w_sf, w_outer), (experts, code_bytes, columns) = x_scales, w_scales, w.shape
+    assert x_recipe == w_recipe == [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
+    assert x.dtype == w.dtype == torch.float4_e2m1fn_x2 and w.stride(1) == x.stride(1) == 1
+    assert code_bytes % 16 == columns % 16 == 0 and offs.dtype == torch.int32
+    assert x_sf.ndim == 2 and len(x_sf) >= len(x)
+    assert w_sf.shape == (experts, -(-code_bytes // 32) * 4 * -(-columns // 128) * 128)
+    assert x_outer.tolist() == w_outer.tolist() == [1] * experts
+    return _grouped_product(x, w, x_sf, w_sf, offs)
+
+
+def for_program(program):
+    """The stand-in with its compile-time choices bound, or None if the host model runs the real source."""
+    name = program[0].split(":")[1]
+    return functools.partial(globals()[name], *program[1:]) if name.endswith(("_gemm", "producer")) else None

@@ -1,0 +1,176 @@
+"""The GEMMs and layers for NVFP4, MXFP4 and MXFP8 weights against the reference."""
+
+import pytest
+import torch
+from torch import nn
+
+import fusequant as fq
+from fusequant.kernels.blackwell.engines import DECODING
+from fusequant.kernels.cuda import layers
+from fusequant.kernels.cuda.engines.base import Job, Problem
+from fusequant.kernels.formats import MXFP4, NVFP4, Quantized
+from fusequant.kernels.hopper.engines import DECODING_DENSE, DECODING_GROUPED
+from fusequant.kernels.reference import scales
+from fusequant.kernels.reference.casts import dequantize, quantize
+from fusequant.runtime.recipes import SCHEMES
+from tests.kernels.test_layer_kernels import ONE_PRODUCT, TWO_PRODUCTS, assert_rows_close, on_both, routes
+from tests.support import activations, assert_same_bytes, moved, poisoned, relative_error
+
+BF16 = torch.bfloat16
+RECIPES = ("nvfp4", "nvfp4-a4", "mxfp4", "mxfp8")
+
+
+def name_of(engine):
+    return f"{type(engine).__name__}-{engine.tiling.weight_rows}x{engine.tile_rows}"
+
+
+def uneven_weights(fmt, *shape, span=3):
+    """Blocks and matrices differ in size, so that reading the wrong scale shows."""
+    sizes = 2 ** torch.empty(*shape[:-1], shape[-1] // 16).uniform_(-span, span).repeat_interleave(16, -1)
+    values = torch.randn(shape) * 0.01 * sizes * 2 ** torch.randn(*shape[:-2], 1, 1)
+    outer = scales.tensor_scale_for(values.abs().amax((-2, -1))) if fmt == NVFP4 else None
+    return Quantized(*quantize(values, fmt, None if outer is None else outer[..., None, None]), fmt, outer)
+
+
+def decoded(weight):
+    values = dequantize(Quantized(*weight, weight.format))
+    return values if weight.tensor_scale is None else values * weight.tensor_scale[..., None, None]
+
+
+def as_cast(x, fmt):
+    return (x if fmt is None else dequantize(quantize(x, fmt))).double()
+
+
+def run(device, engine, scheme, x, weight, bias=None, sorted_routes=None):
+    shape = (*weight.data.shape[:-1], x.shape[1])
+    problem = Problem(scheme.weights, scheme.activations, x.dtype, shape, "plain", bias is not None)
+    if sorted_routes is not None:
+        problem = problem._replace(experts=shape[0])
+    with poisoned():
+        return engine.multiply(Job(problem, *moved((x, weight, bias), device), None, sorted_routes)).cpu()
+
+
+@pytest.mark.parametrize("engine", [*DECODING_DENSE, DECODING], ids=name_of)
+@pytest.mark.parametrize("recipe", RECIPES)
+class TestEveryDenseTiling:
+    def test_ragged_sizes(self, kernel_device, recipe, engine):
+        scheme = SCHEMES[recipe]
+        for tokens, outputs, width in [(1, 576, 2080), (17, 64, 32), (129, 331, 1568), (700, 200, 128)]:
+            x, weight = activations(tokens, width), uneven_weights(scheme.weights, 2, outputs, width)
+            expected = as_cast(x, scheme.activations) @ decoded(weight).flatten(0, 1).double().T
+            assert_rows_close(run(kernel_device, engine, scheme, x, weight), expected, ONE_PRODUCT)
+            fq.ops.set_num_ai_cores(2)  # so that each block works through many tiles
+
+    @pytest.mark.parametrize("span", [3, 40])
+    def test_an_identity_returns_the_decoded_weights_exactly(self, kernel_device, recipe, engine, span):
+        """2688 is what NVFP4 holds with a tensor scale of 1. The wide span is more than E4M3 holds."""
+        scheme, size = SCHEMES[recipe], 2688 if recipe == "nvfp4-a4" else 1
+        weight = uneven_weights(scheme.weights, 200, 416, span=span)
+        if weight.tensor_scale is not None and size > 1:
+            weight.tensor_scale.fill_(2.0**-9)
+        actual = run(kernel_device, engine, scheme, torch.eye(416, dtype=BF16) * size, weight)
+        assert torch.equal(actual, (decoded(weight).T * size).to(BF16))
+
+
+@pytest.mark.parametrize("engine", [*DECODING_GROUPED, DECODING], ids=name_of)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_grouped_tiling(kernel_device, recipe, engine):
+    fq.ops.set_num_ai_cores(2)
+    scheme, sizes = SCHEMES[recipe], torch.tensor([0, 1, 127, 129, 0, 16, 400, 3])
+    expert_of_token = torch.arange(8).repeat_interleave(sizes)[torch.randperm(sizes.sum())]
+    x, weight = activations(len(expert_of_token), 416), uneven_weights(scheme.weights, 8, 2, 328, 416)
+    problem = Problem(scheme.weights, scheme.activations, BF16, (), experts=8)
+    sorted_routes = layers.sort_for(engine, problem, expert_of_token[:, None].to(kernel_device))
+    actual = run(kernel_device, engine, scheme, x, weight, None, sorted_routes)[sorted_routes.route_rows.cpu()[:, 0]]
+    by_expert = as_cast(x, scheme.activations) @ decoded(weight).flatten(1, 2).double().mT
+    assert_rows_close(actual, by_expert[expert_of_token, torch.arange(len(x))], ONE_PRODUCT)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "bias"),
+    [
+        (SCHEMES["nvfp4"], torch.float16, True),
+        (SCHEMES["mxfp4"], torch.float32, True),
+        (fq.Scheme(MXFP4), BF16, False),
+        (fq.Scheme(MXFP4, MXFP4), BF16, False),
+    ],
+    ids=str,
+)
+def test_other_dtypes_and_schemes(kernel_device, scheme, dtype, bias):
+    layer = fq.nn.QuantLinear.from_linear(nn.Linear(416, 4400, bias), scheme)
+    for x in (torch.randn(1, 416), torch.randn(70, 417)[:, 1:], torch.randn(416, 9).T, torch.randn(600, 416)):
+        assert relative_error(*on_both(kernel_device, layer, x.to(dtype))) < ONE_PRODUCT
+
+
+def small_mlp(recipe, hidden=288, width=160):
+    linears = nn.Linear(hidden, width, False), nn.Linear(hidden, width, False), nn.Linear(width, hidden, False)
+    return fq.nn.QuantMLP.from_linears(*linears, recipe, clamp=1.0)
+
+
+def small_experts(recipe, hidden=288, width=160):
+    sizes = 2 ** torch.randn(12, 2, 1, 1)  # gate and up of one expert get different tensor scales
+    gate_up = (torch.randn(12, 2, width, hidden) * sizes / 16).flatten(1, 2)
+    return fq.nn.QuantExperts.from_weights(gate_up, torch.randn(12, hidden, width) / 16, recipe)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+class TestLayers:
+    def test_mlp(self, kernel_device, recipe):
+        for tokens in (5, 150):
+            x = (torch.randn(tokens, 288) * 3).bfloat16()
+            assert relative_error(*on_both(kernel_device, small_mlp(recipe), x)) < TWO_PRODUCTS
+
+    def test_experts(self, kernel_device, recipe):
+        layer = small_experts(recipe)
+        for tokens in (3, 30, 100, 700):
+            indices, weights = routes(tokens, 3, 14)  # two of the indices name no expert
+            x = torch.randn(tokens, 288).bfloat16()
+            assert relative_error(*on_both(kernel_device, layer, x, indices - 1, weights)) < TWO_PRODUCTS
+
+    def test_a_nan_token_spoils_no_other(self, kernel_device, recipe):
+        for tokens in (8, 100):
+            x = torch.randn(tokens, 288).bfloat16()
+            x[0, 3] = torch.nan
+            for out in on_both(kernel_device, small_experts(recipe), x, *routes(tokens, 3)):
+                assert out.isnan().any(1).tolist() == [token == 0 for token in range(tokens)]
+
+    @pytest.mark.gpu
+    def test_results_repeat_and_a_new_token_count_compiles_nothing(self, recipe, monkeypatch):
+        mlp, experts = small_mlp(recipe).cuda(), small_experts(recipe).cuda()
+        for tokens in (1, 9, 65, 130, 9000):
+            x, *routing = moved((torch.randn(tokens, 288).bfloat16(), *routes(tokens, 3)), "cuda")
+            first = mlp(x), experts(x, *routing)
+            monkeypatch.setattr("fusequant.kernels.cuda.compiler.build", lambda *what: pytest.fail(f"compiled {what}"))
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                later = mlp(x), experts(x, *routing)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            assert_same_bytes(later, first)
+
+
+@pytest.mark.parametrize("swizzled", [False, True], ids=["linear", "swizzled"])
+@pytest.mark.parametrize("recipe", RECIPES[1:])
+def test_a_prologue_feeds_a_linear(kernel_device, recipe, swizzled):
+    linear = fq.nn.QuantLinear.from_linear(nn.Linear(416, 200, False), recipe)
+    chain = nn.Sequential(fq.nn.FP4Prologue(linear.scheme, swizzled=swizzled), linear)
+    for tokens in (3, 150):
+        x = activations(2 * tokens, 416).view(2, tokens, 416)
+        actual, expected = on_both(kernel_device, chain, x)
+        assert torch.equal(expected, linear(x))
+        assert_rows_close(actual, expected.double(), ONE_PRODUCT)
+
+
+@pytest.mark.gpu
+def test_expert_tensor_of_more_than_2_to_the_31_bytes():
+    layer, alone = (fq.nn.QuantExperts(count, 7168, 2048, "mxfp4", device="cuda") for count in (160, 1))
+    for name in ("gate_up", "down"):
+        packed = getattr(layer, name)
+        packed.assign(torch.randn(packed.shape[1:], device="cuda") * 0.02, name, (159,))
+        getattr(alone, name).load_state_dict({key: value[159:] for key, value in packed.state_dict().items()})
+    for tokens in (3, 4000):
+        x, weights = torch.randn(tokens, 7168, device="cuda").bfloat16(), torch.ones(tokens, 1, device="cuda")
+        last = torch.full((tokens, 1), 159, device="cuda")
+        with fq.set_backend("reference"):
+            expected = alone(x, last * 0, weights)
+        assert relative_error(layer(x, last, weights), expected) < TWO_PRODUCTS
