@@ -81,7 +81,7 @@ class HostKernel:
                 for declared, actual in (*sizes, *zip(buffer.strides, argument.stride(), strict=False)):
                     if hasattr(declared, "name"):
                         values[declared.name] = actual
-                    else:
+                    elif hasattr(declared, "value"):
                         assert int(declared) == actual or argument.shape[-1] == 1, buffer.name
         return values
 
