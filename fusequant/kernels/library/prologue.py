@@ -41,7 +41,7 @@ def _outputs(
 def prologue(outputs: list[Tensor], x: Tensor, format_name: str, swizzled: bool, *arguments: Any) -> None:
     fmt, options = parse_format(format_name), Prologue(*arguments)
     out = Quantized(outputs[0], outputs[1], fmt, outputs[2] if fmt.scale == "e4m3" else None, swizzled)
-    if options.fused == "swiglu" and fmt.scale != "e4m3" and not swizzled:
+    if options.fused == "swiglu" and fmt.element == "e4m3" and fmt.scale != "e8m0" and not swizzled:
         backends.select(x.device).swiglu(unit_stride(x), SwiGLU(options.clamp), out, AMAX_FLOORS[fmt.element])
     else:
         width = x.shape[1] // (2 if options.fused == "swiglu" else 1)
