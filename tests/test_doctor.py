@@ -61,9 +61,9 @@ def test_the_kernels_pass(kernel_device, name):
 @pytest.mark.parametrize(
     "name",
     [
-        "dense fp8 GEMM, BlockFP8, 64×8 tiles",
+        "dense fp8 GEMM, CastingFP8, 16×8 tiles",
         "grouped fp8 GEMM, BlockFP8, 64×16 tiles",
-        "dense mxfp4 GEMM, Decoding, 256×128 tiles",
+        "dense mxfp4 GEMM, Skinny, 16×8 tiles",
         "QuantLinear in fp8",
         "QuantExperts in fp8",
     ],

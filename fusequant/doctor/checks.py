@@ -69,7 +69,9 @@ def _gemm_checks(device: str, arch: str) -> Iterator[tuple[str, Callable[[], str
             for engine in BACKENDS[FAMILIES[arch]].LAYERS.engines(problems, arch):
                 tiling = getattr(engine, "tiling", None)
                 tiles = f", {tiling.weight_rows}×{tiling.tokens} tiles" if tiling else ""
-                name = f"{kind} {recipe} GEMM, {type(engine).__name__}{tiles}"
+                name = (
+                    f"{kind} {recipe} GEMM, {type(engine).__name__}{tiles}{', split' * getattr(engine, 'split', False)}"
+                )
                 yield name, functools.partial(gemm, device, engine, problems)
 
 

@@ -9,7 +9,7 @@ from fusequant.kernels.blackwell.engines import DECODING
 from fusequant.kernels.cuda import layers
 from fusequant.kernels.cuda.engines.base import Job, Problem
 from fusequant.kernels.formats import MXFP4, NVFP4, Quantized
-from fusequant.kernels.hopper.engines import DECODING_DENSE, DECODING_GROUPED
+from fusequant.kernels.hopper.engines import DECODING_DENSE, DECODING_GROUPED, MXFP4_DENSE, MXFP4_GROUPED
 from fusequant.kernels.reference import scales
 from fusequant.kernels.reference.casts import dequantize, quantize
 from fusequant.runtime.recipes import SCHEMES
@@ -20,8 +20,10 @@ BF16 = torch.bfloat16
 RECIPES = ("nvfp4", "nvfp4-a4", "mxfp4", "mxfp8")
 
 
-def name_of(engine):
-    return f"{type(engine).__name__}-{engine.tiling.weight_rows}x{engine.tile_rows}"
+def every_pair(engines, in_fp8):
+    pairs = [*((recipe, engine) for recipe in RECIPES for engine in (*engines, DECODING)), ("mxfp4", in_fp8)]
+    names = [f"{recipe}-{e.tiling.weight_rows}x{e.tile_rows}-{type(e).__name__}" for recipe, e in pairs]
+    return pytest.mark.parametrize(("recipe", "engine"), pairs, ids=names)
 
 
 def uneven_weights(fmt, *shape, span=3):
@@ -50,8 +52,7 @@ def run(device, engine, scheme, x, weight, bias=None, sorted_routes=None):
         return engine.multiply(Job(problem, *moved((x, weight, bias), device), None, sorted_routes)).cpu()
 
 
-@pytest.mark.parametrize("engine", [*DECODING_DENSE, DECODING], ids=name_of)
-@pytest.mark.parametrize("recipe", RECIPES)
+@every_pair(DECODING_DENSE, MXFP4_DENSE[-1])
 class TestEveryDenseTiling:
     def test_ragged_sizes(self, kernel_device, recipe, engine):
         scheme = SCHEMES[recipe]
@@ -72,8 +73,7 @@ class TestEveryDenseTiling:
         assert torch.equal(actual, (decoded(weight).T * size).to(BF16))
 
 
-@pytest.mark.parametrize("engine", [*DECODING_GROUPED, DECODING], ids=name_of)
-@pytest.mark.parametrize("recipe", RECIPES)
+@every_pair(DECODING_GROUPED, MXFP4_GROUPED[-1])
 def test_every_grouped_tiling(kernel_device, recipe, engine):
     fq.ops.set_num_ai_cores(2)
     scheme, sizes = SCHEMES[recipe], torch.tensor([0, 1, 127, 129, 0, 16, 400, 3])

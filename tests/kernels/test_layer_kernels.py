@@ -129,6 +129,25 @@ def test_mlp(kernel_device, scale, bias, clamp):
     assert relative_error(*on_both(kernel_device, layer, (torch.randn(3, 11, 256) * 3).bfloat16())) < TWO_PRODUCTS
 
 
+@pytest.mark.parametrize(
+    ("scale", "dtype", "clamp"),
+    [("fp32", torch.bfloat16, None), ("pow2", torch.float16, 1.0), ("fp32", torch.float32, 1.0)],
+)
+def test_few_tokens_are_cast_inside_the_gemm(kernel_device, scale, dtype, clamp):
+    scheme, bias = fq.Scheme(WEIGHTS._replace(scale=scale), ACTIVATIONS._replace(scale=scale)), clamp is not None
+    linears = nn.Linear(2336, 352, bias), nn.Linear(2336, 352, bias), nn.Linear(352, 2336, bias)
+    mlp, linear = fq.nn.QuantMLP.from_linears(*linears, scheme, clamp=clamp), fq.nn.QuantLinear(2336, 331, bias, scheme)
+    linear.weight.codes[:], linear.weight.scales[:] = uneven_weights(331, 2336)
+    x = activations(8, 2336, dtype).clamp(-99, 99)
+    x[6, 2300] = torch.inf
+    for layer, inputs, tolerance in ((linear, x, ONE_PRODUCT), (mlp, torch.randn(3, 2336).to(dtype), TWO_PRODUCTS)):
+        actual, expected = on_both(kernel_device, layer, inputs)
+        assert torch.equal(actual.isnan(), expected.isnan())
+        # FP32 shows a single code that differs from the reference's cast.
+        exact = layer is linear and dtype == torch.float32
+        assert_rows_close(actual.nan_to_num(), expected.nan_to_num().double(), 1e-5 if exact else tolerance)
+
+
 def small_experts():
     layer = fq.nn.QuantExperts(12, 272, 144)
     for packed in (layer.gate_up, layer.down):

@@ -46,6 +46,11 @@ class Producer(NamedTuple):
         return 512 if self.depth <= 2 else 1024
 
     @property
+    def least_blocks(self) -> int:
+        """Of `most_threads` on a multiprocessor. A norm waits at barriers, so it needs more rows in flight."""
+        return 3 if self.source == "rms_norm" and self.aligned and self.depth * self.dtype.itemsize <= 4 else 0
+
+    @property
     def writes_codes(self) -> bool:
         return self.target not in ("plain", "arranged")
 

@@ -75,7 +75,7 @@ class GemmTiling(NamedTuple):
 class SkinnyTiling(NamedTuple):
     """A warp multiplies `slabs` times 16 weight rows by `tokens` tokens, `depth` steps of 128 along K at a time.
 
-    A thread block has `k_warps` by `row_warps` warps. Before its input is ready, a thread asks for `prefetch` lines.
+    A thread block has `k_warps` by `row_warps` warps.
     """
 
     tokens: int
@@ -84,7 +84,6 @@ class SkinnyTiling(NamedTuple):
     row_warps: int
     depth: int
     blocks_per_sm: int
-    prefetch: int = 0
 
     @property
     def weight_rows(self) -> int:

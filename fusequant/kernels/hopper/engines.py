@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from fusequant.kernels.cuda.engines.base import Engine, Problem
 from fusequant.kernels.cuda.engines.decoding import SKINNY_DENSE, SKINNY_GROUPED, Decoding
-from fusequant.kernels.cuda.engines.fp8 import BlockFP8
+from fusequant.kernels.cuda.engines.fp8 import BlockFP8, CastingFP8
 from fusequant.kernels.cuda.layers import narrowest
-from fusequant.kernels.cuda.specs import WEIGHT_NAMES, GemmTiling
-from fusequant.kernels.formats import ceil_div
+from fusequant.kernels.cuda.specs import WEIGHT_NAMES, GemmTiling, SkinnyTiling
+from fusequant.kernels.formats import MXFP4, ceil_div
 from fusequant.kernels.hopper import cublas
 
 _SHARED_BYTES = 225 * 1024
+_MOST_CASTING_WEIGHTS = 16 << 20
 
 FP8_DENSE = (
     BlockFP8(GemmTiling(8, 1, 1, 11, 2, 2)),
@@ -20,6 +21,7 @@ FP8_DENSE = (
     BlockFP8(GemmTiling(128, 2, 1, 6, 1, 2)),
     BlockFP8(GemmTiling(128, 2, 2, 4)),
 )
+CASTING = CastingFP8(SkinnyTiling(8, 1, 16, 1, 1, 1))
 FP8_GROUPED = (
     BlockFP8(GemmTiling(16, 1, 1, 10, 2, 4)),
     BlockFP8(GemmTiling(32, 2, 1, 10)),
@@ -35,18 +37,26 @@ DECODING_DENSE = (
 )
 DECODING_GROUPED = (
     *SKINNY_GROUPED,
+    Decoding(GemmTiling(32, 2, 2), _SHARED_BYTES),
     Decoding(GemmTiling(64, 2, 2), _SHARED_BYTES),
-    Decoding(GemmTiling(128, 2, 2), _SHARED_BYTES),
+    Decoding(GemmTiling(144, 2, 2), _SHARED_BYTES),
 )
+# Where the tensor cores set the time, MXFP4 takes the FP8 ones, which are twice as fast.
+MXFP4_DENSE = (*DECODING_DENSE[:-1], Decoding(GemmTiling(128, 2, 1), _SHARED_BYTES, in_fp8=True))
+MXFP4_GROUPED = (*DECODING_GROUPED[:-1], Decoding(GemmTiling(144, 2, 1), _SHARED_BYTES, in_fp8=True))
 
 
 def engines(problems: Sequence[Problem], arch: str) -> Sequence[Engine]:
     problem = problems[0]
+    if problem.weights == MXFP4 and problem.activations and problem.activations[:2] == ("e4m3", (1, 128)):
+        return MXFP4_GROUPED if problem.experts else MXFP4_DENSE
     if problem.weights in WEIGHT_NAMES:
         return DECODING_GROUPED if problem.experts else DECODING_DENSE
     if problem.experts:
         return FP8_GROUPED
-    return (*FP8_DENSE, cublas.Cublas()) if cublas.fits(problem) else FP8_DENSE
+    is_small = problem.columns * problem.width <= _MOST_CASTING_WEIGHTS
+    first = CASTING if is_small and CASTING.fits(problem) else FP8_DENSE[0]
+    return (first, *FP8_DENSE[1:], *([cublas.Cublas()] if cublas.fits(problem) else []))
 
 
 def _dense_fp8(with_cublas: bool, tokens: int, columns: int, multiprocessors: int) -> Engine:
@@ -57,14 +67,14 @@ def _dense_fp8(with_cublas: bool, tokens: int, columns: int, multiprocessors: in
 
     if with_cublas and tokens > 64 and count(FP8_DENSE[4]) > multiprocessors // 2:
         return cublas.Cublas()
-    for engine in FP8_DENSE[:4]:
+    for engine in FP8_DENSE[1:4]:
         if tokens <= engine.tile_rows or count(engine) <= multiprocessors * (2 if engine.tile_rows == 64 else 1):
             return engine
     return FP8_DENSE[4] if count(FP8_DENSE[4]) <= multiprocessors else FP8_DENSE[5]
 
 
 def pick(offered: Sequence[Engine], problem: Problem, rows: int, multiprocessors: int) -> Engine:
-    if problem.experts:
+    if problem.experts or rows <= 8:
         return narrowest(offered, problem, rows)
     if problem.weights not in WEIGHT_NAMES:
         return _dense_fp8(cublas.Cublas() in offered, rows, problem.columns, multiprocessors)

@@ -90,6 +90,14 @@ def fp8_gemm(tiling, dtype, grouped, with_bias, x, x_sf, w, w_sf, bias, tiles, o
         out[rows] = product if bias is None else product + bias.float()
 
 
+def casting_gemm(tiling, fmt, dtype, swiglu, with_bias, x, w, w_sf, bias, out, limit):
+    tokens = casts.dequantize(
+        casts.quantize(activations.values_of(x, Prologue("swiglu" if swiglu else None, limit)), fmt)
+    )
+    product = tokens @ casts.dequantize(Quantized(w, w_sf, fmt._replace(block=(128, 128)))).flatten(0, 1).T
+    out[:] = product if bias is None else product + bias.float()
+
+
 def _multiply(tiling, product, tokens, row_scales, w, w_sf, tensor_scales, bias, tiles, out, parts):
     """`tokens(tile, rows)` gives their values."""
     assert (product.grouped, product.with_bias) == (tiles is not None, bias is not None)

@@ -14,7 +14,7 @@ import torch
 from cutlass import Float32, Float64, Int32, Int64, Uint8
 
 from fusequant.kernels.cuda.cute import conversions, memory, scaling
-from fusequant.kernels.cuda.cute.ptx import bits, real, select
+from fusequant.kernels.cuda.cute.ptx import bits, opaque, packed, real, select
 from fusequant.kernels.cuda.cute.scaling import CHUNK, Block
 from fusequant.kernels.cuda.producer_spec import KINDS, Producer
 from fusequant.kernels.layouts import swizzled_block
@@ -43,32 +43,36 @@ class _Row:
         place = memory.address(tensor, row, Int64(first_column + column) * size >> 3)
         return memory.load(place, CHUNK * size // 32, self._available(column, size), self.spec.aligned)
 
-    def values(self, words: list[Any]) -> list[Any]:
-        return conversions.decode(KINDS[self.spec.dtype][0], words, self.arch)
+    @property
+    def kind(self) -> str:
+        return KINDS[self.spec.dtype][0]
 
-    def rounded(self, values: list[Any]) -> list[Any]:
-        return self.values(conversions.encode(KINDS[self.spec.dtype][0], values, self.arch))
+    def values(self, words: list[Any]) -> list[Any]:
+        return conversions.decode(self.kind, words, self.arch)
 
     def swiglu(self, x: Any, limit: Any) -> list[list[Any]]:
         def activate(gate: Any, up: Any) -> Any:
             gate, up = real("min.NaN", gate, limit), real("max.NaN", real("min.NaN", up, limit), -limit)
             sigmoid = real("rcp.approx.ftz", real("ex2.approx.ftz", gate * _MINUS_LOG2_E) + 1.0)
-            return gate * sigmoid * up
+            return bits(gate * sigmoid * up)
 
         halves = [[self.load(x, self.source, c, first) for first in (0, self.full_width)] for c in self.columns]
         return [list(map(activate, *map(self.values, pair))) for pair in halves]
 
     def normalized(self, chunks: list[list[Any]], weight: Any, eps: Any) -> list[list[Any]]:
         """In FP64 the order of the sum does not reach the FP32 mean. The roundings are the unfused module's."""
-        weights = [self.load(weight, 0, column) for column in self.columns]
-        squares = functools.reduce(operator.add, (Float64(v) * Float64(v) for chunk in chunks for v in chunk))
-        mean = Float32(scaling.across_row(squares, operator.add) / Float64(self.full_width))
-        factor = real("div.rn", 1.0, real("sqrt.rn", real("add.rn", mean, eps)))
-        normed = [self.rounded([real("mul.rn", value, factor) for value in chunk]) for chunk in chunks]
-        return [
-            self.rounded([real("mul.rn", a, b) for a, b in zip(chunk, self.values(words), strict=True)])
-            for chunk, words in zip(normed, weights, strict=True)
+        by_chunk = [
+            functools.reduce(operator.add, (Float64(v) * Float64(v) for v in self.values(words))) for words in chunks
         ]
+        mean = Float32(scaling.row_sum(functools.reduce(operator.add, by_chunk)) / Float64(self.full_width))
+        factor = real("div.rn", 1.0, real("sqrt.rn", real("add.rn", mean, eps)))
+
+        def normalize(words: list[Any], column: Any) -> list[Any]:
+            scaled = [real("mul.rn", value, factor) for value in self.values([opaque(word) for word in words])]
+            pairs = zip(conversions.encode(self.kind, scaled, self.arch), self.load(weight, 0, column), strict=True)
+            return [packed("mul.rn", self.kind, *pair) for pair in pairs]
+
+        return list(map(normalize, chunks, self.columns))
 
     def scale_address(self, sf: Any, row: Any, column: Any, swizzled: bool) -> Any:
         if not swizzled:
@@ -143,27 +147,28 @@ def _produce(row: _Row, inputs: tuple[Any, ...], outputs: tuple[Any, ...], numbe
         for column, block in zip(row.columns, row.given_blocks(x, x_sf), strict=True):
             row.store_block(data, sf, column, block)
         return
+    # Values stay in their words for as long as they can: registers limit how many rows are in flight.
     if spec.source == "swiglu":
-        chunks = row.swiglu(x, limit)
+        kind, chunks = "f32", row.swiglu(x, limit)
     else:
-        chunks = [row.values(words) for words in [row.load(x, row.source, column) for column in row.columns]]
+        kind, chunks = row.kind, [row.load(x, row.source, column) for column in row.columns]
     if spec.source == "rms_norm":
         chunks = row.normalized(chunks, weight, eps)
     if fmt is None:
-        for column, chunk in zip(row.columns, chunks, strict=True):
-            row.store_values(data, column, chunk)
+        for column, words in zip(row.columns, chunks, strict=True):
+            row.store_values(data, column, conversions.decode(kind, words, row.arch))
         return
-    maxima, tensor_scale = [scaling.block_max(chunk, fmt) for chunk in chunks], None
+    maxima, tensor_scale = [scaling.block_max(kind, words, fmt) for words in chunks], None
     if fmt.scale == "e4m3":
         if spec.given_scale:
             tensor_scale = given_scale
         else:
-            own = functools.reduce(scaling.larger, maxima)
-            tensor_scale = scaling.tensor_scale_for(scaling.across_row(own, scaling.larger))
+            tensor_scale = scaling.tensor_scale_for(scaling.row_max(functools.reduce(scaling.larger, maxima)))
         first = (row.columns[0] == 0) & (row.width > 0)
         memory.store_one(memory.address(row_scales, row.row, 0), bits(tensor_scale), first)
-    for column, chunk, amax in zip(row.columns, chunks, maxima, strict=True):
-        row.store_block(data, sf, column, scaling.quantize(chunk, amax, fmt, tensor_scale, row.arch))
+    for column, words, amax in zip(row.columns, chunks, maxima, strict=True):
+        values = conversions.decode(kind, words, row.arch)
+        row.store_block(data, sf, column, scaling.quantize(values, amax, fmt, tensor_scale, row.arch))
 
 
 @cute.jit
@@ -210,6 +215,8 @@ def producer(arch: str, spec: Producer) -> tuple[Any, tuple[Any, ...]]:
             grid=(rows, segments, 1),
             block=(threads, 1, 1),
             max_number_threads=(spec.most_threads, 1, 1),
+            min_blocks_per_mp=spec.least_blocks,
+            preferred_smem_carveout=25 if spec.least_blocks else None,  # or the DSL would ask this machine's GPU
             stream=stream,
             use_pdl=True,
         )

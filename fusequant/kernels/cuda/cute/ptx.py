@@ -23,6 +23,16 @@ def real(instruction: str, *operands: Any) -> Any:
     return asm(Float32, f"{instruction}.f32 {places};", *map(Float32, operands))
 
 
+def packed(instruction: str, kind: str, a: Any, b: Any) -> Any:
+    """The same on words of one "f32", or of two "bf16" or "f16"."""
+    return asm(Int32, f"{instruction}.{kind}{'' if kind == 'f32' else 'x2'} $0, $1, $2;", a, b)
+
+
+def opaque(word: Any) -> Any:
+    """Makes the compiler unpack this word again, where it would hold twice the registers to save the work."""
+    return asm(Int32, "mov.b32 $0, $1;", word)
+
+
 def bits(value: Any) -> Any:
     return Float32(value).bitcast(Int32)
 

@@ -1,15 +1,15 @@
 """Block scales, step for step as `reference.scales` finds them. A thread holds a chunk of 16 values of a row."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from fusequant.kernels.cuda.cute import conversions
-from fusequant.kernels.cuda.cute.ptx import bits, from_bits, real, select
+from fusequant.kernels.cuda.cute.ptx import bits, from_bits, packed, real, select
 from fusequant.kernels.formats import AMAX_FLOORS, LARGEST, LEAST_TENSOR_SCALE, Format
 
 CHUNK = 16
@@ -27,30 +27,40 @@ def larger(a: Any, b: Any) -> Any:
     return real("max.NaN", a, b)
 
 
-def across_lanes(value: Any, lanes: int, combine: Callable[[Any, Any], Any]) -> Any:
+def _across_lanes(value: Any, lanes: int, combine: Callable[[Any, Any], Any]) -> Any:
     for bit in range(lanes.bit_length() - 1):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit))
     return value
 
 
 @cute.jit
-def across_row(value: Any, combine: cutlass.Constexpr) -> Any:
-    """Combine a value of every thread of the thread block, where zero changes nothing."""
+def _from_each_warp(value: Any) -> Any:
+    """Lane i gets warp i's value, or zero."""
     thread, kind = cute.arch.thread_idx()[0], type(value)
     by_warp = cute.make_tensor(cute.arch.alloc_smem(kind, 32), 32)
-    value = across_lanes(value, 32, combine)
     if thread % 32 == 0:
         by_warp[thread // 32] = value
     cute.arch.sync_threads()
     value = kind(0)
     if thread % 32 * 32 < cute.arch.block_dim()[0]:
         value = by_warp[thread % 32]
-    return across_lanes(value, 32, combine)
+    return value
 
 
-def block_max(values: Sequence[Any], fmt: Format) -> Any:
-    amax = functools.reduce(larger, (real("abs", value) for value in values))
-    return across_lanes(amax, fmt.block[1] // CHUNK, larger)
+def row_sum(value: Any) -> Any:
+    return _across_lanes(_from_each_warp(_across_lanes(value, 32, operator.add)), 32, operator.add)
+
+
+def row_max(magnitude: Any) -> Any:
+    """As integers, magnitudes keep their order, and NaN is the largest."""
+    in_warp = cute.arch.warp_redux_sync(bits(magnitude) & 0x7FFFFFFF, "max")
+    return from_bits(cute.arch.warp_redux_sync(_from_each_warp(in_warp), "max"))
+
+
+def block_max(kind: str, words: Sequence[Any], fmt: Format) -> Any:
+    largest = functools.reduce(functools.partial(packed, "max.NaN.xorsign.abs", kind), words)
+    amax = functools.reduce(larger, (real("abs", value) for value in conversions.decode(kind, [largest], "")))
+    return _across_lanes(amax, fmt.block[1] // CHUNK, larger)
 
 
 def tensor_scale_for(amax: Any) -> Any:

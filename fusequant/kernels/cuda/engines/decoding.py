@@ -9,7 +9,7 @@ from fusequant.kernels import settings
 from fusequant.kernels.cuda.compiler import launch
 from fusequant.kernels.cuda.engines.base import Job, Problem, Tokens, finish, tokens_for
 from fusequant.kernels.cuda.specs import GemmTiling, Product, SkinnyTiling
-from fusequant.kernels.formats import MXFP4, ceil_div
+from fusequant.kernels.formats import ceil_div
 
 _MOST_SPLITS, _LEAST_BLOCKS_A_SPLIT = 8, 3
 _MOST_STAGES = 8
@@ -51,21 +51,22 @@ class Skinny:
 
 @dataclass(frozen=True)
 class Decoding:
-    """The tiling gets as many stages as fit in `shared_bytes`. With `split`, K is shared out until the GPU is full."""
+    """The tiling gets as many stages as fit in `shared_bytes`. With `split`, K is shared out until the GPU is full.
+
+    With `in_fp8`, which is for MXFP4 against 1×128 E4M3 on Hopper, the product runs on the FP8 tensor cores.
+    """
 
     tiling: GemmTiling
     shared_bytes: int
     split: bool = False
+    in_fp8: bool = False
 
     @property
     def tile_rows(self) -> int:
         return self.tiling.tokens
 
     def tokens(self, job: Job) -> Tokens:
-        problem, fmt = job.problem, job.problem.activations
-        if self.tiling.wgmma and problem.weights == MXFP4 and fmt and fmt[:2] == ("e4m3", (1, 128)):
-            return tokens_for(job, "arranged_codes")
-        return tokens_for(job, "arranged", _operand(problem))
+        return tokens_for(job, "arranged_codes") if self.in_fp8 else tokens_for(job, "arranged", _operand(job.problem))
 
     def _splits(self, job: Job) -> int:
         tiles = job.tile_count(self.tiling.tokens, self.tiling.weight_rows)
@@ -92,5 +93,5 @@ class Decoding:
 
 
 # Any NVIDIA GPU with TMA runs these. Past 16 tokens, or that many rows an expert, a tiled GEMM takes over.
-SKINNY_DENSE = (Skinny(SkinnyTiling(8, 2, 16, 1, 2, 1, 2)), Skinny(SkinnyTiling(16, 2, 16, 1, 1, 1, 2)))
-SKINNY_GROUPED = (Skinny(SkinnyTiling(8, 2, 4, 1, 1, 6)), Skinny(SkinnyTiling(16, 2, 2, 2, 1, 5)))
+SKINNY_DENSE = (Skinny(SkinnyTiling(8, 1, 8, 1, 4, 2)), Skinny(SkinnyTiling(16, 2, 16, 1, 1, 1)))
+SKINNY_GROUPED = (Skinny(SkinnyTiling(8, 2, 4, 1, 2, 4)), Skinny(SkinnyTiling(16, 4, 4, 1, 1, 3)))

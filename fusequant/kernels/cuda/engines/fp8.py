@@ -1,5 +1,6 @@
-"""The engine for FP8 weights in 128×128 blocks."""
+"""The engines for FP8 weights in 128×128 blocks."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from fusequant.kernels.cuda import elementwise, tilings
 from fusequant.kernels.cuda.compiler import launch
-from fusequant.kernels.cuda.engines.base import Job
-from fusequant.kernels.cuda.specs import GemmTiling
+from fusequant.kernels.cuda.engines.base import Job, Problem
+from fusequant.kernels.cuda.specs import GemmTiling, SkinnyTiling
 from fusequant.kernels.formats import AMAX_FLOORS, Quantized, ceil_div
 from fusequant.kernels.options import SwiGLU
 from fusequant.kernels.replay import scratch
@@ -47,4 +48,27 @@ class BlockFP8:
         problem, x, out = job.problem, cast_tokens(job), job.empty_result()
         program = "cuda.programs.gemm.fp8:fp8_gemm", self.tiling, out.dtype, bool(problem.experts), problem.with_bias
         launch(program, *x, *job.weight_stack()[:2], job.bias, job.tiles, out, problem.parts, job.blocks(self.tiling))
+        return out
+
+
+@dataclass(frozen=True)
+class CastingFP8:
+    tiling: SkinnyTiling
+
+    @property
+    def tile_rows(self) -> int:
+        return self.tiling.tokens
+
+    @staticmethod
+    def fits(problem: Problem) -> bool:
+        return problem.source in ("plain", "swiglu") and not problem.experts and problem.width % 32 == 0
+
+    def multiply(self, job: Job) -> Tensor:
+        problem, out = job.problem, job.empty_result()
+        choices = problem.activations, problem.dtype, problem.source == "swiglu", problem.with_bias
+        launch(
+            ("cuda.programs.gemm.casting:casting_gemm", self.tiling, *choices),
+            elementwise.realigned(job.x), *job.weight_stack()[:2], job.bias, out,  # type: ignore[arg-type]
+            math.inf if job.clamp is None else job.clamp,
+        )  # fmt: skip
         return out

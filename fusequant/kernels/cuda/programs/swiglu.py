@@ -46,11 +46,11 @@ def _row_factor(row_weights: Any, weight_factor: Any, row: Any, live: Any, parts
     return T.if_then_else(live, row_weights[row] * weight_factor, T.float32(0)) if parts.weighted else 1.0
 
 
-def _clamped(gate: Any, up: Any, limit: Any, parts: SwiGLUParts) -> tuple[Any, Any]:
+def clamped(gate: Any, up: Any, limit: Any, parts: SwiGLUParts) -> tuple[Any, Any]:
     return (min_nan(gate, limit), max_nan(min_nan(up, limit), -limit)) if parts.clamp else (gate, up)
 
 
-def _sigmoid(x: Any) -> Any:
+def sigmoid(x: Any) -> Any:
     return T.call_pure_extern("float32", "__fdividef", T.float32(1), 1 + T.call_pure_extern("float32", "__expf", -x))
 
 
@@ -100,8 +100,8 @@ def swiglu(dtype: torch.dtype, target: Operand, tiling: Tiling, aligned: bool, p
                         counts[0] += T.int32(gate[i] > limit)
                         counts[1] += T.int32(up[i] > limit)
                         counts[2] += T.int32(up[i] < -limit)
-                    g, u = _clamped(gate[i], up[i], limit, parts)
-                    gate[i] = g * _sigmoid(g) * u * factors[d]
+                    g, u = clamped(gate[i], up[i], limit, parts)
+                    gate[i] = g * sigmoid(g) * u * factors[d]
                 if target.format is None:
                     result.pack(0, gate)
                 else:
@@ -166,11 +166,11 @@ def swiglu_backward(
                 halves.unpack(1, up)
                 grads.unpack(0, values)
                 for i in T.unroll(chunk):
-                    g, u = _clamped(gate[i], up[i], limit, parts)
-                    sigmoid = _sigmoid(g)
-                    shared = values[i] * factor * sigmoid
-                    gate_grad, up_grad = shared * u * (g * (1 - sigmoid) + 1), shared * g
-                    activated = g * sigmoid * u
+                    g, u = clamped(gate[i], up[i], limit, parts)
+                    opening = sigmoid(g)
+                    shared = values[i] * factor * opening
+                    gate_grad, up_grad = shared * u * (g * (1 - opening) + 1), shared * g
+                    activated = g * opening * u
                     dot[0] += values[i] * activated
                     values[i] = activated * factor
                     gate[i] = T.Select(gate[i] > limit, T.float32(0), gate_grad) if parts.clamp else gate_grad

@@ -92,35 +92,49 @@ FQ_DEVICE uint32_t largest_exponents(const uint32_t *bytes) {
   return both;
 }
 
-// The exponents of one of a row's four threads, for a pass that takes that thread's block alone.
-FQ_DEVICE uint32_t exponents_of(const uint32_t *bytes, int thread) {
-  return __shfl_sync(0xffffffff, bytes[0] | bytes[1] << 16, thread, 4);
-}
-
-FQ_DEVICE bool too_far_below(const uint32_t *rows, const uint32_t *bytes, uint32_t bases) {
-  bool lost = false;
-  FQ_EACH(r, 2) {
-    const uint32_t *w = rows + 4 * r;
-    lost |= (bases >> 16 * r & 255) - bytes[r] > widest_span && (w[0] | w[1] | w[2] | w[3]) & 0x77777777;
-  }
-  return lost;
-}
-
 FQ_DEVICE float base_scale(uint32_t bases, int r) { return __uint_as_float(e8m0_bits(bases >> 16 * r & 255)); }
 
-// The operands of four products of 16 rows by 32 of K, which are 2^6 too large, or zeros unless `active`.
-FQ_DEVICE void decode_to_e4m3(uint32_t *a, const uint32_t *rows, const uint32_t *bytes, uint32_t bases, bool active) {
-  FQ_EACH(r, 2) {
-    uint32_t below = min((bases >> 16 * r & 255) - bytes[r], uint32_t(widest_span));
-    // The codes of 0, 0.5, 1 and 1.5, and of 2, 3, 4 and 6.
-    uint32_t small = active ? 0x6c686000 - below * 0x08080800 : 0, large = active ? 0x7c787470 - below * 0x08080808 : 0;
-    FQ_EACH(j, 4) {
-      uint32_t word = rows[4 * r + j], magnitudes = word & 0x77777777;
-      FQ_EACH(i, 2) {
-        uint32_t signs = permute(word << 4, word, 0x5140 + 0x2222 * i);
-        a[4 * j + 2 * i + r] = permute(small, large, magnitudes >> 16 * i) | signs & 0x80808080;
-      }
+// Row r's share of four products of 16 rows by 32 of K: its codes times 2^(6 - below), or zeros unless `active`.
+FQ_DEVICE void decode_to_e4m3(uint32_t *a, const uint32_t *rows, int r, uint32_t below, bool active) {
+  // The codes of 0, 0.5, 1 and 1.5, and of 2, 3, 4 and 6.
+  uint32_t small = active ? 0x6c686000 - below * 0x08080800 : 0, large = active ? 0x7c787470 - below * 0x08080808 : 0;
+  FQ_EACH(j, 4) {
+    uint32_t word = rows[4 * r + j], magnitudes = word & 0x77777777;
+    FQ_EACH(i, 2) {
+      uint32_t signs = permute(word << 4, word, 0x5140 + 0x2222 * i);
+      a[4 * j + 2 * i + r] = permute(small, large, magnitudes >> 16 * i) | signs & 0x80808080;
     }
+  }
+}
+
+// Returns whether the warp left a block out.
+FQ_DEVICE bool decode_near_base(uint32_t *a, const uint32_t *rows, const uint32_t *bytes, uint32_t bases) {
+  uint32_t below[] = {(bases & 255) - bytes[0], (bases >> 16) - bytes[1]};
+  FQ_EACH(r, 2) decode_to_e4m3(a, rows, r, below[r], below[r] <= widest_span);
+  return __any_sync(0xffffffff, max(below[0], below[1]) > widest_span);
+}
+
+// What `decode_near_base` left out of one block, under that block's own exponents. Returns whether any of it counts.
+FQ_DEVICE bool decode_far_block(uint32_t *a, const uint32_t *rows, const uint32_t *bytes, int block) {
+  uint32_t bases = largest_exponents(bytes), any = 0;
+  FQ_EACH(r, 2) decode_to_e4m3(a, rows, r, 0, threadIdx.x % 4 == block && (bases >> 16 * r & 255) - bytes[r] > widest_span);
+  FQ_EACH(i, 16) any |= a[i] & 0x7f7f7f7f;
+  return __any_sync(0xffffffff, any);
+}
+
+// Eight tokens at a time, to take no registers from the usual path. `x_scales` are in the order of `_scale_slot`.
+template <int Tokens>
+FQ_DEVICE void add_far_block(float *total, const uint32_t *a, const uint32_t *bytes, int block, const void *panel,
+                             const float *x_scales) {
+  uint32_t bases = __shfl_sync(0xffffffff, bytes[0] | bytes[1] << 16, block, 4);
+  FQ_EACH(j, Tokens / 8) {
+    float partial[4] = {};
+    multiply_panel<e4m3, 8, false>(partial, a, static_cast<const char *>(panel) + j * 1024);
+    FQ_EACH(i, 4) {
+      float x_scale = x_scales[j / 2 * 16 + threadIdx.x % 4 * 4 + j % 2 * 2 + i % 2];
+      total[4 * j + i] += partial[i] * (x_scale * base_scale(bases, i / 2));
+    }
+    __syncwarp();
   }
 }
 } // namespace fq

@@ -63,12 +63,4 @@ FQ_DEVICE void multiply_panel(float *total, const uint32_t *a, const void *panel
 
 // For the one case in which a tensor core does read what threads wrote.
 FQ_DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-FQ_DEVICE bool any_in_warpgroup(bool condition, int group) {
-  uint32_t any;
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, 128, p; selp.u32 %0, 1, 0, p;}"
-               : "=r"(any)
-               : "r"(uint32_t(condition)), "r"(1 + group));
-  return any;
-}
 } // namespace fq

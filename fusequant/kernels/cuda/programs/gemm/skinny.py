@@ -4,6 +4,8 @@ Warps load weights straight into registers, and x holds 16-bit values in their p
 share out K and add up in a fixed order, so narrow tiles keep every multiprocessor loading, and results repeat exactly.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
@@ -17,7 +19,7 @@ from fusequant.kernels.cuda.specs import Product, SkinnyTiling
 
 
 @T.macro
-def _clear(registers: Any, count: int) -> None:
+def clear(registers: Any, count: int) -> None:
     for i in T.unroll(count):
         registers[i] = 0
 
@@ -31,8 +33,8 @@ def _add_blocks(tiling: SkinnyTiling, weights: Weights, kind: str, x: Any, work:
     scales = T.alloc_local((tiling.depth, rows), T.uint32)
     values = T.alloc_local((tiling.depth * eights * 16,), T.uint32)
     a = T.alloc_local((16,), T.uint32)
-    _clear(codes, tiling.depth * rows * weights.words)
-    _clear(values, tiling.depth * eights * 16)
+    clear(codes, tiling.depth * rows * weights.words)
+    clear(values, tiling.depth * eights * 16)
     for d in T.unroll(tiling.depth):
         run = pinned((first + d * tiling.k_warps) * 4 + lane % 4)
         for r in T.unroll(rows):
@@ -79,17 +81,39 @@ def _store(tiling: SkinnyTiling, work: Work, total: Any, result: Result) -> None
             result.out[out_row, column] = value[0]
 
 
+def grid(tiling: SkinnyTiling, outputs: Any, parts: Any, token_tiles: Any) -> Any:
+    return T.Kernel(T.ceildiv(outputs, tiling.weight_rows) * parts, token_tiles, threads=tiling.threads)
+
+
 @T.macro
-def _prefetch(tiling: SkinnyTiling, weights: Weights, matrix: Any, first_row: Any) -> None:
-    """Fills the wait for the previous kernel. Unlike a load, this is safe even if that kernel writes the weights."""
-    thread, per_row = T.get_thread_binding(), tiling.threads // tiling.weight_rows
-    row = pinned(T.min(first_row + thread // per_row, weights.rows - 1))
-    for i in T.unroll(tiling.prefetch):
-        byte = (i * per_row + thread % per_row) * 128
-        if byte < weights.codes.shape[2]:
-            extern("prefetch", T.address_of(weights.codes[matrix, row, byte]))
-    if thread % per_row * 64 < weights.scales.shape[2]:
-        extern("prefetch", T.address_of(weights.scales[matrix, row, thread % per_row * 64]))
+def run(
+    tiling: SkinnyTiling,
+    tiles: Any,
+    parts: Any,
+    width: Any,
+    result: Result,
+    add_blocks: Callable[[Work, Any, Any], None],
+) -> None:
+    """A kernel's body. `add_blocks(work, first, total)` adds `depth` blocks from `first` on, `k_warps` apart."""
+    T.annotate_min_blocks_per_sm(tiling.blocks_per_sm)
+    total = T.alloc_local((tiling.slabs * tiling.tokens // 2,), T.float32)
+    part, in_part = divide(T.get_block_binding(0), T.ceildiv(result.outputs, tiling.weight_rows))
+    token_tile, k_blocks, step = T.get_block_binding(1), T.ceildiv(width, 128), tiling.k_warps * tiling.depth
+    T.pdl_trigger()
+    T.pdl_sync()
+    if tiles is None:
+        expert, first, live = 0, token_tile * tiling.tokens, True
+        count = T.min(result.out.shape[0] - first, tiling.tokens)
+    else:
+        expert, first, count = tiles[1 + token_tile, 0], tiles[1 + token_tile, 1], tiles[1 + token_tile, 2]
+        live = token_tile < tiles[0, 0]
+    if live:
+        stacked, first_row = pinned(expert * parts + part), in_part * tiling.weight_rows
+        work = Work(stacked, first_row, part * result.outputs, first, count, token_tile, first, 0, k_blocks)
+        clear(total, tiling.slabs * tiling.tokens // 2)
+        for i in T.unroll(T.ceildiv(k_blocks, step), unroll_factor=1):
+            add_blocks(work, i * step + T.get_thread_binding() // 32 % tiling.k_warps, total)
+        _store(tiling, work, total, result)
 
 
 def skinny_gemm(tiling: SkinnyTiling, product: Product) -> Any:
@@ -109,42 +133,11 @@ def skinny_gemm(tiling: SkinnyTiling, product: Product) -> Any:
         parts: T.int32,
         token_tiles: T.int32,
     ) -> None:
-        per_part = T.ceildiv(w.shape[1], tiling.weight_rows)
-        with T.Kernel(per_part * parts, token_tiles, threads=tiling.threads) as (weight_tile, token_tile):
+        with grid(tiling, w.shape[1], parts, token_tiles):
             T.import_source(HEADER)
-            T.annotate_min_blocks_per_sm(tiling.blocks_per_sm)
             weights = Weights(product.weights, w, w_sf)
-            total = T.alloc_local((tiling.slabs * tiling.tokens // 2,), T.float32)
-            part, in_part = divide(weight_tile, per_part)
-            first_row = in_part * tiling.weight_rows
-            T.pdl_trigger()
-            if tiling.prefetch:
-                _prefetch(tiling, weights, part, first_row)
-            T.pdl_sync()
-            if product.grouped:
-                expert, first, count = tiles[1 + token_tile, 0], tiles[1 + token_tile, 1], tiles[1 + token_tile, 2]
-                live = token_tile < tiles[0, 0]
-            else:
-                expert, first, live = 0, token_tile * tiling.tokens, True
-                count = T.min(x.shape[0] - first, tiling.tokens)
-            if live:
-                k_blocks = T.ceildiv(x.shape[1], 128)
-                work = Work(
-                    pinned(expert * parts + part),
-                    first_row,
-                    part * w.shape[1],
-                    first,
-                    count,
-                    token_tile,
-                    first,
-                    0,
-                    k_blocks,
-                )
-                _clear(total, tiling.slabs * tiling.tokens // 2)
-                step = tiling.k_warps * tiling.depth
-                for i in T.unroll(T.ceildiv(k_blocks, step), unroll_factor=1):
-                    block = i * step + T.get_thread_binding() // 32 % tiling.k_warps
-                    _add_blocks(tiling, weights, kind, x, work, block, total)
-                _store(tiling, work, total, weights.result(product, out, bias, tensor_scales, row_scales))
+            result = weights.result(product, out, bias, tensor_scales, row_scales)
+            add_blocks = functools.partial(_add_blocks, tiling, weights, kind, x)
+            run(tiling, tiles if product.grouped else None, parts, x.shape[1], result, add_blocks)
 
     return skinny_gemm

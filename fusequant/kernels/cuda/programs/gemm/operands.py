@@ -1,0 +1,45 @@
+"""A consumer's steps from packed weights in a stage to a product with them in registers."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from fusequant.kernels.cuda.programs.chunks import extern, held
+from fusequant.kernels.cuda.programs.gemm import totals
+from fusequant.kernels.cuda.programs.gemm.pipeline import Ring, Work
+from fusequant.kernels.cuda.programs.gemm.weights import Weights
+from fusequant.kernels.cuda.specs import GemmTiling
+
+
+@T.macro
+def load_scales(tiling: GemmTiling, weights: Weights, work: Work, group: Any, k: Any, to: Any) -> None:
+    """Straight from global memory: rows of scales are too short and too ragged for TMA."""
+    thread = T.get_thread_binding()
+    for i in T.unroll(2 * tiling.slabs):
+        row = work.weight_row + totals.tile_row(tiling, group, i // 2) + i % 2 * 8 + thread % 32 // 4
+        to[i] = weights.scale_bytes(work.matrix, row, (work.first_k + k) * 4 + thread % 4)
+
+
+@T.macro
+def load_rows(ring: Ring, weights: Weights, stage: Any, first_row: Any, rows: Any) -> None:
+    lane, size = T.get_thread_binding() % 32, 4 * weights.words
+    for r in T.unroll(2):
+        row = first_row + r * 8 + lane // 4
+        extern(f"load<{size}>", held(rows, r, 0), T.address_of(ring.w[stage, row, lane % 4 * size]))
+
+
+@T.macro
+def start_wgmma(ring: Ring, kind: str, a: Any, at: Any, panel: Any, to: Any, slab: Any, clear: bool) -> None:
+    """to[slab] gets, or gains, the product of a[at] and a panel of tokens."""
+    name, k = {"bf16": ("bf16", 16), "f16": ("fp16", 16), "e4m3": ("e4m3", 32)}[kind]
+    tokens = ring.tiling.tokens
+    T.warpgroup_fence_operand(a, at * 16, 16)
+    T.warpgroup_arrive()
+    for step in T.unroll(4):
+        # Descriptors count in units of 16 bytes.
+        T.ptx_wgmma_rs(
+            "float32", f"m64n{tokens}k{k}", True, name, name, "fp32",
+            a.data, at * 16 + step * 4, ring.x_descriptor.data, panel * tokens * 8 + step * 2,
+            to.data, slab * (tokens // 2), T.Select(step > 0, 1, 0) if clear else 1, 1, 1,
+        )  # fmt: skip
+    T.warpgroup_commit_batch()
