@@ -50,7 +50,7 @@ def speeds(models: Sequence[Any]) -> dict[str, list[float]]:
     prompt = torch.randint(100_000, (1, 4096), device="cuda")
     short = prompt[:, :128]
     return {
-        "eager decode, tokens/s": _in_turns(models, 7, lambda model: decode_rate(model, short, 20)),
+        "eager decode, tokens/s": _in_turns(models, 21, lambda model: decode_rate(model, short, 10)),
         # With a static cache, transformers compiles the decode step and replays it as a CUDA graph.
         "compiled decode, tokens/s": _in_turns(
             models, 5, lambda model: decode_rate(model, short, 64, cache_implementation="static")

@@ -1,5 +1,6 @@
 """Clocks for the benchmarks."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -58,8 +59,8 @@ class _Clock(StoppingCriteria):
 
 
 def decode_rate(model: Any, prompt: Tensor, tokens: int, **options: Any) -> float:
-    """Greedy tokens a second, after the first few."""
+    """Greedy tokens a second, from the median step after the first few."""
     clock, skipped = _Clock(), 4
     options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "pad_token_id": 0}
     fq.generate(model, prompt, attention_mask=torch.ones_like(prompt), stopping_criteria=[clock], **options)
-    return (tokens - 1 - skipped) / (clock.times[-1] - clock.times[skipped])
+    return 1 / statistics.median(later - earlier for earlier, later in itertools.pairwise(clock.times[skipped:]))
