@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, DeepseekV2Config
 
 import fusequant as fq
 from fusequant.bench.comparing import check_close
-from fusequant.bench.timing import decode_rate, wall_us
+from fusequant.bench.timing import step_rates, wall_us
 from fusequant.models.reports import tensor_bytes
 
 V2_LITE: dict[str, Any] = {
@@ -38,26 +38,32 @@ def random_v2_lite() -> Any:
         return AutoModelForCausalLM.from_config(DeepseekV2Config(**V2_LITE), dtype=torch.bfloat16).eval()
 
 
-def _in_turns(models: Sequence[Any], rounds: int, rate: Callable[[Any], float]) -> list[float]:
-    """Each model's median. Taking turns spreads the host's slow spells over all of them."""
+def _in_turns(models: Sequence[Any], rounds: int, rates: Callable[[Any], list[float]]) -> list[list[float]]:
+    """All of each model's rates. Taking turns spreads the host's slow spells over the models."""
     for model in models:
-        rate(model)
-    by_round = [[rate(model) for model in models] for _ in range(rounds)]
-    return [statistics.median(rates) for rates in zip(*by_round, strict=True)]
+        rates(model)
+    by_round = [[rates(model) for model in models] for _ in range(rounds)]
+    return [[rate for turn in turns for rate in turn] for turns in zip(*by_round, strict=True)]
 
 
 def speeds(models: Sequence[Any]) -> dict[str, list[float]]:
     prompt = torch.randint(100_000, (1, 4096), device="cuda")
     short = prompt[:, :128]
-    return {
-        "eager decode, tokens/s": _in_turns(models, 21, lambda model: decode_rate(model, short, 10)),
+    measured = {
+        "eager decode": _in_turns(models, 21, lambda model: step_rates(model, short, 16)),
         # With a static cache, transformers compiles the decode step and replays it as a CUDA graph.
-        "compiled decode, tokens/s": _in_turns(
-            models, 5, lambda model: decode_rate(model, short, 64, cache_implementation="static")
+        "compiled decode": _in_turns(
+            models, 5, lambda model: step_rates(model, short, 64, cache_implementation="static")
         ),
-        "prefill of 4,096, tokens/s": _in_turns(
-            models, 3, lambda model: 4096e6 / wall_us(lambda: model(prompt, logits_to_keep=1), [()], 3)
+        "prefill of 4,096": _in_turns(
+            models, 9, lambda model: [4096e6 / wall_us(lambda: model(prompt, logits_to_keep=1), [()], 1)]
         ),
+    }
+    # On a shared host the median follows the neighbours' load, and the best step shows the code's own cost.
+    return {
+        f"{name}, {label} tokens/s": [summary(rates) for rates in by_model]
+        for name, by_model in measured.items()
+        for label, summary in (("median", statistics.median), ("best", max))
     }
 
 

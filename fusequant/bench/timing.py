@@ -58,9 +58,13 @@ class _Clock(StoppingCriteria):
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
-def decode_rate(model: Any, prompt: Tensor, tokens: int, **options: Any) -> float:
-    """Greedy tokens a second, from the median step after the first few."""
+def step_rates(model: Any, prompt: Tensor, tokens: int, **options: Any) -> list[float]:
+    """Greedy tokens a second, for each step after the first few."""
     clock, skipped = _Clock(), 4
     options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "pad_token_id": 0}
     fq.generate(model, prompt, attention_mask=torch.ones_like(prompt), stopping_criteria=[clock], **options)
-    return 1 / statistics.median(later - earlier for earlier, later in itertools.pairwise(clock.times[skipped:]))
+    return [1 / (later - earlier) for earlier, later in itertools.pairwise(clock.times[skipped:])]
+
+
+def decode_rate(model: Any, prompt: Tensor, tokens: int) -> float:
+    return statistics.median(step_rates(model, prompt, tokens))

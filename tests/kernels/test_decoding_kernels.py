@@ -26,6 +26,10 @@ def every_pair(engines, in_fp8):
     return pytest.mark.parametrize(("recipe", "engine"), pairs, ids=names)
 
 
+def fitted(width, engine):
+    return width + -width % 128 if getattr(engine, "in_fp8", False) else width
+
+
 def uneven_weights(fmt, *shape, span=3):
     """Blocks and matrices differ in size, so that reading the wrong scale shows."""
     sizes = 2 ** torch.empty(*shape[:-1], shape[-1] // 16).uniform_(-span, span).repeat_interleave(16, -1)
@@ -57,6 +61,7 @@ class TestEveryDenseTiling:
     def test_ragged_sizes(self, kernel_device, recipe, engine):
         scheme = SCHEMES[recipe]
         for tokens, outputs, width in [(1, 576, 2080), (17, 64, 32), (129, 331, 1568), (700, 200, 128)]:
+            width = fitted(width, engine)
             x, weight = activations(tokens, width), uneven_weights(scheme.weights, 2, outputs, width)
             expected = as_cast(x, scheme.activations) @ decoded(weight).flatten(0, 1).double().T
             assert_rows_close(run(kernel_device, engine, scheme, x, weight), expected, ONE_PRODUCT)
@@ -66,10 +71,11 @@ class TestEveryDenseTiling:
     def test_an_identity_returns_the_decoded_weights_exactly(self, kernel_device, recipe, engine, span):
         """2688 is what NVFP4 holds with a tensor scale of 1. The wide span is more than E4M3 holds."""
         scheme, size = SCHEMES[recipe], 2688 if recipe == "nvfp4-a4" else 1
-        weight = uneven_weights(scheme.weights, 200, 416, span=span)
+        width = fitted(416, engine)
+        weight = uneven_weights(scheme.weights, 200, width, span=span)
         if weight.tensor_scale is not None and size > 1:
             weight.tensor_scale.fill_(2.0**-9)
-        actual = run(kernel_device, engine, scheme, torch.eye(416, dtype=BF16) * size, weight)
+        actual = run(kernel_device, engine, scheme, torch.eye(width, dtype=BF16) * size, weight)
         assert torch.equal(actual, (decoded(weight).T * size).to(BF16))
 
 
@@ -78,7 +84,8 @@ def test_every_grouped_tiling(kernel_device, recipe, engine):
     fq.ops.set_num_ai_cores(2)
     scheme, sizes = SCHEMES[recipe], torch.tensor([0, 1, 127, 129, 0, 16, 400, 3])
     expert_of_token = torch.arange(8).repeat_interleave(sizes)[torch.randperm(sizes.sum())]
-    x, weight = activations(len(expert_of_token), 416), uneven_weights(scheme.weights, 8, 2, 328, 416)
+    width = fitted(352, engine)
+    x, weight = activations(len(expert_of_token), width), uneven_weights(scheme.weights, 8, 2, 328, width)
     problem = Problem(scheme.weights, scheme.activations, BF16, (), experts=8)
     sorted_routes = layers.sort_for(engine, problem, expert_of_token[:, None].to(kernel_device))
     actual = run(kernel_device, engine, scheme, x, weight, None, sorted_routes)[sorted_routes.route_rows.cpu()[:, 0]]

@@ -59,10 +59,10 @@ def test_the_gpu_agrees_with_the_cpu(family):
 
 
 @pytest.mark.gpu
-def test_a_recipe_without_kernels_falls_back_and_says_so():
+def test_a_layer_without_kernels_falls_back_and_says_so():
     report = fq.patch(tiny_model("deepseek_v3").cuda(), fq.Recipe("fp8", experts="nvfp4"))
     assert report.backend == "hopper+reference"
-    assert "fallback: Hopper has no kernel for e2m1" in str(report)
+    assert "fallback: the kernels for e2m1:1x16:e4m3 need input widths" in str(report)
 
 
 def test_the_report():

@@ -27,7 +27,8 @@ class Producer(NamedTuple):
     """`source` is read: "plain" values, their "swiglu" or "rms_norm", or codes with "linear" or "swizzled" scales.
 
     `target` is written: codes with "linear" or "swizzled" scales, their values as `operand` in "plain" or
-    "arranged" order, or "arranged_codes" with FP32 scales. Without a `format`, values are only rounded to `operand`.
+    "arranged" order, or "arranged_codes" with transposed FP32 scales.
+    Without a `format`, values are only rounded to `operand`.
     """
 
     dtype: torch.dtype

@@ -21,7 +21,8 @@ FP8_DENSE = (
     BlockFP8(GemmTiling(128, 2, 1, 6, 1, 2)),
     BlockFP8(GemmTiling(128, 2, 2, 4)),
 )
-CASTING = CastingFP8(SkinnyTiling(8, 1, 16, 1, 1, 1))
+# For weights with at most a tile for each multiprocessor, and for taller ones.
+CASTING = CastingFP8(SkinnyTiling(8, 1, 16, 1, 1, 1)), CastingFP8(SkinnyTiling(8, 1, 8, 1, 1, 2))
 FP8_GROUPED = (
     BlockFP8(GemmTiling(16, 1, 1, 10, 2, 4)),
     BlockFP8(GemmTiling(32, 2, 1, 10)),
@@ -36,7 +37,7 @@ DECODING_DENSE = (
     Decoding(GemmTiling(128, 2, 2), _SHARED_BYTES),
 )
 DECODING_GROUPED = (
-    *SKINNY_GROUPED,
+    SKINNY_GROUPED[0],
     Decoding(GemmTiling(32, 2, 2), _SHARED_BYTES),
     Decoding(GemmTiling(64, 2, 2), _SHARED_BYTES),
     Decoding(GemmTiling(144, 2, 2), _SHARED_BYTES),
@@ -46,17 +47,24 @@ MXFP4_DENSE = (*DECODING_DENSE[:-1], Decoding(GemmTiling(128, 2, 1), _SHARED_BYT
 MXFP4_GROUPED = (*DECODING_GROUPED[:-1], Decoding(GemmTiling(144, 2, 1), _SHARED_BYTES, in_fp8=True))
 
 
+def _for_few_fp8_tokens(problem: Problem) -> Engine:
+    if not CastingFP8.fits(problem) or problem.columns * problem.width > _MOST_CASTING_WEIGHTS:
+        return FP8_DENSE[0]
+    if problem.columns <= 132 * CASTING[0].tiling.weight_rows:
+        return CASTING[0]
+    return FP8_DENSE[0] if problem.source == "swiglu" else CASTING[1]  # every tile would repeat the exponentials
+
+
 def engines(problems: Sequence[Problem], arch: str) -> Sequence[Engine]:
     problem = problems[0]
-    if problem.weights == MXFP4 and problem.activations and problem.activations[:2] == ("e4m3", (1, 128)):
+    is_fp8 = problem.activations is not None and problem.activations[:2] == ("e4m3", (1, 128))
+    if problem.weights == MXFP4 and is_fp8 and all(each.width % 128 == 0 for each in problems):
         return MXFP4_GROUPED if problem.experts else MXFP4_DENSE
     if problem.weights in WEIGHT_NAMES:
         return DECODING_GROUPED if problem.experts else DECODING_DENSE
     if problem.experts:
         return FP8_GROUPED
-    is_small = problem.columns * problem.width <= _MOST_CASTING_WEIGHTS
-    first = CASTING if is_small and CASTING.fits(problem) else FP8_DENSE[0]
-    return (first, *FP8_DENSE[1:], *([cublas.Cublas()] if cublas.fits(problem) else []))
+    return (_for_few_fp8_tokens(problem), *FP8_DENSE[1:], *([cublas.Cublas()] if cublas.fits(problem) else []))
 
 
 def _dense_fp8(with_cublas: bool, tokens: int, columns: int, multiprocessors: int) -> Engine:

@@ -75,7 +75,7 @@ def producer(spec, x, x_sf, weight, row_tokens, tiles, data, sf, row_scales, wid
     data[:] = _reordered(cast.data, arranged_order(1)) if spec.target == "arranged_codes" else cast.data
     stored = scales.stored(scales.read(cast.sf, fmt.block, cast.sf.shape), fmt.block, sf.dtype)
     if spec.target != "swizzled":
-        sf[:] = stored
+        sf[:] = stored.T if spec.target == "arranged_codes" else stored
         return
     stored = stored.view(torch.uint8).repeat_interleave(max(fmt.block[1] // 32, 1), 1)
     stored, flat = stored[:, : -(-width // min(fmt.block[1], 32))], sf.view(torch.uint8).view(-1).zero_()
@@ -118,7 +118,7 @@ def skinny_gemm(tiling, product, x, *arguments):
 def decoding_gemm(tiling, product, split, x, x_sf, *arguments):
     *others, out, parts, splits, _ = arguments
     x = _reordered(x, arranged_order(x.itemsize).argsort())
-    values = x.double() if x_sf is None else _decoded(x, x_sf, 128)
+    values = x.double() if x_sf is None else _decoded(x, x_sf.T, 128)
     assert len(out) == splits * len(x) and splits <= x.shape[1] // 128
     for i, share in enumerate(out.chunk(splits)):
         own = values * (torch.arange(x.shape[1]) // 128 % splits == i)

@@ -41,21 +41,30 @@ def decode_e4m3(word: Any) -> list[Any]:
     return [value for text in texts for value in decode_16_bit("f16", asm(Int32, text, word))]
 
 
-def encode_e2m1(values: Sequence[Any], in_hardware: bool) -> Any:
-    """Eight values, to nearest even and saturating. NaN gives a magnitude of 6."""
-    if in_hardware:
-        pairs = " ".join(f"cvt.rn.satfinite.e2m1x2.f32 b{i}, ${2 * i + 2}, ${2 * i + 1};" for i in range(4))
-        return asm(Int32, f"{{.reg .b8 b0, b1, b2, b3; {pairs} mov.b32 $0, {{b0, b1, b2, b3}};}}", *values)
+def saturate_e2m1(value: Any) -> Any:
+    return real("min.xorsign.abs", value, 6.0)
+
+
+def encode_e2m1_below_7(values: Sequence[Any]) -> Any:
+    """Eight values of magnitude below 7, to nearest even, without the Blackwell instruction."""
     codes = signs = Int32(0)
     for value in reversed(values):
-        # The code of a magnitude a is min(2a, a + 2, a / 2 + 4, 7), with each term rounded.
+        # The code of a magnitude a is min(2a, a + 2, a / 2 + 4), with each term rounded.
         a = real("abs", value)
         low = real("min", real("fma.rn", a, 2.0, _BIAS), real("add.rn", a, _BIAS + 2))
-        code = real("min", low, real("min", real("fma.rn", a, 0.5, _BIAS + 4), _BIAS + 7))
+        code = real("min", low, real("fma.rn", a, 0.5, _BIAS + 4))
         codes = asm(Int32, "mad.lo.u32 $0, $1, 16, $2;", codes, bits(code))
         signs = asm(Int32, "shf.l.clamp.b32 $0, $1, $2, 4;", bits(value), signs)
     biases = 0x4B000000 * 0x11111111 % 2**32  # what the eight copies of the bias's own bits added up to
     return asm(Int32, f"sub.u32 $0, $1, {biases};", codes) | signs & ~0x77777777
+
+
+def encode_e2m1(values: Sequence[Any], in_hardware: bool) -> Any:
+    """Eight values, to nearest even and saturating. NaN gives a magnitude of 6."""
+    if not in_hardware:
+        return encode_e2m1_below_7([saturate_e2m1(value) for value in values])
+    pairs = " ".join(f"cvt.rn.satfinite.e2m1x2.f32 b{i}, ${2 * i + 2}, ${2 * i + 1};" for i in range(4))
+    return asm(Int32, f"{{.reg .b8 b0, b1, b2, b3; {pairs} mov.b32 $0, {{b0, b1, b2, b3}};}}", *values)
 
 
 def decode_e2m1(word: Any, in_hardware: bool) -> list[Any]:

@@ -64,8 +64,7 @@ class _Row:
         by_chunk = [
             functools.reduce(operator.add, (Float64(v) * Float64(v) for v in self.values(words))) for words in chunks
         ]
-        mean = Float32(scaling.row_sum(functools.reduce(operator.add, by_chunk)) / Float64(self.full_width))
-        factor = real("div.rn", 1.0, real("sqrt.rn", real("add.rn", mean, eps)))
+        factor = scaling.inverse_rms(functools.reduce(operator.add, by_chunk), self.full_width, eps)
 
         def normalize(words: list[Any], column: Any) -> list[Any]:
             scaled = [real("mul.rn", value, factor) for value in self.values([opaque(word) for word in words])]
@@ -115,7 +114,10 @@ class _Row:
             self.store_values(data, column, [real("mul.rn", code, scale) for code in codes])
             return
         self.store_words(data, column, block.codes)
-        place = self.scale_address(sf, self.scale_row, column, target == "swizzled")
+        if target == "arranged_codes":  # `sf` is transposed, so that a stage's scales lie together
+            place = memory.address(sf, column >> 7, Int64(self.row) * 4)
+        else:
+            place = self.scale_address(sf, self.scale_row, column, target == "swizzled")
         size = swizzled_block(fmt) if target == "swizzled" else fmt.block[1]
         leads = column % size == 0
         if target == "swizzled":

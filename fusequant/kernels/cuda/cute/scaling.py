@@ -5,8 +5,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Float64, Int32
 
 from fusequant.kernels.cuda.cute import conversions
 from fusequant.kernels.cuda.cute.ptx import bits, from_bits, packed, real, select
@@ -47,8 +48,18 @@ def _from_each_warp(value: Any) -> Any:
     return value
 
 
-def row_sum(value: Any) -> Any:
-    return _across_lanes(_from_each_warp(_across_lanes(value, 32, operator.add)), 32, operator.add)
+@cute.jit
+def inverse_rms(squares: Any, width: Any, eps: Any) -> Any:
+    """From each thread's FP64 sum of squares. One warp does the long division, to spare the others' issue slots."""
+    result = cute.make_tensor(cute.arch.alloc_smem(Float32, 1), 1)
+    by_warp = _from_each_warp(_across_lanes(squares, 32, operator.add))
+    if cute.arch.thread_idx()[0] < 32:
+        mean = Float32(_across_lanes(by_warp, 32, operator.add) / Float64(width))
+        factor = real("div.rn", 1.0, real("sqrt.rn", real("add.rn", mean, eps)))
+        if cute.arch.thread_idx()[0] == 0:
+            result[0] = factor
+    cute.arch.sync_threads()
+    return result[0]
 
 
 def row_max(magnitude: Any) -> Any:
@@ -78,6 +89,21 @@ def scale_value(byte: Any, fmt: Format) -> Any:
     return from_bits(byte << 23 | select((byte + 1) & 254 == 0, 1 << 22, 0))
 
 
+@cute.jit
+def _saturate(held: Any, needed: Any) -> None:
+    if needed:
+        for i in cutlass.range_constexpr(CHUNK):
+            held[i] = conversions.saturate_e2m1(held[i])
+
+
+def _saturated(values: Sequence[Any], needed: Any) -> list[Any]:
+    held = cute.make_rmem_tensor(CHUNK, Float32)
+    for i, value in enumerate(values):
+        held[i] = value
+    _saturate(held, needed)
+    return [held[i] for i in range(CHUNK)]
+
+
 def quantize(values: Sequence[Any], amax: Any, fmt: Format, tensor_scale: Any, arch: str) -> Block:
     largest = LARGEST[fmt.element]
     if fmt.scale == "e4m3":
@@ -88,5 +114,11 @@ def quantize(values: Sequence[Any], amax: Any, fmt: Format, tensor_scale: Any, a
         wanted = real("div.rn", larger(amax, AMAX_FLOORS[fmt.element]), largest)
         byte = select(_is_finite(amax), (bits(wanted) + 0x007FFFFF) >> 23, 255)
         multiplier = from_bits(select(_is_finite(amax), (254 - byte) << 23, _NAN))
-    codes = conversions.encode(fmt.element, [real("mul.rn", value, multiplier) for value in values], arch)
+    scaled = [real("mul.rn", value, multiplier) for value in values]
+    if fmt.element == "e2m1" and not conversions.has_e2m1_instructions(arch):
+        # Only a subnormal or saturated E4M3 scale lets a value reach 7, so saturating is left to a rare branch.
+        scaled = _saturated(scaled, real("mul.rn", amax, multiplier) >= 7) if fmt.scale == "e4m3" else scaled
+        codes = [conversions.encode_e2m1_below_7(scaled[i : i + 8]) for i in (0, 8)]
+    else:
+        codes = conversions.encode(fmt.element, scaled, arch)
     return Block([select(_is_finite(multiplier), word, Int32(0)) for word in codes], byte)

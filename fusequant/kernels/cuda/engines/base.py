@@ -119,6 +119,8 @@ def _empty_tokens(job: Job, spec: Producer) -> Tokens:
     if fmt and spec.target == "swizzled":
         row_tiles = ceil_div(rows, layouts.SWIZZLED_ROWS) if job.tiles is None else len(job.tiles) - 1
         sf = job.empty(*layouts.swizzled_shape(fmt, row_tiles, width), dtype=spec.scale_dtype)
+    elif spec.target == "arranged_codes":
+        sf = job.empty(width // 128, rows, dtype=spec.scale_dtype)
     elif fmt and spec.writes_codes:
         sf = job.empty(*fmt.grid(rows, width), dtype=spec.scale_dtype)
     return Tokens(data, sf, job.empty(rows, 1, dtype=torch.float32) if spec.writes_row_scales else None)

@@ -53,7 +53,7 @@ class Skinny:
 class Decoding:
     """The tiling gets as many stages as fit in `shared_bytes`. With `split`, K is shared out until the GPU is full.
 
-    With `in_fp8`, which is for MXFP4 against 1×128 E4M3 on Hopper, the product runs on the FP8 tensor cores.
+    With `in_fp8`, MXFP4 in whole blocks of 128 meets 1×128 E4M3 on Hopper's FP8 tensor cores.
     """
 
     tiling: GemmTiling
@@ -75,7 +75,7 @@ class Decoding:
 
     def gemm(self, job: Job, x: Tokens) -> Tensor:
         problem, tiling, product = job.problem, self.tiling, product_of(job.problem, x.data.dtype)
-        stage = tiling.weight_rows * problem.weights.data_columns(128) + tiling.tokens * (128 * x.data.itemsize + 8)
+        stage = tiling.weight_rows * problem.weights.data_columns(128) + tiling.tokens * (128 * x.data.itemsize + 12)
         tiling = tiling._replace(stages=min(self.shared_bytes // stage, _MOST_STAGES))
         if self.split:
             splits, product = self._splits(job), product._replace(dtype=torch.float32, with_bias=False)

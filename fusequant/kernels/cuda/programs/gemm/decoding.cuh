@@ -85,14 +85,12 @@ template <Kind K> FQ_DEVICE void multiply_plain(float *total, const uint32_t *a,
 // That is exact while a block's exponent is within `widest_span` of the base.
 constexpr int widest_span = 11;
 
-// Both rows' bases, one in each half of the word.
-FQ_DEVICE uint32_t largest_exponents(const uint32_t *bytes) {
-  uint32_t both = bytes[0] | bytes[1] << 16;
-  FQ_EACH(bit, 2) both = __vmaxu2(both, __shfl_xor_sync(0xffffffff, both, 1 << bit));
-  return both;
+FQ_DEVICE uint32_t largest_byte(uint32_t word) {
+  uint32_t pairs = __vmaxu2(word, word << 8);  // each half's larger byte, on top
+  return max(pairs, pairs << 16) >> 24;
 }
 
-FQ_DEVICE float base_scale(uint32_t bases, int r) { return __uint_as_float(e8m0_bits(bases >> 16 * r & 255)); }
+FQ_DEVICE uint32_t own_byte(uint32_t word) { return permute(word, 0, 0x4440 + threadIdx.x % 4); }
 
 // Row r's share of four products of 16 rows by 32 of K: its codes times 2^(6 - below), or zeros unless `active`.
 FQ_DEVICE void decode_to_e4m3(uint32_t *a, const uint32_t *rows, int r, uint32_t below, bool active) {
@@ -107,32 +105,36 @@ FQ_DEVICE void decode_to_e4m3(uint32_t *a, const uint32_t *rows, int r, uint32_t
   }
 }
 
-// Returns whether the warp left a block out.
-FQ_DEVICE bool decode_near_base(uint32_t *a, const uint32_t *rows, const uint32_t *bytes, uint32_t bases) {
-  uint32_t below[] = {(bases & 255) - bytes[0], (bases >> 16) - bytes[1]};
-  FQ_EACH(r, 2) decode_to_e4m3(a, rows, r, below[r], below[r] <= widest_span);
-  return __any_sync(0xffffffff, max(below[0], below[1]) > widest_span);
+// Takes each row's four exponents as a word, and gives each row's scale. Returns whether the warp left a block out.
+FQ_DEVICE bool decode_near_base(uint32_t *a, float *scales, const uint32_t *rows, const uint32_t *exponents) {
+  bool left_out = false;
+  FQ_EACH(r, 2) {
+    uint32_t base = largest_byte(exponents[r]), below = base - own_byte(exponents[r]);
+    decode_to_e4m3(a, rows, r, below, below <= widest_span);
+    scales[r] = __uint_as_float(e8m0_bits(base));
+    left_out |= below > widest_span;
+  }
+  return __any_sync(0xffffffff, left_out);
 }
 
-// What `decode_near_base` left out of one block, under that block's own exponents. Returns whether any of it counts.
-FQ_DEVICE bool decode_far_block(uint32_t *a, const uint32_t *rows, const uint32_t *bytes, int block) {
-  uint32_t bases = largest_exponents(bytes), any = 0;
-  FQ_EACH(r, 2) decode_to_e4m3(a, rows, r, 0, threadIdx.x % 4 == block && (bases >> 16 * r & 255) - bytes[r] > widest_span);
-  FQ_EACH(i, 16) any |= a[i] & 0x7f7f7f7f;
-  return __any_sync(0xffffffff, any);
-}
-
-// Eight tokens at a time, to take no registers from the usual path. `x_scales` are in the order of `_scale_slot`.
+// Adds what `decode_near_base` left out of one block, under that block's own exponents. It goes eight tokens at a
+// time, to take no registers from the usual path. `x_scales` are in the order of `_scale_slot`.
 template <int Tokens>
-FQ_DEVICE void add_far_block(float *total, const uint32_t *a, const uint32_t *bytes, int block, const void *panel,
-                             const float *x_scales) {
-  uint32_t bases = __shfl_sync(0xffffffff, bytes[0] | bytes[1] << 16, block, 4);
+FQ_DEVICE void add_far_block(float *total, uint32_t *a, const uint32_t *rows, const uint32_t *exponents, int block,
+                             const void *panel, const float *x_scales) {
+  uint32_t any = 0;
+  FQ_EACH(r, 2) {
+    bool left_out = largest_byte(exponents[r]) - own_byte(exponents[r]) > widest_span;
+    decode_to_e4m3(a, rows, r, 0, left_out && threadIdx.x % 4 == block);
+  }
+  FQ_EACH(i, 16) any |= a[i] & 0x7f7f7f7f;
+  if (!__any_sync(0xffffffff, any)) return;  // a block of zeros has the least exponent
   FQ_EACH(j, Tokens / 8) {
     float partial[4] = {};
     multiply_panel<e4m3, 8, false>(partial, a, static_cast<const char *>(panel) + j * 1024);
     FQ_EACH(i, 4) {
       float x_scale = x_scales[j / 2 * 16 + threadIdx.x % 4 * 4 + j % 2 * 2 + i % 2];
-      total[4 * j + i] += partial[i] * (x_scale * base_scale(bases, i / 2));
+      total[4 * j + i] += partial[i] * (x_scale * __uint_as_float(e8m0_bits(exponents[i / 2] >> 8 * block & 255)));
     }
     __syncwarp();
   }

@@ -1,10 +1,10 @@
 """The tiled GEMM for NVFP4, MXFP4 and MXFP8 weights, which consumers decode in registers.
 
 x is "arranged": each 128 of its values are in the order in which threads decode the weights. It holds 16-bit values,
-or, against MXFP4, E4M3 codes with one FP32 scale for each 128.
+or, against MXFP4, E4M3 codes with one FP32 scale for each 128, and a column of those for each token.
 """
 
-import functools
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
@@ -12,10 +12,19 @@ import torch
 
 from fusequant.kernels.cuda.programs.chunks import KINDS, extern, held, matrix, vector
 from fusequant.kernels.cuda.programs.gemm import mxfp4_fp8, pipeline, totals
-from fusequant.kernels.cuda.programs.gemm.operands import load_rows, load_scales, start_wgmma
+from fusequant.kernels.cuda.programs.gemm.operands import load_rows, start_wgmma
 from fusequant.kernels.cuda.programs.gemm.pipeline import Ring, Work
 from fusequant.kernels.cuda.programs.gemm.weights import Weights
 from fusequant.kernels.cuda.specs import GemmTiling, Product
+
+
+@T.macro
+def _load_scales(tiling: GemmTiling, weights: Weights, work: Work, group: Any, k: Any, to: Any) -> None:
+    """Straight from global memory: rows of scales are too short and too ragged for TMA."""
+    thread = T.get_thread_binding()
+    for i in T.unroll(2 * tiling.slabs):
+        row = work.weight_row + totals.tile_row(tiling, group, i // 2) + i % 2 * 8 + thread % 32 // 4
+        to[i] = weights.scale_bytes(work.matrix, row, (work.first_k + k) * 4 + thread % 4)
 
 
 @T.macro
@@ -44,20 +53,20 @@ def _add_stage(ring: Ring, weights: Weights, kind: str, group: Any, scales: Any,
 
 
 @T.macro
-def _consume(ring: Ring, weights: Weights, work: Work, group: Any, result: totals.Result, kind: str) -> None:
+def _consume(ring: Ring, weights: Weights, kind: str, result: totals.Result, work: Work, group: Any) -> None:
     tiling = ring.tiling
     total = totals.zeroed(tiling)
     scales = T.alloc_local((2 * tiling.slabs,), T.uint32)
     coming = T.alloc_local((2 * tiling.slabs,), T.uint32)
     busy = T.alloc_local((1,), T.int32)
     busy[0] = -1
-    load_scales(tiling, weights, work, group, 0, coming)
+    _load_scales(tiling, weights, work, group, 0, coming)
     if tiling.wgmma:
         T.warpgroup_fence_operand(total, 0, tiling.slabs * tiling.tokens // 2)
     for k in T.unroll(work.k_count, unroll_factor=1):
         for i in T.unroll(2 * tiling.slabs):
             scales[i] = coming[i]
-        load_scales(tiling, weights, work, group, k + 1, coming)
+        _load_scales(tiling, weights, work, group, k + 1, coming)
         _add_stage(ring, weights, kind, group, scales, busy, total)
     if tiling.wgmma:
         T.warpgroup_wait(0)
@@ -67,28 +76,36 @@ def _consume(ring: Ring, weights: Weights, work: Work, group: Any, result: total
 
 
 @T.macro
-def _produce_scales(ring: Ring, weights: Weights, work: Work, x_sf: Any) -> None:
+def _prefetch_scales(ring: Ring, weights: Weights, work: Work) -> None:
+    """It then keeps in step with the ring, so that the next tile's scales aren't asked for too early."""
     weights.prefetch_scales(work.matrix, work.weight_row, ring.tiling.weight_rows)
-    if ring.scales is not None:
-        pipeline.produce_scales(ring, work, x_sf, None)
-    else:  # only to keep in step, so that prefetched scales are still in L2 when their tile starts
-        for _ in T.serial(work.k_count):
-            T.evaluate(ring.claim())
-            T.mbarrier_arrive(ring.full[ring.place[0]])
-            ring.advance()
+    for _ in T.serial(work.k_count):
+        T.evaluate(ring.claim())
+        T.mbarrier_arrive(ring.full[ring.place[0]])
+        ring.advance()
+
+
+def _roles(ring: Ring, weights: Weights, kind: str, x_sf: Any, result: totals.Result) -> tuple[Any, Any]:
+    """The second producer, and the consumer."""
+    if kind != "e4m3":
+        return partial(_prefetch_scales, ring, weights), partial(_consume, ring, weights, kind, result)
+    exponents = T.alloc_shared((ring.stages, ring.tiling.weight_rows), T.uint32)
+    return (
+        partial(mxfp4_fp8.produce_scales, ring, exponents, weights, x_sf),
+        partial(mxfp4_fp8.consume, ring, exponents, weights, result),
+    )
 
 
 def decoding_gemm(tiling: GemmTiling, product: Product, split: bool) -> Any:
     """When `split`, `out` gets `splits` FP32 products, each of a share of K, for `finish` to add."""
     tokens, x_width = T.dynamic("tokens"), T.dynamic("x_width")
     kind = KINDS[product.operand][0]
-    consume = mxfp4_fp8.consume if kind == "e4m3" else functools.partial(_consume, kind=kind)
     w_type, w_sf_type = Weights.types(product.weights)
 
     @T.prim_func
     def decoding_gemm(
         x: T.Tensor((tokens, x_width), T.dtype(product.operand)),
-        x_sf: matrix("x_sf", torch.float32, any_strides=True),
+        x_sf: matrix("x_sf", torch.float32),
         row_scales: vector("row_scales", torch.float32),
         w: w_type,
         w_sf: w_sf_type,
@@ -110,8 +127,7 @@ def decoding_gemm(tiling: GemmTiling, product: Product, split: bool) -> Any:
                 pipeline.Schedule(tiling, grouping, tokens, w.shape[1], parts, x_width // pipeline.BLOCK, shares),
                 blocks,
                 lambda work: pipeline.produce_codes(ring, work, x, w),
-                lambda work: _produce_scales(ring, weights, work, x_sf),
-                lambda work, group: consume(ring, weights, work, group, result),
+                *_roles(ring, weights, kind, x_sf, result),
             )
 
     return decoding_gemm

@@ -1,16 +1,31 @@
 """The FP8 GEMM, with 1×128 FP32 scales on x and 128×128 on w. Each stage's product is scaled into an FP32 total."""
 
+import functools
 from typing import Any
 
 import tilelang.language as T
 import torch
 
-from fusequant.kernels.cuda.programs.chunks import extern, held, matrix, vector
+from fusequant.kernels.cuda.programs.chunks import extern, held, matrix, pinned, vector
 from fusequant.kernels.cuda.programs.gemm import pipeline, totals
 from fusequant.kernels.cuda.programs.gemm.pipeline import BLOCK, Ring, Work
 from fusequant.kernels.cuda.specs import GemmTiling
 
 _WGMMA_K = 32
+
+
+@T.macro
+def _copy_w_scales(ring: Ring, work: Work, w_sf: Any, scale_row: Any, stage: Any, k: Any) -> None:
+    lane = T.get_thread_binding() % 32
+    if lane < ring.tiling.consumers:
+        pipeline.copy_word(ring.scales[stage, ring.tiling.tokens + lane], w_sf[work.matrix, scale_row, k])
+
+
+def _produce_scales(ring: Ring, work: Work, x_sf: Any, w_sf: Any) -> None:
+    first_row = work.weight_row + T.get_thread_binding() % 32 * ring.tiling.slabs * 64
+    scale_row = pinned(T.min(first_row // BLOCK, w_sf.shape[1] - 1))
+    copy_w_scales = functools.partial(_copy_w_scales, ring, work, w_sf, scale_row)
+    pipeline.produce_scales(ring, work, lambda row, k: x_sf[row, k], copy_w_scales)
 
 
 @T.macro
@@ -121,7 +136,7 @@ def fp8_gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: b
                 pipeline.Schedule(tiling, tiles if grouped else None, tokens, outputs, parts, k_blocks),
                 blocks,
                 lambda work: pipeline.produce_codes(ring, work, x, w),
-                lambda work: pipeline.produce_scales(ring, work, x_sf, w_sf),
+                lambda work: _produce_scales(ring, work, x_sf, w_sf),
                 lambda work, group: _consume(tiling, ring, work, group, result),
             )
 

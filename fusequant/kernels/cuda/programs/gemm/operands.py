@@ -5,19 +5,8 @@ from typing import Any
 import tilelang.language as T
 
 from fusequant.kernels.cuda.programs.chunks import extern, held
-from fusequant.kernels.cuda.programs.gemm import totals
-from fusequant.kernels.cuda.programs.gemm.pipeline import Ring, Work
+from fusequant.kernels.cuda.programs.gemm.pipeline import Ring
 from fusequant.kernels.cuda.programs.gemm.weights import Weights
-from fusequant.kernels.cuda.specs import GemmTiling
-
-
-@T.macro
-def load_scales(tiling: GemmTiling, weights: Weights, work: Work, group: Any, k: Any, to: Any) -> None:
-    """Straight from global memory: rows of scales are too short and too ragged for TMA."""
-    thread = T.get_thread_binding()
-    for i in T.unroll(2 * tiling.slabs):
-        row = work.weight_row + totals.tile_row(tiling, group, i // 2) + i % 2 * 8 + thread % 32 // 4
-        to[i] = weights.scale_bytes(work.matrix, row, (work.first_k + k) * 4 + thread % 4)
 
 
 @T.macro

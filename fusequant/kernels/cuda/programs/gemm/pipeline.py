@@ -190,7 +190,7 @@ def produce_codes(ring: Ring, work: Work, x: Any, w: Any) -> None:
         ring.advance()
 
 
-def _copy_scale(to: Any, source: Any) -> Any:
+def copy_word(to: Any, source: Any) -> Any:
     return T.call_extern("handle", "tl::cp_async_gs<4>", T.address_of(to), T.address_of(source))
 
 
@@ -200,21 +200,19 @@ def _scale_slot(tiling: GemmTiling, token: Any) -> Any:
 
 
 @T.macro
-def produce_scales(ring: Ring, work: Work, x_sf: Any, w_sf: Any) -> None:
-    """The tokens' FP32 scales, and with `w_sf` those of the weights' 128×128 blocks."""
+def produce_scales(
+    ring: Ring, work: Work, x_scale: Callable[[Any, Any], Any], copy_w_scales: Callable[[Any, Any], None]
+) -> None:
+    """`x_scale(row, k)` names a token's FP32 scale, and `copy_w_scales(stage, k)` starts the weights' copies."""
     lane, tiling = T.get_thread_binding() % 32, ring.tiling
-    if w_sf is not None:
-        scale_row = pinned(T.min((work.weight_row + lane * tiling.slabs * 64) // BLOCK, w_sf.shape[1] - 1))
     for k in T.unroll(work.k_count, unroll_factor=1):  # unrolled, its addresses overflow the producer's registers
         stage = ring.claim()
         for i in T.unroll(T.ceildiv(tiling.tokens, 32)):
             token = i * 32 + lane
             if token < tiling.tokens:
                 row = pinned(work.first_token + T.min(token, work.token_count - 1))
-                _copy_scale(ring.scales[stage, _scale_slot(tiling, token)], x_sf[row, work.first_k + k])
-        if w_sf is not None:
-            if lane < tiling.consumers:
-                _copy_scale(ring.scales[stage, tiling.tokens + lane], w_sf[work.matrix, scale_row, k])
+                copy_word(ring.scales[stage, _scale_slot(tiling, token)], x_scale(row, work.first_k + k))
+        copy_w_scales(stage, work.first_k + k)
         T.cp_async_barrier_noinc(ring.full[stage])
         ring.advance()
 
