@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -78,6 +79,12 @@ def tensor_scale_for(amax: Any) -> Any:
     return larger(real("div.rn", amax, LARGEST["e4m3"] * LARGEST["e2m1"]), LEAST_TENSOR_SCALE)
 
 
+def _divided(value: Any, constant: float) -> Any:
+    """One correction rounds a finite value's quotient as a division would, in a third of the instructions."""
+    estimate = real("mul.rn", value, 1 / constant)
+    return real("fma.rn", real("fma.rn", estimate, -constant, value), 1 / constant, estimate)
+
+
 def _is_finite(value: Any) -> Any:
     return bits(value) & 0x7FFFFFFF < _INFINITY
 
@@ -107,12 +114,13 @@ def _saturated(values: Sequence[Any], needed: Any) -> list[Any]:
 def quantize(values: Sequence[Any], amax: Any, fmt: Format, tensor_scale: Any, arch: str) -> Block:
     largest = LARGEST[fmt.element]
     if fmt.scale == "e4m3":
-        wanted = real("div.rn", real("div.rn", amax, largest), tensor_scale)
+        wanted = real("div.rn", _divided(amax, largest), tensor_scale)
         byte = select(_is_finite(amax), conversions.encode_e4m3([wanted, *[Float32(0)] * 3]), 0x7F)
         multiplier = real("div.rn", real("div.rn", 1.0, tensor_scale), scale_value(byte, fmt))
     else:
-        wanted = real("div.rn", larger(amax, AMAX_FLOORS[fmt.element]), largest)
-        byte = select(_is_finite(amax), (bits(wanted) + 0x007FFFFF) >> 23, 255)
+        # The exponent of amax / largest, rounded up, is a difference of their bits.
+        offset = 0x3F800000 + 0x007FFFFF - int.from_bytes(struct.pack("<f", largest), "little")
+        byte = select(_is_finite(amax), (bits(larger(amax, AMAX_FLOORS[fmt.element])) + offset) >> 23, 255)
         multiplier = from_bits(select(_is_finite(amax), (254 - byte) << 23, _NAN))
     scaled = [real("mul.rn", value, multiplier) for value in values]
     if fmt.element == "e2m1" and not conversions.has_e2m1_instructions(arch):

@@ -81,9 +81,9 @@ template <Kind K> FQ_DEVICE void multiply_plain(float *total, const uint32_t *a,
   }
 }
 
-// MXFP4 against FP8 tokens. A row's 128 values become E4M3 under one base exponent, the largest of their four.
-// That is exact while a block's exponent is within `widest_span` of the base.
-constexpr int widest_span = 11;
+// MXFP4 against FP8 tokens. Weights become E4M3 under their row's base exponent, which is exact for blocks from the
+// base down to `widest_span` below it. A block above the base lifts it, with `headroom` so that this is rare.
+constexpr int widest_span = 11, headroom = 2;
 
 FQ_DEVICE uint32_t largest_byte(uint32_t word) {
   uint32_t pairs = __vmaxu2(word, word << 8);  // each half's larger byte, on top
@@ -105,26 +105,33 @@ FQ_DEVICE void decode_to_e4m3(uint32_t *a, const uint32_t *rows, int r, uint32_t
   }
 }
 
-// Takes each row's four exponents as a word, and gives each row's scale. Returns whether the warp left a block out.
-FQ_DEVICE bool decode_near_base(uint32_t *a, float *scales, const uint32_t *rows, const uint32_t *exponents) {
-  bool left_out = false;
+// Takes each row's four exponents as a word. Returns whether the warp lifted a base or left a block out.
+FQ_DEVICE bool decode_near_base(uint32_t *a, int *bases, const int *earlier, const uint32_t *rows,
+                                const uint32_t *exponents) {
+  bool unusual = false;
   FQ_EACH(r, 2) {
-    uint32_t base = largest_byte(exponents[r]), below = base - own_byte(exponents[r]);
+    int largest = largest_byte(exponents[r]);
+    bool lifted = largest > earlier[r];
+    bases[r] = lifted ? max(min(largest + headroom, 254), largest) : earlier[r]; // 255 is NaN
+    int below = bases[r] - own_byte(exponents[r]);
     decode_to_e4m3(a, rows, r, below, below <= widest_span);
-    scales[r] = __uint_as_float(e8m0_bits(base));
-    left_out |= below > widest_span;
+    unusual |= lifted || below > widest_span;
   }
-  return __any_sync(0xffffffff, left_out);
+  return __any_sync(0xffffffff, unusual);
 }
 
-// Adds what `decode_near_base` left out of one block, under that block's own exponents. It goes eight tokens at a
+FQ_DEVICE float power_of_two(int exponent) { return exponent < -126 ? 0 : __int_as_float(exponent + 127 << 23); }
+
+FQ_DEVICE float e8m0_value(int byte) { return __uint_as_float(e8m0_bits(byte)); }
+
+// Adds what `decode_near_base` left out of one block. It goes eight tokens at a
 // time, to take no registers from the usual path. `x_scales` are in the order of `_scale_slot`.
 template <int Tokens>
-FQ_DEVICE void add_far_block(float *total, uint32_t *a, const uint32_t *rows, const uint32_t *exponents, int block,
-                             const void *panel, const float *x_scales) {
+FQ_DEVICE void add_far_block(float *total, uint32_t *a, const uint32_t *rows, const uint32_t *exponents,
+                             const int *bases, int block, const void *panel, const float *x_scales) {
   uint32_t any = 0;
   FQ_EACH(r, 2) {
-    bool left_out = largest_byte(exponents[r]) - own_byte(exponents[r]) > widest_span;
+    bool left_out = bases[r] - int(own_byte(exponents[r])) > widest_span;
     decode_to_e4m3(a, rows, r, 0, left_out && threadIdx.x % 4 == block);
   }
   FQ_EACH(i, 16) any |= a[i] & 0x7f7f7f7f;
@@ -134,7 +141,7 @@ FQ_DEVICE void add_far_block(float *total, uint32_t *a, const uint32_t *rows, co
     multiply_panel<e4m3, 8, false>(partial, a, static_cast<const char *>(panel) + j * 1024);
     FQ_EACH(i, 4) {
       float x_scale = x_scales[j / 2 * 16 + threadIdx.x % 4 * 4 + j % 2 * 2 + i % 2];
-      total[4 * j + i] += partial[i] * (x_scale * __uint_as_float(e8m0_bits(exponents[i / 2] >> 8 * block & 255)));
+      total[4 * j + i] += partial[i] * (x_scale * power_of_two(int(exponents[i / 2] >> 8 * block & 255) - bases[i / 2]));
     }
     __syncwarp();
   }

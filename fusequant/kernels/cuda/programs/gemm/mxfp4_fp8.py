@@ -1,7 +1,7 @@
 """The roles for MXFP4 weights on Hopper's FP8 tensor cores. A consumer has one slab, since it needs two accumulators.
 
-A row's 128 weights become E4M3 under one base exponent, and each stage's product is scaled into the total. The next
-stage is decoded while this one multiplies. A block too far below the base to be exact is left out and added alone.
+Weights become E4M3 under a base exponent of their row, in whose units the row's totals are kept. The next stage is
+decoded while this one multiplies. A block too far below the base to be exact is left out, and added alone.
 """
 
 import functools
@@ -31,14 +31,15 @@ def produce_scales(ring: Ring, exponents: Any, weights: Weights, x_sf: Any, work
 
 
 class _Consumer:
-    """A thread's two rows of one stage as they are stored, and of two stages as operands."""
+    """A thread's two rows: of one stage as they are stored, and of two stages as operands."""
 
     def __init__(self, ring: Ring, exponents: Any, weights: Weights, group: Any) -> None:
         self.ring, self.all_exponents, self.weights = ring, exponents, weights
-        self.first_row = totals.tile_row(ring.tiling, group, 0)
+        self.first_row, self.size = totals.tile_row(ring.tiling, group, 0), ring.tiling.tokens // 2
         self.rows, self.exponents = T.alloc_local((2, weights.words), T.uint32), T.alloc_local((2,), T.uint32)
-        self.a, self.w_scales = T.alloc_local((2, 16), T.uint32), T.alloc_local((2, 2), T.float32)
-        self.stage, self.incomplete = T.alloc_local((2,), T.int32), T.alloc_local((2,), T.bool)
+        self.a, self.bases = T.alloc_local((2, 16), T.uint32), T.alloc_local((2, 2), T.int32)
+        self.stage, self.unusual = T.alloc_local((2,), T.int32), T.alloc_local((2,), T.bool)
+        self.units = T.alloc_local((2,), T.int32)  # the bases of `total`
         self.total = totals.zeroed(ring.tiling)
 
     @T.inline
@@ -52,50 +53,62 @@ class _Consumer:
         self.stage[at] = self.ring.await_filled()
         self.ring.advance()
         self.load(self.stage[at])
-        self.incomplete[at] = extern_value(
-            "bool", "decode_near_base",
-            held(self.a, at, 0), held(self.w_scales, at, 0), held(self.rows), held(self.exponents),
+        self.unusual[at] = extern_value(
+            "bool", "decode_near_base", held(self.a, at, 0), held(self.bases, at, 0), held(self.bases, 1 - at, 0),
+            held(self.rows), held(self.exponents),
         )  # fmt: skip
 
     @T.inline
-    def add_left_out(self, stage: Any, at: int) -> None:
-        """Rare, so each warp does it alone, with no WGMMA for the other three to join."""
+    def scale_row(self, r: Any, factor: Any) -> None:
+        for i in T.unroll(self.size // 2):
+            self.total[0, i // 2 * 4 + r * 2 + i % 2] *= factor
+
+    @T.inline
+    def catch_up(self, stage: Any, at: int) -> None:
+        """Rare, so each warp does it alone, with no WGMMA, and in the registers of the idle operand."""
+        for r in T.unroll(2):
+            self.scale_row(r, extern_value("float32", "power_of_two", self.units[r] - self.bases[at, r]))
+            self.units[r] = self.bases[at, r]
         for block in T.unroll(4, unroll_factor=1):
             self.load(stage)
             extern(
                 f"add_far_block<{self.ring.tiling.tokens}>",
-                held(self.total), held(self.a, at, 0), held(self.rows), held(self.exponents), block,
+                held(self.total), held(self.a, 1 - at, 0), held(self.rows), held(self.exponents), held(self.units), block,
                 T.address_of(self.ring.x[stage, 0, 0]), T.address_of(self.ring.scales[stage, 0]),
             )  # fmt: skip
 
     @T.inline
     def step(self, at: int, more: Any) -> None:
-        ring, stage, size = self.ring, self.stage[at], self.ring.tiling.tokens // 2
-        partial = T.alloc_local((size,), T.float32)
-        x_scales = T.alloc_local((4,), T.float32)
-        T.warpgroup_fence_operand(partial, 0, size)
+        ring, stage = self.ring, self.stage[at]
+        partial = T.alloc_local((self.size,), T.float32)
+        x_scales = T.alloc_local((self.size // 2,), T.float32)
+        if self.unusual[at]:
+            self.catch_up(stage, at)
+        T.warpgroup_fence_operand(partial, 0, self.size)
         start_wgmma(ring, "e4m3", self.a, at, stage, partial, 0, True)
         if more:
             self.decode(1 - at)
-        T.warpgroup_wait(0)
-        T.warpgroup_fence_operand(partial, 0, size)
-        for j in T.unroll(size // 8):
+        for j in T.unroll(self.size // 8):
             for i in T.vectorized(4):
-                x_scales[i] = ring.scales[stage, j * 16 + T.get_thread_binding() % 4 * 4 + i]
-            for i in T.unroll(8):
-                scale = x_scales[i // 4 * 2 + i % 2] * self.w_scales[at, i // 2 % 2]
-                self.total[0, j * 8 + i] += partial[j * 8 + i] * scale
-        if self.incomplete[at]:
-            self.add_left_out(stage, at)
+                x_scales[j * 4 + i] = ring.scales[stage, j * 16 + T.get_thread_binding() % 4 * 4 + i]
+        T.warpgroup_wait(0)
+        T.warpgroup_fence_operand(partial, 0, self.size)
         T.mbarrier_arrive(ring.empty[stage])
+        for i in T.unroll(self.size):
+            self.total[0, i] += partial[i] * x_scales[i // 4 * 2 + i % 2]
 
 
 @T.macro
 def consume(ring: Ring, exponents: Any, weights: Weights, result: totals.Result, work: Work, group: Any) -> None:
     consumer = _Consumer(ring, exponents, weights, group)
+    for r in T.unroll(2):
+        consumer.units[r] = 0
+        consumer.bases[1, r] = 0
     consumer.decode(0)
     for pair in T.unroll(T.ceildiv(work.k_count, 2), unroll_factor=1):
         consumer.step(0, 2 * pair + 1 < work.k_count)
         if 2 * pair + 1 < work.k_count:
             consumer.step(1, 2 * pair + 2 < work.k_count)
+    for r in T.unroll(2):
+        consumer.scale_row(r, extern_value("float32", "e8m0_value", consumer.units[r]))
     result.store(ring.tiling, work, group, consumer.total)
