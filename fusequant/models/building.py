@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels.cuda import compiler, packs
+from fusequant.kernels.cuda import compiler, cute_compiler, packs
 from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import FLOAT_DTYPES
 from fusequant.models.files import checked_source, reading
@@ -59,6 +59,8 @@ def build_pack(
         raise FuseQuantError(obstacle)
     pack = packs.open_for_writing(folder, arch)
     programs = needed_programs(name_or_dir, recipe, arch, dtype_name, note)
+    if any(map(cute_compiler.is_cute, programs)) and (obstacle := cute_compiler.missing_dsl()):
+        raise FuseQuantError(obstacle)
     compiled: dict[compiler.Program, Any] = {}
     step = 2 * (os.cpu_count() or 1)
     with tqdm(desc="Compiling", total=len(programs), leave=False, disable=None) as progress:

@@ -1,25 +1,33 @@
-"""Every kernel compiles to machine code, with no GPU."""
+"""Kernels compile to machine code for each target, with no GPU, and hold the instructions that they should."""
 
 import os
+import pickle
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from fusequant.kernels.cuda import compiler, elementwise, tilings
-from fusequant.kernels.formats import Format
-from fusequant.kernels.hopper import layers
-from fusequant.kernels.hopper import tilings as gemm_tilings
+import fusequant as fq
+from fusequant.doctor.conversions import PROBES
+from fusequant.kernels.cuda import compiler, cute_compiler, elementwise, tilings
+from fusequant.kernels.cuda.producer_spec import Producer
+from fusequant.kernels.cuda.specs import Finish
+from fusequant.kernels.cuda.support import FAMILIES
+from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format
+from fusequant.runtime.inventory import programs_of
+from fusequant.runtime.recipes import SCHEMES
+from tests.kernels.machine_code import instructions
 
 pytestmark = pytest.mark.skipif(bool(compiler.missing_toolchain()), reason=str(compiler.missing_toolchain()))
 
 BF16, FP32 = torch.bfloat16, torch.float32
 PLAIN = elementwise.operand(BF16)
 FP8 = elementwise.operand(torch.float8_e4m3fn, Format("e4m3", (1, 128)))
-FP4 = elementwise.operand(torch.int8, Format("e2m1", (1, 32), "e8m0"), torch.int32)
-SORT = "cuda.programs.routing:sort_routes", torch.int64
-PROGRAMS = [
+FP4 = elementwise.operand(torch.int8, MXFP4, torch.int32)
+SORT = "cuda.programs.routing:sort_routes", torch.int64, False
+ELEMENTWISE = [
     elementwise.cast_program(PLAIN, FP8.format, FP32, 7168, True, "nearest"),
     elementwise.cast_program(FP8, FP4.format, torch.int32, 7168, False, "stochastic"),
     elementwise.cast_program(PLAIN, Format("e4m3", (128, 128)), FP32, 7168, True, "nearest"),
@@ -28,29 +36,125 @@ PROGRAMS = [
     elementwise.swiglu_program(BF16, FP8, True, (True, True, True, True)),
     elementwise.swiglu_backward_program((BF16,) * 3, 2048, True, (True, True, True, False), True),
     elementwise.norm_program(BF16, FP8, 7168, True, True),
-    SORT,
+    ("cuda.programs.routing:sort_routes", torch.int64, True),
+    ("cuda.programs.routing:cut_tiles",),
     ("cuda.programs.routing:dispatch", BF16, FP8, tilings.DISPATCH),
     ("cuda.programs.routing:combine", BF16, FP32, tilings.COMBINE),
-    *(layers.gemm_program(tiling, BF16, False, False) for tiling in gemm_tilings.DENSE),
-    *(layers.gemm_program(tiling, BF16, True, False) for tiling in gemm_tilings.GROUPED),
-    layers.gemm_program(gemm_tilings.DENSE[0], FP32, False, True),
+    ("cuda.programs.gemm.finish:finish", Finish(FP32, BF16, True, True, True, True), tilings.FINISH),
+    ("blackwell.programs.scale_tiles:swizzle_scales", torch.uint8),
 ]
 
 
-@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program[0])
-def test_compiles_for_hopper(program):
-    (kernel,) = compiler.build([program])
-    source = kernel.get_kernel_source()
-    assert "cudaGridDependencySynchronize" in source
-    # With dependent launch, a load that the compiler may hoist could read the previous kernel's unfinished output.
-    assert "__restrict__" not in source
-    if program[0].startswith("hopper"):
-        assert "wgmma_ss" in source and "tma_load" in source
+def layer_programs(arch, recipes=SCHEMES):
+    """What these recipes' layers ask for."""
+    for recipe in recipes:
+        layers = (
+            fq.nn.QuantMLP(2048, 1024, False, recipe, device="meta"),
+            fq.nn.QuantExperts(4, 2048, 1024, recipe, device="meta"),
+        )
+        yield from (program for layer in layers for program in programs_of(layer, BF16, arch))
+
+
+def gemms_of(weights):
+    """Each GEMM, with the targets that use it. Scaling rows in the epilogue doesn't make another kernel of one."""
+    found = {}
+    for arch in FAMILIES:
+        for program in layer_programs(arch, [name for name, scheme in SCHEMES.items() if scheme.weights == weights]):
+            if program[0].endswith("_gemm"):
+                key = tuple(p._replace(with_row_scales=False) if hasattr(p, "operand") else p for p in program)
+                found[key] = program, tuple(dict.fromkeys((*found.get(key, (None, ()))[1], arch)))
+    return dict(found.values())
+
+
+def has(code, pattern):
+    return any(re.match(pattern, name) for name in code)
+
+
+def waits_for_the_previous_kernel(code):
+    """With dependent launch, a load through the read-only cache could see that kernel's unfinished output."""
+    return "ACQBULK" in code and not has(code, r"LDG.*CONSTANT")
+
+
+def test_the_elementwise_kernels_compile_for_every_target():
+    for program, arch, code in instructions(dict.fromkeys(ELEMENTWISE, tuple(FAMILIES))):
+        assert waits_for_the_previous_kernel(code), (program, arch)
+
+
+def matrix_instructions(program, arch):
+    name, tiling, *choices = program
+    if name.endswith("tensor_memory_gemm"):
+        return {"UTCQMMA", "UTCCP"}
+    if name.endswith("warp_gemm"):
+        return {"OMMA.SF" if choices[0].weights == NVFP4 else "QMMA.SF"}
+    in_fp8 = name.endswith(("fp8_gemm", "casting_gemm")) or choices[0].operand == torch.float8_e4m3fn
+    if getattr(tiling, "wgmma", False):
+        return {"QGMMA" if in_fp8 else "HGMMA"}
+    return {"QMMA" if in_fp8 and arch == "sm_120a" else "HMMA"}
+
+
+@pytest.mark.parametrize("weights", dict.fromkeys(scheme.weights for scheme in SCHEMES.values()), ids=str)
+def test_the_gemms_compile_to_their_targets_matrix_instructions(weights):
+    built = list(instructions(gemms_of(weights)))
+    assert {arch for _, arch, _ in built} == set(FAMILIES)
+    for program, arch, code in built:
+        assert all(has(code, name) for name in matrix_instructions(program, arch)), (program, arch)
+        assert waits_for_the_previous_kernel(code), (program, arch)
+
+
+def cute_instructions(programs, arch, tmp_path):
+    """The DSL can abort inside LLVM, so it gets a process of its own, which names each program before it starts."""
+    script = (
+        "import pickle, sys; from tests.kernels.machine_code import cute_instructions_of\n"
+        "programs, arch = pickle.load(open(sys.argv[1], 'rb'))\n"
+        "results = [print('compiling', p, flush=True) or cute_instructions_of(p, arch) for p in programs]\n"
+        "pickle.dump(results, open(sys.argv[1], 'wb'))"
+    )
+    (path := tmp_path / "exchange").write_bytes(pickle.dumps((programs, arch)))
+    result = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
+    assert result.returncode == 0, f"{result.stdout.splitlines()[-1:]} ended with {result.returncode}: {result.stderr}"
+    return dict(zip(programs, pickle.loads(path.read_bytes()), strict=True))
+
+
+@pytest.mark.parametrize("arch", FAMILIES)
+def test_the_conversions_are_the_hardware_s_where_it_has_them(arch, tmp_path):
+    programs = [("cuda.cute.probe:probe", *probe) for probe in PROBES]
+    code = {program[1:]: names for program, names in cute_instructions(programs, arch, tmp_path).items()}
+    for way, pattern in {"nearest": r"F2I(\.NTZ)?$", "zero": r"F2I\.TRUNC", "down": r"F2I\.FLOOR"}.items():
+        assert has(code["round", way], pattern)
+    assert has(code["encode", "e4m3"], r"F2FP\.SATFINITE\.E4M3") and has(code["decode", "e4m3"], r"F2FP\.F16\.E4M3")
+    assert has(code["encode", "e2m1"], r"F2FP\.SATFINITE\.E2M1") == (arch != "sm_90a")
+    assert has(code["decode", "e2m1"], r"F2FP\.F16\.E2M1") == (arch != "sm_90a")
+
+
+@pytest.mark.parametrize("arch", FAMILIES)
+def test_the_producers_compile(arch, tmp_path):
+    others = [
+        Producer(BF16, "rms_norm", NVFP4, "swizzled", depth=2),
+        Producer(torch.float16, "rms_norm", MXFP4, "linear", aligned=False),
+        Producer(FP32, "plain", NVFP4, "linear", given_scale=True),
+        Producer(torch.float8_e4m3fn, "linear", MXFP8, "swizzled"),
+        Producer(torch.int8, "swizzled", NVFP4, "arranged"),
+    ]
+    programs = [
+        *filter(cute_compiler.is_cute, layer_programs(arch)),
+        *(("cuda.cute.producer:producer", p) for p in others),
+    ]
+    for (_, spec), code in cute_instructions(list(dict.fromkeys(programs)), arch, tmp_path).items():
+        encodes_fp4 = spec.format in (NVFP4, MXFP4) and spec.source not in ("linear", "swizzled")
+        assert has(code, r"F2FP\.SATFINITE\.E2M1") == (encodes_fp4 and arch != "sm_90a"), spec
+        assert waits_for_the_previous_kernel(code), spec
+
+
+def test_a_compiler_that_aborts_is_named(tmp_path):
+    with pytest.raises(AssertionError, match=r"compiling.*no_such_function"):
+        cute_instructions([("cuda.cute.probe:no_such_function",)], "sm_90a", tmp_path)
 
 
 def test_processes_share_the_disk_cache_and_keep_standard_output_clean(tmp_path):
-    script = f"import torch; from fusequant.kernels.cuda import compiler; compiler.prepare([{SORT}])"
-    environment = os.environ | {"TILELANG_CACHE_DIR": str(tmp_path / "a cache"), compiler.PRINT_SOURCE: "1"}
+    programs = [SORT, ("cuda.cute.probe:probe", "round", "zero")]
+    script = f"import torch; from fusequant.kernels.cuda import compiler; compiler.prepare({programs}, 'sm_90a')"
+    caches = {"TILELANG_CACHE_DIR": str(tmp_path / "a cache"), cute_compiler.CACHE_VARIABLE: str(tmp_path / "é $b")}
+    environment = os.environ | caches | {compiler.PRINT_SOURCE: "1"}
 
     def start(preamble=""):
         command = [sys.executable, "-c", preamble + script]
@@ -63,4 +167,4 @@ def test_processes_share_the_disk_cache_and_keep_standard_output_clean(tmp_path)
 
     for process in [start(), start()]:
         finish(process)
-    finish(start("import tilelang.contrib.nvcc as n; n.compile_cuda = None; "))
+    finish(start("import sys, tilelang.contrib.nvcc as n; n.compile_cuda = sys.modules['cutlass'] = None; "))

@@ -44,12 +44,12 @@ class Producer(NamedTuple):
 
     @property
     def most_threads(self) -> int:
-        return 640 if self.depth <= 2 else 1024
+        return 512 if self.depth <= 2 else 1024
 
     @property
     def least_blocks(self) -> int:
-        """Of `most_threads`, which leaves each 48 registers. A norm waits at barriers, so it needs many rows going."""
-        return 2 if self.source == "rms_norm" and self.aligned and self.depth * self.dtype.itemsize <= 4 else 0
+        """Of `most_threads`, which leaves each 40 registers. A norm waits at barriers, so it needs many rows going."""
+        return 3 if self.source == "rms_norm" and self.aligned and self.depth * self.dtype.itemsize <= 4 else 0
 
     @property
     def writes_codes(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Float32, Int32
+from cutlass import Float32, Float64, Int32
 
 from fusequant.kernels.cuda.cute.ptx import asm, bits, from_bits, real
 
@@ -28,6 +28,13 @@ def decode_16_bit(kind: str, word: Any) -> list[Any]:
     if kind == "bf16":
         return [from_bits(word << 16), from_bits(word & -0x10000)]
     return [asm(Float32, f"{{.reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; cvt.f32.f16 $0, h{i};}}", word) for i in (0, 1)]
+
+
+def to_doubles(kind: str, words: Sequence[Any]) -> list[Any]:
+    if kind == "f32":
+        return [Float64(from_bits(word)) for word in words]
+    texts = [f"{{.reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; cvt.f64.{kind} $0, h{i};}}" for i in (0, 1)]
+    return [asm(Float64, text, word) for word in words for text in texts]
 
 
 def encode_e4m3(values: Sequence[Any]) -> Any:

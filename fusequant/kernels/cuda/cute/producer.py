@@ -11,15 +11,20 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Float64, Int32, Int64, Uint8
+from cutlass import Float32, Int32, Int64, Uint8
 
 from fusequant.kernels.cuda.cute import conversions, memory, scaling
-from fusequant.kernels.cuda.cute.ptx import bits, opaque, packed, real, select
+from fusequant.kernels.cuda.cute.ptx import bits, packed, real, select
 from fusequant.kernels.cuda.cute.scaling import CHUNK, Block
 from fusequant.kernels.cuda.producer_spec import KINDS, Producer
 from fusequant.kernels.layouts import swizzled_block
 
 _MINUS_LOG2_E = -1.4426950408889634
+
+
+def _over(column: Any, size: int) -> Any:
+    """The DSL's `//` would also handle negative columns."""
+    return column >> size.bit_length() - 1
 
 
 @dataclass
@@ -61,13 +66,12 @@ class _Row:
 
     def normalized(self, chunks: list[list[Any]], weight: Any, eps: Any) -> list[list[Any]]:
         """In FP64 the order of the sum does not reach the FP32 mean. The roundings are the unfused module's."""
-        by_chunk = [
-            functools.reduce(operator.add, (Float64(v) * Float64(v) for v in self.values(words))) for words in chunks
-        ]
+        doubles = [conversions.to_doubles(self.kind, words) for words in chunks]
+        by_chunk = [functools.reduce(operator.add, (value * value for value in chunk)) for chunk in doubles]
         factor = scaling.inverse_rms(functools.reduce(operator.add, by_chunk), self.full_width, eps)
 
         def normalize(words: list[Any], column: Any) -> list[Any]:
-            scaled = [real("mul.rn", value, factor) for value in self.values([opaque(word) for word in words])]
+            scaled = [real("mul.rn", value, factor) for value in self.values(words)]
             pairs = zip(conversions.encode(self.kind, scaled, self.arch), self.load(weight, 0, column), strict=True)
             return [packed("mul.rn", self.kind, *pair) for pair in pairs]
 
@@ -75,8 +79,8 @@ class _Row:
 
     def scale_address(self, sf: Any, row: Any, column: Any, swizzled: bool) -> Any:
         if not swizzled:
-            return memory.address(sf, row, column // self.spec.format.block[1] * (sf.element_type.width // 8))
-        index = column // swizzled_block(self.spec.format)
+            return memory.address(sf, row, _over(column, self.spec.format.block[1]) * (sf.element_type.width // 8))
+        index = _over(column, swizzled_block(self.spec.format))
         return memory.address(sf, row & -128, (index >> 2) * 512 + (row & 31) * 16 + (row >> 5 & 3) * 4 + (index & 3))
 
     def given_blocks(self, x: Any, x_sf: Any) -> list[Block]:
@@ -119,10 +123,10 @@ class _Row:
         else:
             place = self.scale_address(sf, self.scale_row, column, target == "swizzled")
         size = swizzled_block(fmt) if target == "swizzled" else fmt.block[1]
-        leads = column % size == 0
+        leads = column & size - 1 == 0
         if target == "swizzled":
             byte = Uint8(select(column < self.width, block.scale_byte, 0))
-            memory.store_one(place, byte, leads & (column // size < sf.shape[1]))
+            memory.store_one(place, byte, leads & (_over(column, size) < sf.shape[1]))
         else:
             stored = scale if sf.element_type is Float32 else Uint8(block.scale_byte)
             memory.store_one(place, stored, leads & (column < self.width))

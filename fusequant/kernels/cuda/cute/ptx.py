@@ -3,15 +3,15 @@
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Float64, Int32
 from cutlass._mlir.dialects import llvm
 from cutlass.cutlass_dsl import dsl_user_op
 
 
 @dsl_user_op
 def asm(result: Any, text: str, *operands: Any, loc: Any = None, ip: Any = None) -> Any:
-    """$0 is the result. It and the operands are Float32 or Int32."""
-    kinds = ["f" if kind is Float32 else "r" for kind in (result, *map(type, operands))]
+    """$0 is the result. It and the operands are Float32, Float64 or Int32."""
+    kinds = [{Float32: "f", Float64: "d"}.get(kind, "r") for kind in (result, *map(type, operands))]
     values = [operand.ir_value(loc=loc, ip=ip) for operand in operands]
     constraints = "=" + ",".join(kinds)
     return result(llvm.inline_asm(result.mlir_type, values, text, constraints, asm_dialect=0, loc=loc, ip=ip))
@@ -26,11 +26,6 @@ def real(instruction: str, *operands: Any) -> Any:
 def packed(instruction: str, kind: str, a: Any, b: Any) -> Any:
     """The same on words of one "f32", or of two "bf16" or "f16"."""
     return asm(Int32, f"{instruction}.{kind}{'' if kind == 'f32' else 'x2'} $0, $1, $2;", a, b)
-
-
-def opaque(word: Any) -> Any:
-    """Makes the compiler unpack this word again, where it would hold twice the registers to save the work."""
-    return asm(Int32, "mov.b32 $0, $1;", word)
 
 
 def bits(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """The roles for MXFP4 weights on Hopper's FP8 tensor cores. A consumer has one slab, since it needs two accumulators.
 
-Weights become E4M3 under a base exponent of their row, in whose units the row's totals are kept. The next stage is
-decoded while this one multiplies. A block too far below the base to be exact is left out, and added alone.
+Weights become E4M3 under a base exponent of their row, in whose units the row's totals are kept. A block too far
+below the base to be exact is left out, and added alone.
 """
 
 import functools
@@ -30,32 +30,44 @@ def produce_scales(ring: Ring, exponents: Any, weights: Weights, x_sf: Any, work
     pipeline.produce_scales(ring, work, lambda row, k: x_sf[k, row], copy_exponents)
 
 
-class _Consumer:
-    """A thread's two rows: of one stage as they are stored, and of two stages as operands."""
+class _Stored:
+    """A thread's two rows of one stage, as they lie in it."""
 
     def __init__(self, ring: Ring, exponents: Any, weights: Weights, group: Any) -> None:
         self.ring, self.all_exponents, self.weights = ring, exponents, weights
-        self.first_row, self.size = totals.tile_row(ring.tiling, group, 0), ring.tiling.tokens // 2
+        self.first_row = totals.tile_row(ring.tiling, group, 0)
         self.rows, self.exponents = T.alloc_local((2, weights.words), T.uint32), T.alloc_local((2,), T.uint32)
+
+    @T.inline
+    def load(self, stage: Any) -> None:
+        for r in T.unroll(2):
+            self.exponents[r] = self.all_exponents[stage, self.first_row + r * 8 + T.get_thread_binding() % 32 // 4]
+        load_rows(self.ring, self.weights, stage, self.first_row, self.rows)
+
+
+class _Consumer:
+    """While a stage multiplies, the next is decoded and the one after is fetched, so that no load is waited for."""
+
+    def __init__(self, ring: Ring, exponents: Any, weights: Weights, group: Any) -> None:
+        self.ring, self.size = ring, ring.tiling.tokens // 2
+        self.fetched, self.again = (_Stored(ring, exponents, weights, group) for _ in range(2))
         self.a, self.bases = T.alloc_local((2, 16), T.uint32), T.alloc_local((2, 2), T.int32)
         self.stage, self.unusual = T.alloc_local((2,), T.int32), T.alloc_local((2,), T.bool)
         self.units = T.alloc_local((2,), T.int32)  # the bases of `total`
         self.total = totals.zeroed(ring.tiling)
 
     @T.inline
-    def load(self, stage: Any) -> None:
-        load_rows(self.ring, self.weights, stage, self.first_row, self.rows)
-        for r in T.unroll(2):
-            self.exponents[r] = self.all_exponents[stage, self.first_row + r * 8 + T.get_thread_binding() % 32 // 4]
+    def fetch(self, at: int, exists: Any) -> None:
+        if exists:
+            self.stage[at] = self.ring.await_filled()
+            self.ring.advance()
+            self.fetched.load(self.stage[at])
 
     @T.inline
     def decode(self, at: int) -> None:
-        self.stage[at] = self.ring.await_filled()
-        self.ring.advance()
-        self.load(self.stage[at])
         self.unusual[at] = extern_value(
             "bool", "decode_near_base", held(self.a, at, 0), held(self.bases, at, 0), held(self.bases, 1 - at, 0),
-            held(self.rows), held(self.exponents),
+            held(self.fetched.rows), held(self.fetched.exponents),
         )  # fmt: skip
 
     @T.inline
@@ -65,20 +77,21 @@ class _Consumer:
 
     @T.inline
     def catch_up(self, stage: Any, at: int) -> None:
-        """Rare, so each warp does it alone, with no WGMMA, and in the registers of the idle operand."""
+        """Rare, so each warp does it alone, with no WGMMA, in the idle operand's registers."""
         for r in T.unroll(2):
             self.scale_row(r, extern_value("float32", "power_of_two", self.units[r] - self.bases[at, r]))
             self.units[r] = self.bases[at, r]
         for block in T.unroll(4, unroll_factor=1):
-            self.load(stage)
+            self.again.load(stage)
             extern(
                 f"add_far_block<{self.ring.tiling.tokens}>",
-                held(self.total), held(self.a, 1 - at, 0), held(self.rows), held(self.exponents), held(self.units), block,
-                T.address_of(self.ring.x[stage, 0, 0]), T.address_of(self.ring.scales[stage, 0]),
+                held(self.total), held(self.a, 1 - at, 0), held(self.again.rows), held(self.again.exponents),
+                held(self.units), block, T.address_of(self.ring.x[stage, 0, 0]), T.address_of(self.ring.scales[stage, 0]),
             )  # fmt: skip
 
     @T.inline
-    def step(self, at: int, more: Any) -> None:
+    def step(self, at: int, later: Any) -> None:
+        """`later` stages follow this one."""
         ring, stage = self.ring, self.stage[at]
         partial = T.alloc_local((self.size,), T.float32)
         x_scales = T.alloc_local((self.size // 2,), T.float32)
@@ -86,11 +99,12 @@ class _Consumer:
             self.catch_up(stage, at)
         T.warpgroup_fence_operand(partial, 0, self.size)
         start_wgmma(ring, "e4m3", self.a, at, stage, partial, 0, True)
-        if more:
-            self.decode(1 - at)
         for j in T.unroll(self.size // 8):
             for i in T.vectorized(4):
                 x_scales[j * 4 + i] = ring.scales[stage, j * 16 + T.get_thread_binding() % 4 * 4 + i]
+        if later > 0:  # as a branch, it also keeps the compiler from spreading the WGMMAs over the decoding
+            self.decode(1 - at)
+            self.fetch(at, later > 1)
         T.warpgroup_wait(0)
         T.warpgroup_fence_operand(partial, 0, self.size)
         T.mbarrier_arrive(ring.empty[stage])
@@ -104,11 +118,13 @@ def consume(ring: Ring, exponents: Any, weights: Weights, result: totals.Result,
     for r in T.unroll(2):
         consumer.units[r] = 0
         consumer.bases[1, r] = 0
+    consumer.fetch(0, True)
     consumer.decode(0)
+    consumer.fetch(1, work.k_count > 1)
     for pair in T.unroll(T.ceildiv(work.k_count, 2), unroll_factor=1):
-        consumer.step(0, 2 * pair + 1 < work.k_count)
+        consumer.step(0, work.k_count - 2 * pair - 1)
         if 2 * pair + 1 < work.k_count:
-            consumer.step(1, 2 * pair + 2 < work.k_count)
+            consumer.step(1, work.k_count - 2 * pair - 2)
     for r in T.unroll(2):
         consumer.scale_row(r, extern_value("float32", "e8m0_value", consumer.units[r]))
     result.store(ring.tiling, work, group, consumer.total)
