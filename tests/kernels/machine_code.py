@@ -10,6 +10,7 @@ import fusequant
 from fusequant.kernels.cuda import compiler, cute_compiler
 from tests.kernels.host_model import lower
 
+_C_LINKAGE = 'extern "C"'
 _HEADERS = ("registers", "fragments", "decoding", "casting", "block_scaled")
 
 
@@ -31,7 +32,9 @@ def _compile_together(sources, arch):
 
     includes = dict.fromkeys(re.findall(r"^#include .*", "\n".join(sources), re.MULTILINE))
     headers = [next(Path(fusequant.__file__).parent.rglob(f"{name}.cuh")).read_text() for name in _HEADERS]
-    kernels = [re.sub(r"\w+_kernel\(", f"k{i}(", text[text.index('extern "C"') :]) for i, text in enumerate(sources)]
+    kernels = [re.sub(r"\w+_kernel\(", "k(", text[text.index(_C_LINKAGE) :]) for text in sources]
+    # Dynamic shared memory is declared `extern`, so two kernels can't give one name two types.
+    kernels = [f"namespace n{i} {{{text.replace(_C_LINKAGE, '')}}}" for i, text in enumerate(kernels)]
     options = ["-std=c++20", f"-I{env.TILELANG_TEMPLATE_PATH}", f"-I{env.CUTLASS_INCLUDE_DIR}"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.cu").write_text("\n".join([*includes, *headers, *kernels]))
@@ -40,7 +43,7 @@ def _compile_together(sources, arch):
         # ptxas only remarks on it when it has to run WGMMAs one at a time, or to ignore a register count.
         assert result.returncode == 0 and "Performance Loss" not in result.stderr, result.stderr
         found = _by_function(Path(folder, "k.cubin").read_bytes())
-    return [found[f"k{i}"] for i in range(len(sources))]
+    return [next(code for name, code in found.items() if re.match(rf"_ZN\dn{i}\dk", name)) for i in range(len(sources))]
 
 
 def instructions(targets):

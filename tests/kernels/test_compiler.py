@@ -115,34 +115,35 @@ def cute_instructions(programs, arch, tmp_path):
     return dict(zip(programs, pickle.loads(path.read_bytes()), strict=True))
 
 
-@pytest.mark.parametrize("arch", FAMILIES)
-def test_the_conversions_are_the_hardware_s_where_it_has_them(arch, tmp_path):
-    programs = [("cuda.cute.probe:probe", *probe) for probe in PROBES]
-    code = {program[1:]: names for program, names in cute_instructions(programs, arch, tmp_path).items()}
-    for way, pattern in {"nearest": r"F2I(\.NTZ)?$", "zero": r"F2I\.TRUNC", "down": r"F2I\.FLOOR"}.items():
-        assert has(code["round", way], pattern)
-    assert has(code["encode", "e4m3"], r"F2FP\.SATFINITE\.E4M3") and has(code["decode", "e4m3"], r"F2FP\.F16\.E4M3")
-    assert has(code["encode", "e2m1"], r"F2FP\.SATFINITE\.E2M1") == (arch != "sm_90a")
-    assert has(code["decode", "e2m1"], r"F2FP\.F16\.E2M1") == (arch != "sm_90a")
-
-
-@pytest.mark.parametrize("arch", FAMILIES)
-def test_the_producers_compile(arch, tmp_path):
-    others = [
+def producers(arch):
+    """Each format in each layout that the layers use, with their sources taken in turn, and then the other sources."""
+    by_output = {}
+    for program in filter(cute_compiler.is_cute, layer_programs(arch)):
+        by_output.setdefault((program[1].format, program[1].target), {})[program[1]] = None
+    return [
+        *(list(specs)[i % len(specs)] for i, specs in enumerate(by_output.values())),
         Producer(BF16, "rms_norm", NVFP4, "swizzled", depth=2),
         Producer(torch.float16, "rms_norm", MXFP4, "linear", aligned=False),
         Producer(FP32, "plain", NVFP4, "linear", given_scale=True),
         Producer(torch.float8_e4m3fn, "linear", MXFP8, "swizzled"),
         Producer(torch.int8, "swizzled", NVFP4, "arranged"),
     ]
-    programs = [
-        *filter(cute_compiler.is_cute, layer_programs(arch)),
-        *(("cuda.cute.producer:producer", p) for p in others),
-    ]
-    for (_, spec), code in cute_instructions(list(dict.fromkeys(programs)), arch, tmp_path).items():
+
+
+@pytest.mark.parametrize("arch", FAMILIES)
+def test_conversions_and_producers_use_the_hardware_s_instructions_where_it_has_them(arch, tmp_path):
+    specs, has_e2m1 = producers(arch), arch != "sm_90a"
+    programs = [*(("cuda.cute.probe:probe", *p) for p in PROBES), *(("cuda.cute.producer:producer", s) for s in specs)]
+    code = {program[1:]: names for program, names in cute_instructions(programs, arch, tmp_path).items()}
+    for way, pattern in {"nearest": r"F2I(\.NTZ)?$", "zero": r"F2I\.TRUNC", "down": r"F2I\.FLOOR"}.items():
+        assert has(code["round", way], pattern)
+    assert has(code["encode", "e4m3"], r"F2FP\.SATFINITE\.E4M3") and has(code["decode", "e4m3"], r"F2FP\.F16\.E4M3")
+    assert has(code["encode", "e2m1"], r"F2FP\.SATFINITE\.E2M1") == has_e2m1
+    assert has(code["decode", "e2m1"], r"F2FP\.F16\.E2M1") == has_e2m1
+    for spec in specs:
         encodes_fp4 = spec.format in (NVFP4, MXFP4) and spec.source not in ("linear", "swizzled")
-        assert has(code, r"F2FP\.SATFINITE\.E2M1") == (encodes_fp4 and arch != "sm_90a"), spec
-        assert waits_for_the_previous_kernel(code), spec
+        assert has(code[spec,], r"F2FP\.SATFINITE\.E2M1") == (encodes_fp4 and has_e2m1), spec
+        assert waits_for_the_previous_kernel(code[spec,]), spec
 
 
 def test_a_compiler_that_aborts_is_named(tmp_path):

@@ -9,7 +9,7 @@ from fusequant.kernels.blackwell.engines import DECODING
 from fusequant.kernels.cuda import layers
 from fusequant.kernels.cuda.engines.base import Job, Problem
 from fusequant.kernels.formats import MXFP4, NVFP4, Quantized
-from fusequant.kernels.hopper.engines import DECODING_DENSE, DECODING_GROUPED, MXFP4_DENSE, MXFP4_GROUPED
+from fusequant.kernels.hopper.engines import CAST_DENSE, DECODING_DENSE, DECODING_GROUPED, MXFP4_DENSE, MXFP4_GROUPED
 from fusequant.kernels.reference import scales
 from fusequant.kernels.reference.casts import dequantize, quantize
 from fusequant.runtime.recipes import SCHEMES
@@ -56,7 +56,7 @@ def run(device, engine, scheme, x, weight, bias=None, sorted_routes=None):
         return engine.multiply(Job(problem, *moved((x, weight, bias), device), None, sorted_routes)).cpu()
 
 
-@every_pair(DECODING_DENSE, MXFP4_DENSE[-1])
+@every_pair((*DECODING_DENSE, CAST_DENSE[1]), MXFP4_DENSE[-1])
 class TestEveryDenseTiling:
     def test_ragged_sizes(self, kernel_device, recipe, engine):
         scheme = SCHEMES[recipe]

@@ -92,7 +92,7 @@ class TestFused:
     def test_after_rms_norm(self, gpu, format, swizzled, width):
         module = fq.nn.FP4Prologue(format, "rms_norm", swizzled=swizzled, weight=torch.randn(width).bfloat16())
         x = activations(131, width)
-        for inputs in (x, x * 0, sparse_extremes(131, width), ties(131, width, format)):
+        for inputs in (x, x * 0, sparse_extremes(131, width), ties(131, width, format), activations(2050, width)):
             assert_same_cast(*on_both(gpu, module, inputs))
 
     def test_after_swiglu(self, gpu, format, swizzled, width):

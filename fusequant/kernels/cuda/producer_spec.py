@@ -7,6 +7,7 @@ import torch
 from fusequant.kernels.formats import DATA_DTYPES, SCALE_DTYPES, Format
 from fusequant.kernels.layouts import swizzled_dtype
 
+TWO_WARPS = 64
 # Each dtype's name in the kernels, and its bits.
 KINDS = {
     torch.float32: ("f32", 32),
@@ -44,11 +45,13 @@ class Producer(NamedTuple):
 
     @property
     def most_threads(self) -> int:
-        return 512 if self.depth <= 2 else 1024
+        return 512 if self.depth <= 2 else TWO_WARPS if self.depth < 8 else 1024
 
     @property
     def least_blocks(self) -> int:
-        """Of `most_threads`, which leaves each 40 registers. A norm waits at barriers, so it needs many rows going."""
+        """Of `most_threads` on a multiprocessor. A norm waits at barriers, so it needs many rows going."""
+        if self.most_threads == TWO_WARPS:
+            return 10
         return 3 if self.source == "rms_norm" and self.aligned and self.depth * self.dtype.itemsize <= 4 else 0
 
     @property

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from fusequant.kernels.cuda import routes
-from fusequant.kernels.cuda.compiler import launch
+from fusequant.kernels.cuda.compiler import architecture, launch, prepare
 from fusequant.kernels.cuda.elementwise import rows_aligned
-from fusequant.kernels.cuda.producer_spec import Producer
+from fusequant.kernels.cuda.producer_spec import TWO_WARPS, Producer
 from fusequant.kernels.formats import Quantized, ceil_div
 from fusequant.kernels.layouts import SWIZZLED_ROWS
 from fusequant.kernels.options import Prologue
 
-_CHUNK = 16
+_PROGRAM = "cuda.cute.producer:producer"
+_CHUNK, _MANY_ROWS = 16, 2048
 
 
 def produce(
@@ -40,11 +41,16 @@ def produce(
         gathered=row_tokens is not None,
         tiled=tiles is not None,
     )
-    segments = 1 if whole_row else ceil_div(chunks, 256 * depth)
-    threads = ceil_div(chunks, segments * depth * 32) * 32
+    if spec.least_blocks and spec.writes_row_scales and 4 * TWO_WARPS < chunks <= 7 * TWO_WARPS:
+        # Its two reductions make this one short of issue slots, and fewer threads repeat less of them.
+        deep = spec._replace(depth=ceil_div(chunks, TWO_WARPS))
+        prepare([(_PROGRAM, spec), (_PROGRAM, deep)], architecture(data.device))
+        spec = deep if len(data) >= _MANY_ROWS else spec
+    segments = 1 if whole_row else ceil_div(chunks, 256 * spec.depth)
+    threads = ceil_div(chunks, segments * spec.depth * 32) * 32
     rows = len(sf) if sf is not None and spec.target == "swizzled" else len(data)
     launch(
-        ("cuda.cute.producer:producer", spec),
+        (_PROGRAM, spec),
         values, x_sf, weight, row_tokens, tiles, *outputs,
         width, math.inf if options.clamp is None else options.clamp, options.eps, given_scale or 0.0,
         rows, segments, threads,

@@ -36,6 +36,8 @@ DECODING_DENSE = (
     Decoding(GemmTiling(128, 2, 1), _SHARED_BYTES, split=True),
     Decoding(GemmTiling(128, 2, 2), _SHARED_BYTES),
 )
+# Tokens that a kernel casts anyway can be arranged for free, and then a tiled GEMM wins at 16 already.
+CAST_DENSE = (SKINNY_DENSE[0], Decoding(GemmTiling(16, 2, 1), _SHARED_BYTES, split=True), *DECODING_DENSE[2:])
 DECODING_GROUPED = (
     SKINNY_GROUPED[0],
     Decoding(GemmTiling(32, 2, 2), _SHARED_BYTES),
@@ -43,7 +45,7 @@ DECODING_GROUPED = (
     Decoding(GemmTiling(144, 2, 2), _SHARED_BYTES),
 )
 # Where the tensor cores set the time, MXFP4 takes the FP8 ones, which are twice as fast.
-MXFP4_DENSE = (*DECODING_DENSE[:-1], Decoding(GemmTiling(128, 2, 1), _SHARED_BYTES, in_fp8=True))
+MXFP4_DENSE = (*CAST_DENSE[:-1], Decoding(GemmTiling(128, 2, 1), _SHARED_BYTES, in_fp8=True))
 MXFP4_GROUPED = (*DECODING_GROUPED[:-1], Decoding(GemmTiling(144, 2, 1), _SHARED_BYTES, in_fp8=True))
 
 
@@ -61,7 +63,7 @@ def engines(problems: Sequence[Problem], arch: str) -> Sequence[Engine]:
     if problem.weights == MXFP4 and is_fp8 and all(each.width % 128 == 0 for each in problems):
         return MXFP4_GROUPED if problem.experts else MXFP4_DENSE
     if problem.weights in WEIGHT_NAMES:
-        return DECODING_GROUPED if problem.experts else DECODING_DENSE
+        return DECODING_GROUPED if problem.experts else CAST_DENSE if problem.activations else DECODING_DENSE
     if problem.experts:
         return FP8_GROUPED
     return (_for_few_fp8_tokens(problem), *FP8_DENSE[1:], *([cublas.Cublas()] if cublas.fits(problem) else []))

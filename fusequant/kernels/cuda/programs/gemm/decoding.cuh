@@ -85,11 +85,6 @@ template <Kind K> FQ_DEVICE void multiply_plain(float *total, const uint32_t *a,
 // base down to `widest_span` below it. A block above the base lifts it, with `headroom` so that this is rare.
 constexpr int widest_span = 11, headroom = 2;
 
-FQ_DEVICE uint32_t largest_byte(uint32_t word) {
-  uint32_t pairs = __vmaxu2(word, word << 8);  // each half's larger byte, on top
-  return max(pairs, pairs << 16) >> 24;
-}
-
 FQ_DEVICE uint32_t own_byte(uint32_t word) { return permute(word, 0, 0x4440 + threadIdx.x % 4); }
 
 // Row r's share of four products of 16 rows by 32 of K: its codes times 2^(6 - below), or zeros unless `active`.
@@ -105,19 +100,19 @@ FQ_DEVICE void decode_to_e4m3(uint32_t *a, const uint32_t *rows, int r, uint32_t
   }
 }
 
-// Takes each row's four exponents as a word. Returns whether the warp lifted a base or left a block out.
-FQ_DEVICE bool decode_near_base(uint32_t *a, int *bases, const int *earlier, const uint32_t *rows,
-                                const uint32_t *exponents) {
-  bool unusual = false;
-  FQ_EACH(r, 2) {
-    int largest = largest_byte(exponents[r]);
-    bool lifted = largest > earlier[r];
-    bases[r] = lifted ? max(min(largest + headroom, 254), largest) : earlier[r]; // 255 is NaN
-    int below = bases[r] - own_byte(exponents[r]);
-    decode_to_e4m3(a, rows, r, below, below <= widest_span);
-    unusual |= lifted || below > widest_span;
-  }
-  return __any_sync(0xffffffff, unusual);
+// Takes each row's four exponents as a word. Returns whether a block of the warp's lies outside its row's span. Then
+// the operands are of no use, unless `Careful`, which leaves that block out.
+template <bool Careful>
+FQ_DEVICE bool decode_near_base(uint32_t *a, const uint32_t *rows, const uint32_t *exponents, const int *bases) {
+  uint32_t below[] = {bases[0] - own_byte(exponents[0]), bases[1] - own_byte(exponents[1])};
+  FQ_EACH(r, 2) decode_to_e4m3(a, rows, r, below[r], !Careful || below[r] <= widest_span);
+  return __any_sync(0xffffffff, max(below[0], below[1]) > widest_span);
+}
+
+FQ_DEVICE int lifted(int base, uint32_t exponents) {
+  int largest = 0;
+  FQ_EACH(i, 4) largest = max(largest, int(exponents >> 8 * i & 255));
+  return largest > base ? max(min(largest + headroom, 254), largest) : base; // 255 is NaN
 }
 
 FQ_DEVICE float power_of_two(int exponent) { return exponent < -126 ? 0 : __int_as_float(exponent + 127 << 23); }

@@ -44,6 +44,10 @@ class _Stored:
             self.exponents[r] = self.all_exponents[stage, self.first_row + r * 8 + T.get_thread_binding() % 32 // 4]
         load_rows(self.ring, self.weights, stage, self.first_row, self.rows)
 
+    def decode(self, a: Any, bases: Any, careful: bool) -> Any:
+        function = f"decode_near_base<{str(careful).lower()}>"
+        return extern_value("bool", function, a, held(self.rows), held(self.exponents), held(bases))
+
 
 class _Consumer:
     """While a stage multiplies, the next is decoded and the one after is fetched, so that no load is waited for."""
@@ -51,9 +55,8 @@ class _Consumer:
     def __init__(self, ring: Ring, exponents: Any, weights: Weights, group: Any) -> None:
         self.ring, self.size = ring, ring.tiling.tokens // 2
         self.fetched, self.again = (_Stored(ring, exponents, weights, group) for _ in range(2))
-        self.a, self.bases = T.alloc_local((2, 16), T.uint32), T.alloc_local((2, 2), T.int32)
-        self.stage, self.unusual = T.alloc_local((2,), T.int32), T.alloc_local((2,), T.bool)
-        self.units = T.alloc_local((2,), T.int32)  # the bases of `total`
+        self.a, self.stage = T.alloc_local((2, 16), T.uint32), T.alloc_local((2,), T.int32)
+        self.bases, self.unusual = T.alloc_local((2,), T.int32), T.alloc_local((1,), T.bool)
         self.total = totals.zeroed(ring.tiling)
 
     @T.inline
@@ -64,30 +67,28 @@ class _Consumer:
             self.fetched.load(self.stage[at])
 
     @T.inline
-    def decode(self, at: int) -> None:
-        self.unusual[at] = extern_value(
-            "bool", "decode_near_base", held(self.a, at, 0), held(self.bases, at, 0), held(self.bases, 1 - at, 0),
-            held(self.fetched.rows), held(self.fetched.exponents),
-        )  # fmt: skip
-
-    @T.inline
     def scale_row(self, r: Any, factor: Any) -> None:
         for i in T.unroll(self.size // 2):
             self.total[0, i // 2 * 4 + r * 2 + i % 2] *= factor
 
     @T.inline
     def catch_up(self, stage: Any, at: int) -> None:
-        """Rare, so each warp does it alone, with no WGMMA, in the idle operand's registers."""
+        """Lift the bases, add what lies too far below them, and decode again. Rare, so each warp does it alone."""
+        self.again.load(stage)
         for r in T.unroll(2):
-            self.scale_row(r, extern_value("float32", "power_of_two", self.units[r] - self.bases[at, r]))
-            self.units[r] = self.bases[at, r]
+            base = extern_value("int32", "lifted", self.bases[r], self.again.exponents[r])
+            self.scale_row(r, extern_value("float32", "power_of_two", self.bases[r] - base))
+            self.bases[r] = base
         for block in T.unroll(4, unroll_factor=1):
-            self.again.load(stage)
+            self.again.load(stage)  # held instead, it would cost the usual path its registers
             extern(
                 f"add_far_block<{self.ring.tiling.tokens}>",
-                held(self.total), held(self.a, 1 - at, 0), held(self.again.rows), held(self.again.exponents),
-                held(self.units), block, T.address_of(self.ring.x[stage, 0, 0]), T.address_of(self.ring.scales[stage, 0]),
+                held(self.total), held(self.a, at, 0), held(self.again.rows), held(self.again.exponents),
+                held(self.bases), block,
+                T.address_of(self.ring.x[stage, 0, 0]), T.address_of(self.ring.scales[stage, 0]),
             )  # fmt: skip
+        self.again.load(stage)
+        T.evaluate(self.again.decode(held(self.a, at, 0), self.bases, careful=True))
 
     @T.inline
     def step(self, at: int, later: Any) -> None:
@@ -95,16 +96,18 @@ class _Consumer:
         ring, stage = self.ring, self.stage[at]
         partial = T.alloc_local((self.size,), T.float32)
         x_scales = T.alloc_local((self.size // 2,), T.float32)
-        if self.unusual[at]:
+        if T.call_pure_extern("bool", "__builtin_expect", self.unusual[0], 0):
             self.catch_up(stage, at)
         T.warpgroup_fence_operand(partial, 0, self.size)
         start_wgmma(ring, "e4m3", self.a, at, stage, partial, 0, True)
+        if later > 0:  # as a branch, it also keeps the compiler from spreading the WGMMAs over the decoding
+            self.unusual[0] = self.fetched.decode(held(self.a, 1 - at, 0), self.bases, careful=False)
+        # Any earlier, these loads would queue behind the WGMMAs and hold up the decoding.
+        T.sync_warp()
         for j in T.unroll(self.size // 8):
             for i in T.vectorized(4):
                 x_scales[j * 4 + i] = ring.scales[stage, j * 16 + T.get_thread_binding() % 4 * 4 + i]
-        if later > 0:  # as a branch, it also keeps the compiler from spreading the WGMMAs over the decoding
-            self.decode(1 - at)
-            self.fetch(at, later > 1)
+        self.fetch(at, later > 1)
         T.warpgroup_wait(0)
         T.warpgroup_fence_operand(partial, 0, self.size)
         T.mbarrier_arrive(ring.empty[stage])
@@ -116,15 +119,14 @@ class _Consumer:
 def consume(ring: Ring, exponents: Any, weights: Weights, result: totals.Result, work: Work, group: Any) -> None:
     consumer = _Consumer(ring, exponents, weights, group)
     for r in T.unroll(2):
-        consumer.units[r] = 0
-        consumer.bases[1, r] = 0
+        consumer.bases[r] = 0
     consumer.fetch(0, True)
-    consumer.decode(0)
+    consumer.unusual[0] = True  # the first stage sets the bases
     consumer.fetch(1, work.k_count > 1)
     for pair in T.unroll(T.ceildiv(work.k_count, 2), unroll_factor=1):
         consumer.step(0, work.k_count - 2 * pair - 1)
         if 2 * pair + 1 < work.k_count:
             consumer.step(1, work.k_count - 2 * pair - 2)
     for r in T.unroll(2):
-        consumer.scale_row(r, extern_value("float32", "e8m0_value", consumer.units[r]))
+        consumer.scale_row(r, extern_value("float32", "e8m0_value", consumer.bases[r]))
     result.store(ring.tiling, work, group, consumer.total)
