@@ -51,7 +51,8 @@ FQ_DEVICE void add_scaled_stage(float *total, const void *w, const void *x, cons
     load_blocks<row_bytes>(b, x, 8 * j + lane % 8, 4 * pair + lane / 8);
     FQ_EACH(i, 2) {
       int step = 2 * pair + i;
-      multiply_scaled<W>(total + 4 * j, a + 4 * step, b + 2 * i, a_scales[step], scales_of(x_atoms, 8 * j + lane / 4, step));
+      multiply_scaled<W>(total + 4 * j, a + 4 * step, b + 2 * i, a_scales[step],
+                         scales_of(x_atoms, 8 * j + lane / 4, step));
     }
   }
 }
