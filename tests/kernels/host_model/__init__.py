@@ -19,6 +19,9 @@ import torch
 from fusequant.kernels.cuda import compiler
 from tests.kernels.host_model import stand_ins
 
+_CACHE = Path(__file__).parents[3] / ".pytest_cache" / "host_model"
+# -Og drops the headers' unused functions, which an unoptimized build would spend most of its time on.
+_FLAGS = "-w", "-fPIC", "-Og", "-ffp-contract=off", "-fno-gnu-unique", "-fsanitize=alignment", "-fno-sanitize-recover"
 _SCALARS = {"int": ctypes.c_int32, "float": ctypes.c_float, "int64_t": ctypes.c_int64}
 
 
@@ -35,22 +38,32 @@ def lower(function, arch="sm_90a"):
         return tilelang.lower(function, target=target)
 
 
-def _library(source):
+def _built(source, suffix, *options):
+    """What g++ makes of the source, from a cache that the test processes share."""
+    path = _CACHE / f"{hashlib.sha256(repr((source, _FLAGS, options)).encode()).hexdigest()}{suffix}"
+    if not path.exists():
+        _CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_CACHE) as scratch:
+            Path(scratch, "k.cpp").write_text(source)
+            subprocess.run(["g++", *_FLAGS, *options, "k.cpp", "-o", "built"], cwd=scratch, check=True)
+            os.replace(f"{scratch}/built", path)
+    return path
+
+
+@functools.cache
+def _precompiled_header():
+    """Parsing CUDA's headers would be most of each kernel's compile time."""
     from tilelang.contrib import nvcc
 
-    source = Path(__file__).with_name("threads.h").read_text() + source
-    folder = Path(__file__).parents[3] / ".pytest_cache" / "host_model"
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
-    if not path.exists():
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            Path(scratch, "k.cpp").write_text(source)
-            # nvcc only adds CUDA's headers here: it hands a .cpp file to g++.
-            flags = "-w,-fPIC,-fno-gnu-unique,-fsanitize=alignment,-fno-sanitize-recover"
-            command = [nvcc.get_nvcc_compiler(), "-shared", "-cudart=none", "-Xcompiler", flags, "k.cpp", "-o", "k.so"]
-            subprocess.run(command, cwd=scratch, check=True)
-            os.replace(f"{scratch}/k.so", path)
-    return ctypes.CDLL(str(path))
+    plan = subprocess.run([nvcc.get_nvcc_compiler(), "-dryrun", "-c", "k.cpp"], capture_output=True, text=True).stderr
+    folders = sorted({f"-I{folder}" for folder in re.findall(r'"(?:-I|-isystem" ")([^"]+)"', plan)})
+    includes = "".join(f"#include <cuda_{kind}.h>\n" for kind in ("bf16", "fp16", "fp8"))
+    source = Path(__file__).with_name("threads.h").read_text() + includes
+    return *folders, "-include", str(_built(source, ".h.gch", *folders, "-x", "c++-header").with_suffix(""))
+
+
+def _library(source):
+    return ctypes.CDLL(str(_built(source, ".so", "-shared", *_precompiled_header())))
 
 
 class HostKernel:
