@@ -22,12 +22,11 @@ def _activation_format(format: Format | Scheme | str, module: str) -> Format:
     return checked_format("format", fmt)
 
 
-def _cast(x: Tensor, fmt: Format, swizzled: bool, options: Prologue) -> Quantized:
+def _cast(x: Tensor, fmt: Format, name: str, swizzled: bool, options: Prologue) -> Quantized:
     if options.fused == "swiglu" and (x.ndim == 0 or x.shape[-1] % 2 or x.shape[-1] == 0):
         raise FuseQuantError(f"x holds a gate half and an up half, so it can't have shape {tuple(x.shape)}")
     if x.ndim == 0 or x.shape[-1] == 0:
         raise FuseQuantError(f"x must have rows of at least one value, not shape {tuple(x.shape)}")
-    name = f"{fmt.element}:{fmt.block[0]}x{fmt.block[1]}:{fmt.scale}"
     results = prologue(x.detach().reshape(-1, x.shape[-1]), name, swizzled, *options)
     data, sf, *tensor_scale = (
         result if swizzled and i == 1 else result.view(*x.shape[:-1], result.shape[-1])
@@ -42,13 +41,14 @@ class SwiGLUCast(nn.Module):
     def __init__(self, format: Format | Scheme | str = "fp8", *, clamp: float | None = None) -> None:
         super().__init__()
         self.format, self.clamp = _activation_format(format, "SwiGLUCast"), checked_clamp(clamp)
+        self._format_name = str(self.format)
 
     def extra_repr(self) -> str:
-        return str(self.format)
+        return self._format_name
 
     def forward(self, x: Tensor) -> Quantized:
         checks.tensor("x", x, FLOAT_DTYPES)
-        return _cast(x, self.format, False, Prologue("swiglu", self.clamp))
+        return _cast(x, self.format, self._format_name, False, Prologue("swiglu", self.clamp))
 
 
 class FP4Prologue(nn.Module):
@@ -75,6 +75,7 @@ class FP4Prologue(nn.Module):
         if isinstance(format, str) and format not in _NAMED:
             raise FuseQuantError(f"format must be one of {', '.join(_NAMED)}, a Format or a Scheme; not {format!r}")
         self.format = _activation_format(_NAMED[format] if isinstance(format, str) else format, "FP4Prologue")
+        self._format_name = str(self.format)
         if self.format.scale == "fp32":
             raise FuseQuantError(f"{self.format} has FP32 scales, so it is neither NVFP4 nor MX; use fusequant.ops")
         if fused not in (None, "swiglu", "rms_norm"):
@@ -110,4 +111,4 @@ class FP4Prologue(nn.Module):
             expert_ends = expert_ends.contiguous()
         weight = None if self.weight is None else self.weight.detach().contiguous()
         options = Prologue(self.fused, self.clamp, weight, self.eps, self.tensor_scale, expert_ends)
-        return _cast(x, self.format, self.swizzled, options)
+        return _cast(x, self.format, self._format_name, self.swizzled, options)

@@ -52,7 +52,7 @@ def _built(source, suffix, *options):
 
 @functools.cache
 def _precompiled_header():
-    """Parsing CUDA's headers would be most of each kernel's compile time."""
+    """Every kernel includes the same headers, so they are parsed once."""
     from tilelang.contrib import nvcc
 
     plan = subprocess.run([nvcc.get_nvcc_compiler(), "-dryrun", "-c", "k.cpp"], capture_output=True, text=True).stderr

@@ -87,9 +87,12 @@ class Job(NamedTuple):
         tensor_scale = self.weight.tensor_scale
         return data, sf, tensor_scale if tensor_scale is None or tensor_scale.ndim == 1 else tensor_scale.view(-1)
 
+    def token_tiles(self, tokens: int) -> int:
+        """In a grouped product, the most that its table can hold."""
+        return ceil_div(self.rows, tokens) if self.tiles is None else len(self.tiles) - 1
+
     def tile_count(self, tokens: int, weight_rows: int) -> int:
-        token_tiles = ceil_div(self.rows, tokens) if self.tiles is None else len(self.tiles) - 1
-        return token_tiles * self.problem.parts * ceil_div(self.problem.outputs, weight_rows)
+        return self.token_tiles(tokens) * self.problem.parts * ceil_div(self.problem.outputs, weight_rows)
 
     def blocks(self, tiling: GemmTiling, splits: int = 1) -> int:
         slots = settings.usable_multiprocessors(self.weight.data.device) * tiling.blocks_per_sm
@@ -117,7 +120,7 @@ def _empty_tokens(job: Job, spec: Producer) -> Tokens:
     data = job.empty(rows, fmt.data_columns(width) if fmt and spec.writes_codes else width, dtype=spec.data_dtype)
     sf = None
     if fmt and spec.target == "swizzled":
-        row_tiles = ceil_div(rows, layouts.SWIZZLED_ROWS) if job.tiles is None else len(job.tiles) - 1
+        row_tiles = job.token_tiles(layouts.SWIZZLED_ROWS)
         sf = job.empty(*layouts.swizzled_shape(fmt, row_tiles, width), dtype=spec.scale_dtype)
     elif spec.target == "arranged_codes":
         sf = job.empty(width // 128, rows, dtype=spec.scale_dtype)

@@ -9,7 +9,6 @@ from fusequant.kernels import settings
 from fusequant.kernels.cuda.compiler import launch
 from fusequant.kernels.cuda.engines.base import Job, Problem, Tokens, finish, tokens_for
 from fusequant.kernels.cuda.specs import GemmTiling, Product, SkinnyTiling
-from fusequant.kernels.formats import ceil_div
 
 _MOST_SPLITS, _LEAST_BLOCKS_A_SPLIT = 8, 3
 _MOST_STAGES = 8
@@ -38,7 +37,7 @@ class Skinny:
 
     def gemm(self, job: Job, x: Tokens) -> Tensor:
         out = job.empty_result()
-        token_tiles = ceil_div(job.rows, self.tile_rows) if job.tiles is None else len(job.tiles) - 1
+        token_tiles = job.token_tiles(self.tile_rows)
         launch(
             ("cuda.programs.gemm.skinny:skinny_gemm", self.tiling, product_of(job.problem, x.data.dtype)),
             x.data, x.row_scales, *job.weight_stack(), job.bias, job.tiles, out, job.problem.parts, token_tiles,
@@ -92,6 +91,6 @@ class Decoding:
         return self.gemm(job, self.tokens(job))
 
 
-# Any NVIDIA GPU with TMA runs these. Past 16 tokens, or that many rows an expert, a tiled GEMM takes over.
+# Any NVIDIA GPU with TMA runs these. Each back end picks those that beat its tiled GEMMs.
 SKINNY_DENSE = (Skinny(SkinnyTiling(8, 1, 8, 1, 4, 2)), Skinny(SkinnyTiling(16, 2, 16, 1, 1, 1)))
 SKINNY_GROUPED = (Skinny(SkinnyTiling(8, 2, 4, 1, 2, 4)), Skinny(SkinnyTiling(16, 4, 4, 1, 1, 3)))
