@@ -86,7 +86,7 @@ def matrix_instructions(program, arch):
         return {"UTCQMMA", "UTCCP"}
     if name.endswith("warp_gemm"):
         return {"OMMA.SF" if choices[0].weights == NVFP4 else "QMMA.SF"}
-    in_fp8 = name.endswith(("fp8_gemm", "casting_gemm")) or choices[0].operand == torch.float8_e4m3fn
+    in_fp8 = name.endswith(("fp8_gemm", "casting_gemm"))
     if getattr(tiling, "wgmma", False):
         return {"QGMMA" if in_fp8 else "HGMMA"}
     return {"QMMA" if in_fp8 and arch == "sm_120a" else "HMMA"}

@@ -9,7 +9,7 @@ from fusequant.kernels.blackwell.engines import DECODING
 from fusequant.kernels.cuda import layers
 from fusequant.kernels.cuda.engines.base import Job, Problem
 from fusequant.kernels.formats import MXFP4, NVFP4, Quantized
-from fusequant.kernels.hopper.engines import CAST_DENSE, DECODING_DENSE, DECODING_GROUPED, MXFP4_DENSE, MXFP4_GROUPED
+from fusequant.kernels.hopper.engines import CAST_DENSE, DECODING_DENSE, DECODING_GROUPED, MXFP4_IN_FP8
 from fusequant.kernels.reference import scales
 from fusequant.kernels.reference.casts import dequantize, quantize
 from fusequant.runtime.recipes import SCHEMES
@@ -20,14 +20,14 @@ BF16 = torch.bfloat16
 RECIPES = ("nvfp4", "nvfp4-a4", "mxfp4", "mxfp8")
 
 
-def every_pair(engines, in_fp8):
-    pairs = [*((recipe, engine) for recipe in RECIPES for engine in (*engines, DECODING)), ("mxfp4", in_fp8)]
+def every_pair(engines):
+    pairs = [*((recipe, engine) for recipe in RECIPES for engine in (*engines, DECODING)), ("mxfp4", MXFP4_IN_FP8)]
     names = [f"{recipe}-{e.tiling.weight_rows}x{e.tile_rows}-{type(e).__name__}" for recipe, e in pairs]
     return pytest.mark.parametrize(("recipe", "engine"), pairs, ids=names)
 
 
 def fitted(width, engine):
-    return width + -width % 128 if getattr(engine, "in_fp8", False) else width
+    return width + -width % 128 if engine == MXFP4_IN_FP8 else width
 
 
 def uneven_weights(fmt, *shape, span=3):
@@ -56,7 +56,7 @@ def run(device, engine, scheme, x, weight, bias=None, sorted_routes=None):
         return engine.multiply(Job(problem, *moved((x, weight, bias), device), None, sorted_routes)).cpu()
 
 
-@every_pair((*DECODING_DENSE, CAST_DENSE[1]), MXFP4_DENSE[-1])
+@every_pair((*DECODING_DENSE, CAST_DENSE[1]))
 class TestEveryDenseTiling:
     def test_ragged_sizes(self, kernel_device, recipe, engine):
         scheme = SCHEMES[recipe]
@@ -79,7 +79,7 @@ class TestEveryDenseTiling:
         assert torch.equal(actual, (decoded(weight).T * size).to(BF16))
 
 
-@every_pair(DECODING_GROUPED, MXFP4_GROUPED[-1])
+@every_pair(DECODING_GROUPED)
 def test_every_grouped_tiling(kernel_device, recipe, engine):
     fq.ops.set_num_ai_cores(2)
     scheme, sizes = SCHEMES[recipe], torch.tensor([0, 1, 127, 129, 0, 16, 400, 3])
@@ -104,8 +104,8 @@ def test_every_grouped_tiling(kernel_device, recipe, engine):
     ids=str,
 )
 def test_other_dtypes_and_schemes(kernel_device, scheme, dtype, bias):
-    layer = fq.nn.QuantLinear.from_linear(nn.Linear(416, 4400, bias), scheme)
-    for x in (torch.randn(1, 416), torch.randn(70, 417)[:, 1:], torch.randn(416, 9).T, torch.randn(600, 416)):
+    layer = fq.nn.QuantLinear.from_linear(nn.Linear(384, 4400, bias), scheme)
+    for x in (torch.randn(1, 384), torch.randn(70, 385)[:, 1:], torch.randn(384, 9).T, torch.randn(600, 384)):
         assert relative_error(*on_both(kernel_device, layer, x.to(dtype))) < ONE_PRODUCT
 
 

@@ -19,7 +19,7 @@ KINDS = {
 
 
 def _scale_dtype(fmt: Format | None, layout: str) -> torch.dtype:
-    if fmt is None or layout == "arranged_codes":
+    if fmt is None:
         return torch.float32
     return swizzled_dtype(fmt) if layout == "swizzled" else SCALE_DTYPES[fmt.scale]
 
@@ -27,9 +27,8 @@ def _scale_dtype(fmt: Format | None, layout: str) -> torch.dtype:
 class Producer(NamedTuple):
     """`source` is read: "plain" values, their "swiglu" or "rms_norm", or codes with "linear" or "swizzled" scales.
 
-    `target` is written: codes with "linear" or "swizzled" scales, their values as `operand` in "plain" or
-    "arranged" order, or "arranged_codes" with transposed FP32 scales.
-    Without a `format`, values are only rounded to `operand`.
+    `target` is written: codes with "linear" or "swizzled" scales, or their values as `operand` in "plain" or
+    "arranged" order. Without a `format`, values are only rounded to `operand`.
     """
 
     dtype: torch.dtype

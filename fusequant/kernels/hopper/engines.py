@@ -7,7 +7,7 @@ from fusequant.kernels.cuda.engines.decoding import SKINNY_DENSE, SKINNY_GROUPED
 from fusequant.kernels.cuda.engines.fp8 import BlockFP8, CastingFP8
 from fusequant.kernels.cuda.layers import narrowest
 from fusequant.kernels.cuda.specs import WEIGHT_NAMES, GemmTiling, SkinnyTiling
-from fusequant.kernels.formats import MXFP4, ceil_div
+from fusequant.kernels.formats import MXFP4, Format, ceil_div
 from fusequant.kernels.hopper import cublas
 
 _SHARED_BYTES = 225 * 1024
@@ -45,8 +45,7 @@ DECODING_GROUPED = (
     Decoding(GemmTiling(144, 2, 2), _SHARED_BYTES),
 )
 # Where the tensor cores set the time, MXFP4 takes the FP8 ones, which are twice as fast.
-MXFP4_DENSE = (*CAST_DENSE[:-1], Decoding(GemmTiling(128, 2, 1), _SHARED_BYTES, in_fp8=True))
-MXFP4_GROUPED = (*DECODING_GROUPED[:-1], Decoding(GemmTiling(144, 2, 1), _SHARED_BYTES, in_fp8=True))
+MXFP4_IN_FP8 = BlockFP8(GemmTiling(256, 2, 1, 4), "cuda.programs.gemm.mxfp4_fp8:mxfp4_fp8_gemm")
 
 
 def _for_few_fp8_tokens(problem: Problem) -> Engine:
@@ -59,9 +58,9 @@ def _for_few_fp8_tokens(problem: Problem) -> Engine:
 
 def engines(problems: Sequence[Problem], arch: str) -> Sequence[Engine]:
     problem = problems[0]
-    is_fp8 = problem.activations is not None and problem.activations[:2] == ("e4m3", (1, 128))
+    is_fp8 = problem.activations == Format("e4m3", (1, 128), "pow2") and problem.source != "swizzled"
     if problem.weights == MXFP4 and is_fp8 and all(each.width % 128 == 0 for each in problems):
-        return MXFP4_GROUPED if problem.experts else MXFP4_DENSE
+        return (*(DECODING_GROUPED if problem.experts else CAST_DENSE)[:-1], MXFP4_IN_FP8)
     if problem.weights in WEIGHT_NAMES:
         return DECODING_GROUPED if problem.experts else CAST_DENSE if problem.activations else DECODING_DENSE
     if problem.experts:

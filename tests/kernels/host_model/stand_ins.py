@@ -8,22 +8,21 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from fusequant.kernels.formats import Quantized
+from fusequant.kernels.cuda.specs import Product
+from fusequant.kernels.formats import MXFP4, Quantized
 from fusequant.kernels.options import Prologue
 from fusequant.kernels.reference import activations, casts, elements, scales
 from tests.kernels.host_model import accumulator
 
 
-def arranged_order(itemsize):
+def arranged_order():
     """For each place among 128, the value that lies there."""
     p = torch.arange(128)
-    if itemsize == 2:
-        return 32 * (p % 8 // 2) + 8 * (p // 32) + p % 32 // 8 + 4 * (p % 2)
-    return 32 * (p % 16 // 4) + 8 * (p // 32) + 4 * (p % 32 // 16) + p % 4
+    return 32 * (p % 8 // 2) + 8 * (p // 32) + p % 32 // 8 + 4 * (p % 2)
 
 
 def _reordered(data, order):
-    bits = data.view({1: torch.uint8, 2: torch.int16}[data.itemsize])
+    bits = data.view(torch.int16)
     return F.pad(bits, (0, -bits.shape[1] % 128)).unflatten(1, (-1, 128))[..., order].flatten(1).view(data.dtype)
 
 
@@ -70,12 +69,12 @@ def producer(spec, x, x_sf, weight, row_tokens, tiles, data, sf, row_scales, wid
         row_scales[:] = cast.tensor_scale
     if not spec.writes_codes:
         values = (casts.dequantize(Quantized(*cast, fmt)) if fmt else values).to(spec.operand)
-        data[:] = _reordered(values, arranged_order(2)) if spec.target == "arranged" else values
+        data[:] = _reordered(values, arranged_order()) if spec.target == "arranged" else values
         return
-    data[:] = _reordered(cast.data, arranged_order(1)) if spec.target == "arranged_codes" else cast.data
+    data[:] = cast.data
     stored = scales.stored(scales.read(cast.sf, fmt.block, cast.sf.shape), fmt.block, sf.dtype)
     if spec.target != "swizzled":
-        sf[:] = stored.T if spec.target == "arranged_codes" else stored
+        sf[:] = stored
         return
     stored = stored.view(torch.uint8).repeat_interleave(max(fmt.block[1] // 32, 1), 1)
     stored, flat = stored[:, : -(-width // min(fmt.block[1], 32))], sf.view(torch.uint8).view(-1).zero_()
@@ -115,14 +114,19 @@ def skinny_gemm(tiling, product, x, *arguments):
     _multiply(tiling, product, lambda _, rows: x[rows].double(), *arguments[:-1])
 
 
-def decoding_gemm(tiling, product, split, x, x_sf, *arguments):
+def decoding_gemm(tiling, product, split, x, *arguments):
     *others, out, parts, splits, _ = arguments
-    x = _reordered(x, arranged_order(x.itemsize).argsort())
-    values = x.double() if x_sf is None else _decoded(x, x_sf.T, 128)
+    values = _reordered(x, arranged_order().argsort()).double()
     assert len(out) == splits * len(x) and splits <= x.shape[1] // 128
     for i, share in enumerate(out.chunk(splits)):
         own = values * (torch.arange(x.shape[1]) // 128 % splits == i)
         _multiply(tiling, product, lambda _, rows, own=own: own[rows], *others, share, parts)
+
+
+def mxfp4_fp8_gemm(tiling, dtype, grouped, with_bias, x, x_sf, w, w_sf, bias, tiles, out, parts, blocks):
+    assert x.shape[1] % 128 == 0
+    product, values = Product(MXFP4, x.dtype, dtype, grouped, with_bias), _decoded(x, x_sf, 128)
+    _multiply(tiling, product, lambda _, rows: values[rows], None, w, w_sf, None, bias, tiles, out, parts)
 
 
 def warp_gemm(tiling, product, x, x_sf, *arguments):

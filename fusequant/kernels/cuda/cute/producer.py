@@ -95,7 +95,7 @@ class _Row:
     def store_words(self, data: Any, column: Any, words: list[Any]) -> None:
         size = len(words) * 32 // CHUNK
         place = memory.address(data, self.row, Int64(column) * size >> 3)
-        if not self.spec.target.startswith("arranged"):
+        if self.spec.target != "arranged":
             memory.store(place, words, self._available(column, size), self.spec.aligned)
             return
         # See gemm/decoding.cuh. Each four words change places with those of the other three runs of the same 128.
@@ -118,10 +118,7 @@ class _Row:
             self.store_values(data, column, [real("mul.rn", code, scale) for code in codes])
             return
         self.store_words(data, column, block.codes)
-        if target == "arranged_codes":  # `sf` is transposed, so that a stage's scales lie together
-            place = memory.address(sf, column >> 7, Int64(self.row) * 4)
-        else:
-            place = self.scale_address(sf, self.scale_row, column, target == "swizzled")
+        place = self.scale_address(sf, self.scale_row, column, target == "swizzled")
         size = swizzled_block(fmt) if target == "swizzled" else fmt.block[1]
         leads = column & size - 1 == 0
         if target == "swizzled":

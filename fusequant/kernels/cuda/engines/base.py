@@ -115,15 +115,13 @@ class Tokens(NamedTuple):
 
 def _empty_tokens(job: Job, spec: Producer) -> Tokens:
     fmt, rows, width = spec.format, job.rows, job.problem.width
-    if spec.target.startswith("arranged"):
+    if spec.target == "arranged":
         width = ceil_div(width, 128) * 128
     data = job.empty(rows, fmt.data_columns(width) if fmt and spec.writes_codes else width, dtype=spec.data_dtype)
     sf = None
     if fmt and spec.target == "swizzled":
         row_tiles = job.token_tiles(layouts.SWIZZLED_ROWS)
         sf = job.empty(*layouts.swizzled_shape(fmt, row_tiles, width), dtype=spec.scale_dtype)
-    elif spec.target == "arranged_codes":
-        sf = job.empty(width // 128, rows, dtype=spec.scale_dtype)
     elif fmt and spec.writes_codes:
         sf = job.empty(*fmt.grid(rows, width), dtype=spec.scale_dtype)
     return Tokens(data, sf, job.empty(rows, 1, dtype=torch.float32) if spec.writes_row_scales else None)

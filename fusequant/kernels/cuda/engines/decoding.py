@@ -50,22 +50,18 @@ class Skinny:
 
 @dataclass(frozen=True)
 class Decoding:
-    """The tiling gets as many stages as fit in `shared_bytes`. With `split`, K is shared out until the GPU is full.
-
-    With `in_fp8`, MXFP4 in whole blocks of 128 meets 1×128 E4M3 on Hopper's FP8 tensor cores.
-    """
+    """The tiling gets as many stages as fit in `shared_bytes`. With `split`, K is shared out until the GPU is full."""
 
     tiling: GemmTiling
     shared_bytes: int
     split: bool = False
-    in_fp8: bool = False
 
     @property
     def tile_rows(self) -> int:
         return self.tiling.tokens
 
     def tokens(self, job: Job) -> Tokens:
-        return tokens_for(job, "arranged_codes") if self.in_fp8 else tokens_for(job, "arranged", _operand(job.problem))
+        return tokens_for(job, "arranged", _operand(job.problem))
 
     def _splits(self, job: Job) -> int:
         tiles = job.tile_count(self.tiling.tokens, self.tiling.weight_rows)
@@ -83,7 +79,8 @@ class Decoding:
             splits, out, bias = 1, job.empty_result(), job.bias
         launch(
             ("cuda.programs.gemm.decoding:decoding_gemm", tiling, product, self.split),
-            *x, *job.weight_stack(), bias, job.tiles, out, problem.parts, splits, job.blocks(tiling, splits),
+            x.data, x.row_scales, *job.weight_stack(), bias, job.tiles, out,
+            problem.parts, splits, job.blocks(tiling, splits),
         )  # fmt: skip
         return finish(job, out) if self.split else out
 

@@ -1,4 +1,4 @@
-"""The engines for FP8 weights in 128×128 blocks."""
+"""The engines whose tokens are E4M3 in blocks of 128."""
 
 import math
 from dataclasses import dataclass
@@ -39,16 +39,23 @@ def cast_tokens(job: Job, row_multiple: int = 1) -> Quantized:
 @dataclass(frozen=True)
 class BlockFP8:
     tiling: GemmTiling
+    program: str = "cuda.programs.gemm.fp8:fp8_gemm"
 
     @property
     def tile_rows(self) -> int:
         return self.tiling.tokens
 
-    def multiply(self, job: Job) -> Tensor:
-        problem, x, out = job.problem, cast_tokens(job), job.empty_result()
-        program = "cuda.programs.gemm.fp8:fp8_gemm", self.tiling, out.dtype, bool(problem.experts), problem.with_bias
+    def tokens(self, job: Job) -> Quantized:
+        return cast_tokens(job)
+
+    def gemm(self, job: Job, x: Quantized) -> Tensor:
+        problem, out = job.problem, job.empty_result()
+        program = self.program, self.tiling, out.dtype, bool(problem.experts), problem.with_bias
         launch(program, *x, *job.weight_stack()[:2], job.bias, job.tiles, out, problem.parts, job.blocks(self.tiling))
         return out
+
+    def multiply(self, job: Job) -> Tensor:
+        return self.gemm(job, self.tokens(job))
 
 
 @dataclass(frozen=True)

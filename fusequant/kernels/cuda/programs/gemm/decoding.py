@@ -1,7 +1,6 @@
 """The tiled GEMM for NVFP4, MXFP4 and MXFP8 weights, which consumers decode in registers.
 
-x is "arranged": each 128 of its values are in the order in which threads decode the weights. It holds 16-bit values,
-or, against MXFP4, E4M3 codes with one FP32 scale for each 128, and a column of those for each token.
+x is "arranged": each 128 of its values are in the order in which threads decode the weights.
 """
 
 from functools import partial
@@ -11,7 +10,7 @@ import tilelang.language as T
 import torch
 
 from fusequant.kernels.cuda.programs.chunks import KINDS, extern, held, matrix, vector
-from fusequant.kernels.cuda.programs.gemm import mxfp4_fp8, pipeline, totals
+from fusequant.kernels.cuda.programs.gemm import pipeline, totals
 from fusequant.kernels.cuda.programs.gemm.operands import load_rows, start_wgmma
 from fusequant.kernels.cuda.programs.gemm.pipeline import Ring, Work
 from fusequant.kernels.cuda.programs.gemm.weights import Weights
@@ -41,7 +40,7 @@ def _add_stage(ring: Ring, weights: Weights, kind: str, group: Any, scales: Any,
             panel = 2 * stage + half
             weights.decode(kind, held(a, half, 0), held(rows), held(scales, 2 * slab), half)
             if tiling.wgmma:
-                start_wgmma(ring, kind, a, half, panel, total, slab, False)
+                start_wgmma(ring, kind, a, half, panel, total, slab)
                 T.warpgroup_wait(1)
             else:
                 multiply = f"multiply_panel<fq::{kind}, {tiling.tokens}, false>"
@@ -85,17 +84,6 @@ def _prefetch_scales(ring: Ring, weights: Weights, work: Work) -> None:
         ring.advance()
 
 
-def _roles(ring: Ring, weights: Weights, kind: str, x_sf: Any, result: totals.Result) -> tuple[Any, Any]:
-    """The second producer, and the consumer."""
-    if kind != "e4m3":
-        return partial(_prefetch_scales, ring, weights), partial(_consume, ring, weights, kind, result)
-    exponents = T.alloc_shared((ring.stages, ring.tiling.weight_rows), T.uint32)
-    return (
-        partial(mxfp4_fp8.produce_scales, ring, exponents, weights, x_sf),
-        partial(mxfp4_fp8.consume, ring, exponents, weights, result),
-    )
-
-
 def decoding_gemm(tiling: GemmTiling, product: Product, split: bool) -> Any:
     """When `split`, `out` gets `splits` FP32 products, each of a share of K, for `finish` to add."""
     tokens, x_width = T.dynamic("tokens"), T.dynamic("x_width")
@@ -105,7 +93,6 @@ def decoding_gemm(tiling: GemmTiling, product: Product, split: bool) -> Any:
     @T.prim_func
     def decoding_gemm(
         x: T.Tensor((tokens, x_width), T.dtype(product.operand)),
-        x_sf: matrix("x_sf", torch.float32),
         row_scales: vector("row_scales", torch.float32),
         w: w_type,
         w_sf: w_sf_type,
@@ -119,7 +106,7 @@ def decoding_gemm(tiling: GemmTiling, product: Product, split: bool) -> Any:
     ) -> None:
         with T.Kernel(blocks, threads=tiling.threads):
             weights = Weights(product.weights, w, w_sf)
-            ring = Ring(tiling, weights.dtype, product.operand, with_scales=kind == "e4m3", swizzled_w=False)
+            ring = Ring(tiling, weights.dtype, product.operand, with_scales=False, swizzled_w=False)
             result = weights.result(product, out, bias, tensor_scales, row_scales)
             grouping, shares = tiles if product.grouped else None, splits if split else None
             pipeline.run(
@@ -127,7 +114,8 @@ def decoding_gemm(tiling: GemmTiling, product: Product, split: bool) -> Any:
                 pipeline.Schedule(tiling, grouping, tokens, w.shape[1], parts, x_width // pipeline.BLOCK, shares),
                 blocks,
                 lambda work: pipeline.produce_codes(ring, work, x, w),
-                *_roles(ring, weights, kind, x_sf, result),
+                partial(_prefetch_scales, ring, weights),
+                partial(_consume, ring, weights, kind, result),
             )
 
     return decoding_gemm

@@ -91,11 +91,14 @@ class Schedule:
 
 
 class Stages:
-    """The barriers of a ring of stages, and this thread's place in it. A stage is free once its `readers` arrive."""
+    """The barriers of a ring of stages, and this thread's place in it. A stage is free once its `readers` arrive.
 
-    def __init__(self, stages: int, readers: int) -> None:
+    The usual `writers` are the codes' warp, and each lane of the scales' warp.
+    """
+
+    def __init__(self, stages: int, readers: int, writers: int = 1 + 32) -> None:
         self.stages = stages
-        self.full = T.alloc_barrier([1 + 32] * stages)  # the codes' warp, and each lane of the scales' warp
+        self.full = T.alloc_barrier([writers] * stages)
         self.empty = T.alloc_barrier([readers] * stages)
         self.place = T.alloc_local((2,), T.int32)  # stage, phase
 
@@ -219,15 +222,19 @@ def produce_scales(
 
 @T.macro
 def run(
-    ring: Ring,
+    ring: Any,
     schedule: Schedule,
     blocks: Any,
     first_producer: Callable[[Work], None],
-    second_producer: Callable[[Work], None],
+    second_producer: Callable[[Work], None] | None,
     consumer: Callable[[Work, Any], None],
     header: str = HEADER,
 ) -> None:
-    """A kernel's body. Each role is called for each of this thread block's tiles, a consumer with its own number."""
+    """A kernel's body. Each role is called for each of this thread block's tiles, a consumer with its own number.
+
+    A producer is a warp, or the whole warpgroup if there is no second.
+    """
+    producer_threads, producer_registers = (32, 40) if second_producer is not None else (128, 88)
     tiling, thread, block = ring.tiling, T.get_thread_binding(), T.get_block_binding(0)
     T.import_source(header)
     T.annotate_min_blocks_per_sm(tiling.blocks_per_sm)
@@ -239,18 +246,18 @@ def run(
 
     if thread >= 128 * tiling.consumers:
         if tiling.consumers > 1:
-            T.dec_max_nreg(40)
-        if thread < 128 * tiling.consumers + 32:
+            T.dec_max_nreg(producer_registers)
+        if thread < 128 * tiling.consumers + producer_threads:
             for i in T.serial(rounds):
                 first_producer(schedule.work(i * blocks + block, token_tiles))
-        elif thread < 128 * tiling.consumers + 64:
+        elif second_producer is not None and thread < 128 * tiling.consumers + 64:
             for i in T.serial(rounds):
                 second_producer(schedule.work(i * blocks + block, token_tiles))
             T.ptx_commit_group()
             T.ptx_wait_group(0)
     else:
         if tiling.consumers > 1:
-            T.inc_max_nreg(232)
+            T.inc_max_nreg((504 - producer_registers) // 2)
         ring.describe()
         # Read through a shuffle, the compiler knows that a warp agrees on it.
         group = T.shfl_sync(thread // 128, 0) if tiling.consumers > 1 else 0

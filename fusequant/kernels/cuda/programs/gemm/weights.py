@@ -11,7 +11,7 @@ from fusequant.kernels.cuda.specs import WEIGHT_NAMES, Product
 from fusequant.kernels.formats import DATA_DTYPES, SCALE_DTYPES, Format
 
 # What undoes the factors that decoding.cuh leaves in an operand.
-_GAINS = {("nvfp4", torch.bfloat16): 2.0**8, ("nvfp4", torch.float16): 2.0**7, ("mxfp4", torch.float8_e4m3fn): 2.0**-6}
+_GAINS = {("nvfp4", torch.bfloat16): 2.0**8, ("nvfp4", torch.float16): 2.0**7}
 
 
 class Weights:
