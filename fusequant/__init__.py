@@ -9,15 +9,19 @@ if TYPE_CHECKING:
     from fusequant import nn, ops
     from fusequant.kernels.forcing import set_backend
     from fusequant.kernels.formats import Format, Quantized
+    from fusequant.models.families import register_family
     from fusequant.models.generation import generate
     from fusequant.models.loading import load
     from fusequant.models.patching import dequantize, patch, report
     from fusequant.models.reports import PatchReport
+    from fusequant.models.saving import save
+    from fusequant.models.streaming import FuseQuantConfig
     from fusequant.runtime.recipes import Recipe, Scheme
 
 __version__ = "0.1.0"
 __all__ = [
     "Format",
+    "FuseQuantConfig",
     "FuseQuantError",
     "PatchReport",
     "Quantized",
@@ -29,13 +33,16 @@ __all__ = [
     "nn",
     "ops",
     "patch",
+    "register_family",
     "report",
+    "save",
     "set_backend",
 ]
 
 # Imported on first use: `fusequant --help` needs no torch, and the operators need no transformers.
 _HOMES = {
     "Format": "kernels.formats",
+    "FuseQuantConfig": "models.streaming",
     "PatchReport": "models.reports",
     "Quantized": "kernels.formats",
     "Recipe": "runtime.recipes",
@@ -44,7 +51,9 @@ _HOMES = {
     "generate": "models.generation",
     "load": "models.loading",
     "patch": "models.patching",
+    "register_family": "models.families",
     "report": "models.patching",
+    "save": "models.saving",
     "set_backend": "kernels.forcing",
 }
 

@@ -62,9 +62,8 @@ def _humming_us(layers: list[Any], x: Tensor, unquantized: Tensor) -> tuple[floa
 
 
 def job_of(layer: fq.nn.QuantLinear, x: Tensor) -> Job:
-    codes, scales, tensor_scale = layer.weight.tensors()
     problem = Problem(layer.scheme.weights, layer.scheme.activations, x.dtype, tuple(layer.weight.shape))
-    return Job(problem, x, fq.Quantized(codes, scales, layer.scheme.weights, tensor_scale))
+    return Job(problem, x, layer.weight.part())
 
 
 def _our_us(layers: list[Any], x: Tensor) -> tuple[float, float]:

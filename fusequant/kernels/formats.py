@@ -94,6 +94,24 @@ class Quantized(tuple[Tensor, Tensor]):
         return self[1]
 
 
+class Weight(Quantized):
+    """A stack of matrices. Each has in `input_scale` the NVFP4 tensor scale of its input, or 0 for each row's own."""
+
+    input_scale: Tensor | None = None
+
+    @classmethod
+    def of(
+        cls, data: Tensor, sf: Tensor, tensor_scale: Tensor | None, input_scale: Tensor | None, format: Format
+    ) -> Quantized:
+        weight = cls(data, sf, format, tensor_scale)
+        weight.input_scale = input_scale  # type: ignore[attr-defined]
+        return weight
+
+
+def input_scale_of(weight: Quantized) -> Tensor | None:
+    return weight.input_scale if isinstance(weight, Weight) else None
+
+
 def logical_shape(x: Tensor | Quantized) -> tuple[int, int]:
     """Rows and values per row of a matrix, quantized or not."""
     data = x if isinstance(x, Tensor) else x[0]

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from tqdm.auto import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.cuda import compiler, cute_compiler, packs
 from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import FLOAT_DTYPES
-from fusequant.models.files import checked_source, reading
-from fusequant.models.loading import check_config
+from fusequant.models.checkpoints.files import Origin
+from fusequant.models.checkpoints.opening import meta_model, read_declared, read_settings, stock_config
 from fusequant.models.planning import make_plan
 from fusequant.runtime.inventory import programs_of
 from fusequant.runtime.recipes import Recipe
@@ -33,15 +32,22 @@ def _dtype(name: str, config: Any) -> torch.dtype:
 
 
 def needed_programs(
-    name_or_dir: str, recipe: Recipe, arch: str, dtype_name: str, note: Callable[[str], None]
+    name_or_dir: str, recipe: Recipe | None, arch: str, dtype_name: str, note: Callable[[str], None]
 ) -> list[compiler.Program]:
-    source = checked_source(name_or_dir)
-    check_config(source, {})
-    with reading(source), torch.device("meta"):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        dtype = _dtype(dtype_name, config)
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    modules = [site.empty(torch.device("meta"), dtype) for site in make_plan(model, recipe).sites.values()]
+    """Without a recipe, for the formats that the config declares."""
+    origin = Origin.checked(name_or_dir)
+    settings = read_settings(origin)
+    config, _ = stock_config(origin, settings)
+    dtype, declared = _dtype(dtype_name, config), read_declared(origin, settings)
+    model = meta_model(origin, config, dtype)
+    recipes = [recipe] if recipe else [Recipe(scheme) for scheme in declared.likely_schemes()] or [Recipe()]
+    sites = [site for each in recipes for site in make_plan(model, each).sites.values()]
+    modules = [site.empty(torch.device("meta"), dtype) for site in sites]
+    for site in sites:
+        if declared.groups and site.scheme.takes_input_scales:
+            modules.append(site.empty(torch.device("meta"), dtype))
+            for weight in modules[-1]._weights():
+                weight.hold_input_scales()
     obstacles = [module._obstacle(dtype) for module in modules]
     if all(obstacles):
         raise FuseQuantError(f"nothing to build: {obstacles[0]}")
@@ -51,7 +57,7 @@ def needed_programs(
 
 
 def build_pack(
-    name_or_dir: str, recipe: Recipe, arch: str, folder: Path, dtype_name: str, note: Callable[[str], None]
+    name_or_dir: str, recipe: Recipe | None, arch: str, folder: Path, dtype_name: str, note: Callable[[str], None]
 ) -> packs.Pack:
     if arch not in FAMILIES:
         raise FuseQuantError(f"there are no kernels for the architecture {arch!r}; choose one of {', '.join(FAMILIES)}")

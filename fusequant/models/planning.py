@@ -1,65 +1,108 @@
-"""Decides, from a model's structure alone, what a recipe swaps and what it leaves. Changes nothing."""
+"""Decides what a recipe swaps and what it leaves, from a model's structure and its checkpoint's formats."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from fusequant.errors import FuseQuantError
+from fusequant.models.checkpoints.files import Origin
 from fusequant.models.families import Family, family_of
 from fusequant.models.reports import tensor_bytes
-from fusequant.models.sites import ExpertsSite, LinearSite, MLPSite, Site
+from fusequant.models.sites import (
+    PROJECTIONS,
+    BlockDiagonalSite,
+    ExpertsSite,
+    LinearSite,
+    MLPSite,
+    Site,
+    are_stacked_experts,
+)
+from fusequant.runtime.base import QuantModule
 from fusequant.runtime.linear import is_plain_linear
 from fusequant.runtime.recipes import Recipe, Scheme, matches
 
-_MLP_LINEARS = ("gate_proj", "up_proj", "down_proj")
+PLAN_ATTRIBUTE = "_fusequant_plan"
+# From a matrix's name and the scheme that the recipe wants for it, to the scheme that it gets.
+SchemeOf = Callable[[str, Scheme | None], Scheme | None]
 
 
 @dataclass
 class Plan:
-    recipe: Recipe
+    recipe: Recipe | None
     bytes_before: int
     sites: dict[str, Site] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # module name to reason
     head: str | None = None  # the site that is the output head
+    origin: Origin | None = None  # where the weights came from
 
-
-def _skip_pattern(recipe: Recipe, name: str) -> str | None:
-    return next((pattern for pattern in recipe.skip if matches(pattern, name)), None)
-
-
-def _is_fusable(name: str, mlp: nn.Module, recipe: Recipe) -> bool:
-    return all(
-        is_plain_linear(getattr(mlp, child, None)) and not _skip_pattern(recipe, f"{name}.{child}")
-        for child in _MLP_LINEARS
-    )
-
-
-def _decide(model: Any, name: str, family: Family, recipe: Recipe) -> tuple[type[Site], Scheme | None] | str:
-    """The kind of site that this module is, with its scheme, or the reason that it is none."""
-    module = model.get_submodule(name)
-    parent_name, _, attribute = name.rpartition(".")
-    kind, parent = type(module).__name__, type(model.get_submodule(parent_name)).__name__
-    is_swiglu = model.config.hidden_act in ("silu", "swish")
-    if pattern := _skip_pattern(recipe, name):
-        return f"matches the skip pattern {pattern!r}"
-    if kind == family.experts:
-        return (
-            (ExpertsSite, recipe.experts) if is_swiglu else f"the activation is {model.config.hidden_act!r}, not SiLU"
+    def __str__(self) -> str:
+        linears, experts = (
+            " and ".join(
+                dict.fromkeys(str(s.scheme) for s in self.sites.values() if isinstance(s, ExpertsSite) == routed)
+            )
+            for routed in (False, True)
         )
-    if kind == family.mlp and is_swiglu and recipe.linears and _is_fusable(name, module, recipe):
-        return MLPSite, recipe.linears
-    if module is model.get_output_embeddings() and not recipe.head:
-        return "output head"
-    if (
-        module is model.get_output_embeddings()
-        or (parent == family.attention and attribute in family.projections)
-        or (parent == family.mlp and attribute in _MLP_LINEARS)
-    ):
-        return (LinearSite, recipe.linears) if is_plain_linear(module) else f"{kind} is not a plain nn.Linear"
-    if kind == family.router:
-        return "router"
-    return "embedding" if isinstance(module, nn.Embedding) else "not a layer that this family quantizes"
+        if self.recipe and {linears, experts} <= {"", str(self.recipe.linears), str(self.recipe.experts)}:
+            return str(self.recipe)
+        if experts in ("", linears):
+            return linears
+        return f"{linears or 'unquantized'} linears and {experts} experts"
+
+
+@dataclass
+class _Planner:
+    model: Any
+    family: Family
+    recipe: Recipe
+    scheme_of: SchemeOf
+
+    def _site(self, name: str, module: Any) -> Site | str:
+        """The kind of site that this module can be, or the reason that it can be none."""
+        family, (parent_name, _, attribute) = self.family, name.rpartition(".")
+        kind, parent = type(module).__name__, type(self.model.get_submodule(parent_name)).__name__
+        clamp = getattr(module, family.clamp, None) if family.clamp else None
+        if kind == family.experts:
+            if not are_stacked_experts(module):
+                return "its parameters are not gate_up_proj and down_proj, stacked as in DeepSeek's"
+            experts = ExpertsSite(name, module, clamp)
+            return experts if experts.is_swiglu() else "its activation is not SiLU's SwiGLU"
+        if kind == family.mlp and all(is_plain_linear(getattr(module, child, None)) for child in PROJECTIONS):
+            mlp = MLPSite(name, module, clamp)
+            if mlp.is_swiglu() and len(list(module.parameters())) <= 6:
+                return mlp
+        named = PROJECTIONS if parent == family.mlp else family.linears.get(parent, ())
+        if module is self.model.get_output_embeddings() or attribute in named:
+            if kind == family.block_diagonal and module.bias is None:
+                return BlockDiagonalSite(name, module)
+            return LinearSite(name, module) if is_plain_linear(module) else f"{kind} is not a plain nn.Linear"
+        if kind in family.routers:
+            return "router"
+        return "embedding" if isinstance(module, nn.Embedding) else "not a layer that this family quantizes"
+
+    def _excluded(self, name: str, module: nn.Module) -> str | None:
+        if pattern := next((pattern for pattern in self.recipe.skip if matches(pattern, name)), None):
+            return f"matches the skip pattern {pattern!r}"
+        return "output head" if module is self.model.get_output_embeddings() and not self.recipe.head else None
+
+    def decide(self, name: str, module: nn.Module) -> Site | str:
+        site, excluded = self._site(name, module), self._excluded(name, module)
+        if isinstance(site, str):
+            return excluded or site
+        wanted = None if excluded else self.recipe.experts if isinstance(site, ExpertsSite) else self.recipe.linears
+        scheme, *others = {
+            self.scheme_of(
+                matrix.name, None if type(site) is MLPSite and self._excluded(matrix.name, module) else wanted
+            )
+            for matrix in site.matrices()
+        }
+        if others:
+            return "its matrices are stored in several formats, so they are decoded; pass a recipe to pack them"
+        if scheme is None:
+            return excluded or "the recipe has no scheme for it"
+        site.scheme = scheme
+        return site
 
 
 def _check_patterns(model: nn.Module, recipe: Recipe) -> None:
@@ -69,25 +112,42 @@ def _check_patterns(model: nn.Module, recipe: Recipe) -> None:
             raise FuseQuantError(f"the skip pattern {pattern!r} matches no module; see model.named_modules() for names")
 
 
-def make_plan(model: Any, recipe: Recipe) -> Plan:
-    family = family_of(model.config.model_type)
-    _check_patterns(model, recipe)
+def make_plan(model: Any, recipe: Recipe | None, scheme_of: SchemeOf = lambda _, wanted: wanted) -> Plan:
+    """Changes nothing."""
+    planner = _Planner(model, family_of(model.config.model_type), recipe or Recipe(None), scheme_of)
+    _check_patterns(model, planner.recipe)
     plan = Plan(recipe, tensor_bytes(model))
 
     def visit(name: str, module: nn.Module) -> None:
-        decision = _decide(model, name, family, recipe)
-        if not isinstance(decision, str) and decision[1] is not None:
-            plan.sites[name] = decision[0](name, module, decision[1])
+        decision = planner.decide(name, module)
+        if isinstance(decision, Site):
+            plan.sites[name] = decision
             plan.head = name if module is model.get_output_embeddings() else plan.head
             return
         if any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
-            plan.skipped[name] = decision if isinstance(decision, str) else "the recipe has no scheme for it"
+            plan.skipped[name] = decision
         for child_name, child in module.named_children():
             visit(f"{name}.{child_name}", child)
 
     for name, child in model.named_children():
         visit(name, child)
-    if not plan.sites:
+    if recipe is not None and not plan.sites:
         reasons = "; ".join(dict.fromkeys(plan.skipped.values()))
         raise FuseQuantError(f"nothing to patch: every weight of this {type(model).__name__} was skipped ({reasons})")
     return plan
+
+
+def plan_of(model: Any) -> Plan:
+    plan = getattr(model, "__dict__", {}).get(PLAN_ATTRIBUTE)
+    if plan is None:
+        raise FuseQuantError(
+            f"this {type(model).__name__} isn't patched; pass the model that fusequant.patch or load gave"
+        )
+    return plan
+
+
+def stand_in(model: nn.Module, site: Site) -> QuantModule:
+    module = model.get_submodule(site.name)
+    if not isinstance(module, QuantModule):
+        raise FuseQuantError(f"{site.name} was replaced by a {type(module).__name__} after patching; put it back")
+    return module

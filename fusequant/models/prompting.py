@@ -5,11 +5,11 @@ from typing import Any
 
 import jinja2
 import torch
-from transformers import AutoConfig, AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer, TextStreamer
 
 from fusequant.errors import FuseQuantError
-from fusequant.models.files import checked_source, reading
-from fusequant.models.loading import check_config
+from fusequant.models.checkpoints.files import Origin, reading
+from fusequant.models.checkpoints.opening import read_settings, stock_config
 
 
 def pick_device(name: str) -> torch.device:
@@ -45,11 +45,10 @@ def prepare_prompt(name_or_dir: str, prompt: str, system: str | None, raw: bool)
         f"{prompt}{system}".encode()
     except UnicodeEncodeError as error:
         raise FuseQuantError("the prompt holds bytes that aren't valid in this terminal's encoding") from error
-    source = checked_source(name_or_dir)
-    check_config(source, {})
+    source = Origin.checked(name_or_dir)
+    config, _ = stock_config(source, read_settings(source))
     with reading(f"the tokenizer of {source}"):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source.name, config=config, trust_remote_code=False)
     inputs = _encode(tokenizer, prompt, system, raw)
     length, window = inputs["input_ids"].shape[1], config.max_position_embeddings
     # Without its files, transformers builds a tokenizer that holds only the special tokens.

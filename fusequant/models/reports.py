@@ -1,13 +1,21 @@
-"""What a patch did."""
+"""What a patch did, and how far it has come."""
 
 import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import nn
+from tqdm.auto import tqdm
+from transformers.utils.logging import is_progress_bar_enabled
+
+_Step = TypeVar("_Step")
+
+
+def progress(steps: Iterable[_Step], label: str) -> Iterable[_Step]:
+    return tqdm(steps, label, delay=1, leave=False, disable=None if is_progress_bar_enabled() else True)
 
 
 def tensor_bytes(model: nn.Module) -> int:

@@ -1,22 +1,25 @@
-"""A site is a stock module and its quantized stand-in. Weights move between the two by their stock names."""
+"""A site is a stock module and its quantized stand-in. Weights move between the two a matrix at a time."""
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fusequant.errors import FuseQuantError
 from fusequant.runtime.base import QuantModule
+from fusequant.runtime.block_diagonal import QuantBlockDiagonal
 from fusequant.runtime.experts import QuantExperts
 from fusequant.runtime.linear import QuantLinear
 from fusequant.runtime.mlp import QuantMLP
 from fusequant.runtime.recipes import Scheme
-from fusequant.runtime.weights import PackedWeight
+
+# Each projection's packed weight, and its part of it.
+PROJECTIONS = {"gate_proj": ("gate_up", (0,)), "up_proj": ("gate_up", (1,)), "down_proj": ("down", ())}
 
 
-def _skeleton(module: nn.Module) -> nn.Module:
+def skeleton(module: nn.Module) -> nn.Module:
     """A copy that shares the module's settings and holds no weights."""
     shell = copy.copy(module)
     # accelerate binds these to the original, which would keep its weights alive.
@@ -26,90 +29,134 @@ def _skeleton(module: nn.Module) -> nn.Module:
         name: None if value is None else nn.Parameter(value.detach().to("meta"), value.requires_grad)
         for name, value in module._parameters.items()
     }
-    shell._modules = {name: None if child is None else _skeleton(child) for name, child in module._modules.items()}
+    shell._modules = {name: None if child is None else skeleton(child) for name, child in module._modules.items()}
     return shell
 
 
-class Site(ABC):
-    # Stock parameter name to the stand-in's attribute, and the part of it if it holds both gate and up.
-    slots: ClassVar[dict[str, tuple[str, int | None]]]
+class Matrix(NamedTuple):
+    """One projection's weight. `name` is that of the nn.Linear that it is, or would be if experts weren't stacked."""
 
-    def __init__(self, name: str, stock: nn.Module, scheme: Scheme) -> None:
-        self.name, self.scheme = name, scheme
-        self.skeleton: Any = _skeleton(stock)
-        self.shapes = {key: parameter.shape for key, parameter in stock.named_parameters()}
+    name: str
+    shape: tuple[int, int]
+    key: str  # the stock parameter that holds it
+    where: tuple[Any, ...] = ()
+    attribute: str = "weight"  # the stand-in's packed weight that holds it
+    at: tuple[int, ...] = ()
+
+
+def expert_matrices(name: str, stock: Any) -> Iterator[Matrix]:
+    count, hidden, width = stock.down_proj.shape
+    for expert in range(count):
+        for projection, (attribute, part) in PROJECTIONS.items():
+            rows = (slice(i * width, (i + 1) * width) for i in part)
+            yield Matrix(
+                f"{name}.{expert}.{projection}",
+                (width, hidden) if part else (hidden, width),
+                f"{name}.{attribute}_proj",
+                (expert, *rows),
+                attribute,
+                (expert, *part),
+            )
+
+
+class Site(ABC):
+    scheme: Scheme
+
+    def __init__(self, name: str, stock: nn.Module, clamp: float | None = None) -> None:
+        self.name, self.clamp = name, clamp
+        self.skeleton: Any = skeleton(stock)
 
     @abstractmethod
     def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
         """The stand-in, with zero weights."""
 
-    def _slot(self, module: QuantModule, key: str) -> tuple[PackedWeight | Tensor, tuple[int, ...]]:
-        attribute, part = self.slots[key]
-        holder = getattr(module, attribute)
-        if isinstance(holder, PackedWeight):
-            return holder, () if part is None else (part,)
-        return holder.data if part is None else holder.data.chunk(2)[part], ()
+    @abstractmethod
+    def matrices(self) -> Iterator[Matrix]: ...
 
-    def write(self, module: QuantModule, key: str, values: Tensor) -> None:
-        name = f"{self.name}.{key}"
-        if values.shape != self.shapes[key]:
-            raise FuseQuantError(
-                f"{name} has shape {tuple(values.shape)}; the config asks for {tuple(self.shapes[key])}"
-            )
-        holder, at = self._slot(module, key)
-        if isinstance(holder, PackedWeight):
-            holder.assign(values.reshape(holder.shape[len(at) :]), name, at)
-        elif values.isfinite().all():
-            holder.copy_(values.detach())
-        else:
-            raise FuseQuantError(f"{name} holds NaN or infinity; check the checkpoint")
-
-    def quantized(self, stock: nn.Module) -> QuantModule:
-        first = next(stock.parameters())
-        module = self.empty(first.device, first.dtype).train(stock.training)
-        for key, values in stock.named_parameters():
-            self.write(module, key, values)
-        return module
+    def biases(self, module: Any) -> dict[str, Tensor]:
+        """Views of the stand-in's biases, by their stock names."""
+        return {}
 
     def restored(self, module: QuantModule, dtype: torch.dtype) -> nn.Module:
         """The stock module, holding the stand-in's decoded weights."""
-        stock = _skeleton(self.skeleton).train(module.training)
-        state = {}
-        for key, shape in self.shapes.items():
-            holder, at = self._slot(module, key)
-            values = holder.dequantize(dtype, at) if isinstance(holder, PackedWeight) else holder.to(dtype, copy=True)
-            state[key] = values.view(shape)
+        device, prefix = module._weights()[0].codes.device, f"{self.name}."
+        stock = skeleton(self.skeleton).train(module.training)
+        state = {key: torch.empty_like(like, dtype=dtype, device=device) for key, like in stock.state_dict().items()}
+        for matrix in self.matrices():
+            values = getattr(module, matrix.attribute).dequantize(dtype, matrix.at)
+            state[matrix.key.removeprefix(prefix)][matrix.where] = values
+        for key, bias in self.biases(module).items():
+            state[key.removeprefix(prefix)].copy_(bias)
         stock.load_state_dict(state, assign=True)
         return stock
 
 
 class LinearSite(Site):
-    slots: ClassVar = {"weight": ("weight", None), "bias": ("bias", None)}
-
     def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
-        out_features, in_features = self.shapes["weight"]
-        return QuantLinear(in_features, out_features, "bias" in self.shapes, self.scheme, device=device, dtype=dtype)
+        (rows, width), biased = self.skeleton.weight.shape, self.skeleton.bias is not None
+        return QuantLinear(width, rows, biased, self.scheme, device=device, dtype=dtype)
+
+    def matrices(self) -> Iterator[Matrix]:
+        yield Matrix(self.name, tuple(self.skeleton.weight.shape), f"{self.name}.weight")
+
+    def biases(self, module: Any) -> dict[str, Tensor]:
+        return {} if self.skeleton.bias is None else {f"{self.name}.bias": module.bias.data}
+
+
+class BlockDiagonalSite(LinearSite):
+    def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
+        rows, width = self.skeleton.weight.shape
+        return QuantBlockDiagonal(width, rows, self.skeleton.n_groups, self.scheme, device=device)
+
+
+def _is_swiglu(activate: Callable[[Tensor], Tensor], clamp: float | None) -> bool:
+    """Tries a module's own code, so that a gate of another kind, or a clamp, can't be lost in silence."""
+    gate, up = torch.tensor([[-300, -3, 0.5, 2, 300], [1, 300, -2, -300, 3]], device="cpu")
+    actual = activate(torch.cat([gate, up])[None])
+    if clamp is not None:
+        gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
+    return actual.shape == (1, 5) and torch.allclose(actual[0], nn.functional.silu(gate) * up, 1e-4)
 
 
 class MLPSite(Site):
-    slots: ClassVar = {
-        "gate_proj.weight": ("gate_up", 0),
-        "up_proj.weight": ("gate_up", 1),
-        "down_proj.weight": ("down", None),
-        "gate_proj.bias": ("gate_up_bias", 0),
-        "up_proj.bias": ("gate_up_bias", 1),
-        "down_proj.bias": ("down_bias", None),
-    }
+    def _biased(self) -> list[str]:
+        return [name for name in PROJECTIONS if getattr(self.skeleton, name).bias is not None]
+
+    def is_swiglu(self) -> bool:
+        probe = skeleton(self.skeleton)
+        vars(probe).update(gate_proj=lambda x: x[..., :5], up_proj=lambda x: x[..., 5:], down_proj=lambda x: x)
+        return _is_swiglu(probe.forward, self.clamp)
 
     def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
-        hidden_size, width = self.shapes["down_proj.weight"]
-        biased = any(key.endswith("bias") for key in self.shapes)
-        return QuantMLP(hidden_size, width, biased, self.scheme, device=device, dtype=dtype)
+        hidden, width = self.skeleton.down_proj.weight.shape
+        return QuantMLP(hidden, width, bool(self._biased()), self.scheme, clamp=self.clamp, device=device, dtype=dtype)
+
+    def matrices(self) -> Iterator[Matrix]:
+        for projection, (attribute, at) in PROJECTIONS.items():
+            name, shape = f"{self.name}.{projection}", getattr(self.skeleton, projection).weight.shape
+            yield Matrix(name, tuple(shape), f"{name}.weight", (), attribute, at)
+
+    def biases(self, module: Any) -> dict[str, Tensor]:
+        if not self._biased():
+            return {}
+        views = dict(zip(PROJECTIONS, (*module.gate_up_bias.data.chunk(2), module.down_bias.data), strict=True))
+        return {f"{self.name}.{projection}.bias": views[projection] for projection in self._biased()}
+
+
+def are_stacked_experts(module: nn.Module) -> bool:
+    shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
+    if len(down := shapes.get("down_proj", torch.Size())) != 3:
+        return False
+    return shapes == {"gate_up_proj": (down[0], 2 * down[2], down[1]), "down_proj": down}
 
 
 class ExpertsSite(Site):
-    slots: ClassVar = {"gate_up_proj": ("gate_up", None), "down_proj": ("down", None)}
+    def is_swiglu(self) -> bool:
+        return hasattr(self.skeleton, "_apply_gate") and _is_swiglu(self.skeleton._apply_gate, self.clamp)
 
     def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
-        count, hidden_size, width = self.shapes["down_proj"]
-        return QuantExperts(count, hidden_size, width, self.scheme, device=device)
+        count, hidden, width = self.skeleton.down_proj.shape
+        return QuantExperts(count, hidden, width, self.scheme, clamp=self.clamp, device=device)
+
+    def matrices(self) -> Iterator[Matrix]:
+        return expert_matrices(self.name, self.skeleton)

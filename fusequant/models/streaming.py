@@ -1,137 +1,208 @@
-"""Quantizes each tensor as `from_pretrained` reads it, through transformers' quantizer interface.
+"""Packs weights as `from_pretrained` runs, through transformers' quantizer interface.
 
-transformers finds the files, renames and stacks tensors and places them. This intercepts the ones that belong to a
-site, and swaps the site's stand-in into the model once its last tensor has come.
+transformers builds the model, places it and loads its plain tensors. Stand-ins go in beforehand, so that placement
+sees their packed sizes, and a conversion of our own reads everything else a matrix at a time.
 """
 
+import functools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import ConversionOps
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
+from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fusequant.errors import FuseQuantError
-from fusequant.models.files import check_weights_file
-from fusequant.models.patching import mark_patched
-from fusequant.models.planning import Plan, make_plan
+from fusequant.models.checkpoints.contents import Contents, stock_matrices
+from fusequant.models.checkpoints.files import CONFIG, Origin
+from fusequant.models.checkpoints.opening import Checkpoint, read_declared, read_settings
+from fusequant.models.checkpoints.shards import Entry, read_entries
+from fusequant.models.marking import mark, repair_norms
+from fusequant.models.packing import Packer, decoded
+from fusequant.models.planning import make_plan
 from fusequant.models.reports import tensor_bytes
-from fusequant.models.sites import Site
-from fusequant.runtime.base import QuantModule
-from fusequant.runtime.recipes import Recipe
+from fusequant.models.sites import Matrix, Site
+from fusequant.runtime.recipes import Recipe, Scheme, as_recipe
 
-_METHOD = "fusequant-on-load"
-
-
-class LoadAborted(BaseException):
-    """Carries an error past transformers, which would log an `Exception` and read the rest of the checkpoint."""
+_METHOD, _UNUSED = "fusequant", "unused_by_fusequant"
+_Task = Callable[[], Mapping[str, Tensor]]
 
 
 @register_quantization_config(_METHOD)
-class QuantizeOnLoad(QuantizationConfigMixin):
-    def __init__(self, recipe: Recipe | None = None) -> None:
-        self.quant_method, self.recipe = _METHOD, recipe  # type: ignore[assignment]
-        self.awaited: set[str] = set()  # the sites' tensors that have not come yet
+class FuseQuantConfig(QuantizationConfigMixin):
+    """The `quantization_config` with which `from_pretrained` does what `fusequant.load` does."""
 
-    def __deepcopy__(self, memo: Any) -> "QuantizeOnLoad":
-        """from_pretrained copies its options, but `load` reads `awaited` from the one that it passed."""
-        return self
+    _checkpoint: Checkpoint | None = None
+    _key_mapping: Mapping[str, str] | None = None
+
+    def __init__(self, recipe: Recipe | Scheme | str | None = "fp8") -> None:
+        self.quant_method = _METHOD  # type: ignore[assignment]
+        self.recipe = None if recipe is None else as_recipe(recipe)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": _METHOD, "recipe": str(self.recipe)}
+        return {"quant_method": _METHOD, "recipe": self.recipe and str(self.recipe)}
 
 
-class _Intercept(ConversionOps):
-    def __init__(self, quantizer: "_StreamingQuantizer") -> None:
-        self.quantizer = quantizer
+class _Renaming(WeightRenaming):
+    def __init__(self, keys: Mapping[str, str]) -> None:
+        super().__init__(_METHOD, _METHOD)
+        self.keys = keys
 
-    def convert(self, input_dict: dict[str, Any], *patterns: Any, **context: Any) -> dict[str, Any]:
-        try:
-            for name, values in input_dict.items():
-                self.quantizer.take(context["model"], name, values[0] if isinstance(values, list) else values)
-                context["missing_keys"].discard(name)
-        except Exception as error:
-            raise LoadAborted from error
-        return {}
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return self.keys.get(source_key, source_key), None
+
+
+class _Conversion(WeightConverter):
+    """`keys` leads each of a task's tensors to one key of the model's. The task then reads them all itself."""
+
+    def __init__(self, keys: Mapping[str, str], tasks: Mapping[str, _Task]) -> None:
+        super().__init__(_METHOD, _METHOD, [ConversionOps])  # type: ignore[list-item]
+        self.keys, self.tasks = keys, tasks
+
+    def __deepcopy__(self, memo: Any) -> "_Conversion":
+        return _Conversion(self.keys, self.tasks)
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return (self.keys[source_key], _METHOD) if source_key in self.keys else (source_key, None)
+
+    def convert(self, layer_name: str, *arguments: Any, **context: Any) -> Mapping[str, Tensor]:  # type: ignore[override]
+        return self.tasks[layer_name]()
+
+
+def _checkpoint_of(files: Iterable[str], name: str) -> Checkpoint:
+    """For a caller who went to `from_pretrained` directly."""
+    paths = [Path(os.path.abspath(file)) for file in files]
+    root = os.path.abspath(name) if os.path.isdir(name) else None
+    folder = next((parent for parent in paths[0].parents if (parent / CONFIG).is_file()), None) if paths else None
+    if folder is None:
+        raise FuseQuantError(f"FuseQuantConfig needs weights in files beside a {CONFIG}; else use fusequant.patch")
+    for path in paths:
+        if not path.is_relative_to(root or folder):
+            raise FuseQuantError(f"the index of {name} names {path}, which is outside the model's folder")
+    origin = Origin.checked(folder)
+    settings = read_settings(origin)
+    return Checkpoint(origin if root else Origin(name), settings, read_declared(origin, settings), read_entries(paths))
 
 
 @register_quantizer(_METHOD)
-class _StreamingQuantizer(HfQuantizer):
+class _Quantizer(HfQuantizer):
     is_trainable = False
 
-    def __init__(self, quantization_config: QuantizeOnLoad, **options: Any) -> None:
+    def __init__(self, quantization_config: FuseQuantConfig, **options: Any) -> None:
         super().__init__(quantization_config, **options)
-        self.recipe = quantization_config.recipe
-        self.plan: Plan | None = None
-        self.shapes: dict[str, torch.Size] = {}
-        self.site_of: dict[str, Site] = {}  # by parameter name
-        self.awaited = quantization_config.awaited
-        self.unfinished: dict[str, QuantModule] = {}
+        self.options = quantization_config
+        self.device_map: Any = None
+        self.renamed: dict[str, str] = {}
+        self.claimed: dict[str, str] = {}
+        self.tasks: dict[str, _Task] = {}
 
     def is_serializable(self) -> bool:
         return False
 
     def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
-        places = set(map(str, device_map.values())) if isinstance(device_map, dict) and self.recipe else set()
-        if "disk" in places or ("cpu" in places and len(places) > 1):
+        self.device_map = device_map
+        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+        if hasattr(self, "plan") and self.plan.sites and ("disk" in places or ("cpu" in places and len(places) > 1)):
             raise FuseQuantError("device_map offloads layers, which packed weights don't support; use a smaller recipe")
 
+    def _device(self, key: str) -> torch.device:
+        return torch.device(get_device(self.device_map or {"": "cpu"}, key, valid_torch_device=True))
+
+    def _add_task(self, key: str, entries: Iterable[Entry], task: _Task) -> None:
+        self.claimed |= {entry.name: key for entry in entries}
+        self.tasks[key] = task
+
+    def _filled(self, site: Site, key: str) -> Mapping[str, Tensor]:
+        return self.packer.filled(site, self._device(key), self.dtype).state_dict(prefix=f"{site.name}.")
+
+    def _assembled(self, matrices: list[Matrix], like: Tensor, dtype: torch.dtype) -> Mapping[str, Tensor]:
+        values = torch.empty_like(like, dtype=dtype, device=self._device(matrices[0].key))
+        for matrix in matrices:
+            values[matrix.where] = decoded(self.contents.matrices[matrix.name].read(), matrix)
+        return {matrices[0].key: values}
+
+    def _place_stand_ins(self, model: Any) -> None:
+        contents = self.contents
+        for site in self.plan.sites.values():
+            entries = [entry for matrix in site.matrices() for entry in contents.matrices[matrix.name].entries()]
+            if site is self.tied_head:
+                continue
+            module = self.packer.empty(site, torch.device("meta"), self.dtype)
+            model.set_submodule(site.name, module)
+            key = next(iter(module.state_dict(prefix=f"{site.name}.")))
+            entries += [contents.tensors[bias] for bias in site.biases(module)]
+            self._add_task(key, entries, functools.partial(self._filled, site, key))
+
+    def _route_the_rest(self, model: Any) -> None:
+        """What no site took stays as it is, or is stacked and decoded."""
+        contents, by_key, dtypes = self.contents, defaultdict(list), model._get_dtype_plan(self.dtype)
+        for matrix in stock_matrices(model):
+            by_key[matrix.key].append(matrix)
+        for key, matrices in by_key.items():
+            entries = [entry for matrix in matrices for entry in contents.matrices[matrix.name].entries()]
+            if key in contents.tied:
+                continue
+            if len({entry.name for entry in entries}) == 1:
+                self.renamed[entries[0].name] = key
+            else:
+                like = model.get_parameter(key)
+                dtype = next((dtypes[pattern] for pattern in dtypes if re.search(pattern, key)), like.dtype)
+                self._add_task(key, entries, functools.partial(self._assembled, matrices, like, dtype))
+        self.renamed |= {entry.name: key for key, entry in contents.tensors.items() if entry.name not in self.claimed}
+        known = {*self.renamed, *self.claimed, *contents.unexpected}
+        self.renamed |= {name: _UNUSED for name in self.checkpoint.entries if name not in known}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _UNUSED}
+
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
-        for path in checkpoint_files or ():
-            check_weights_file(path)
-        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        if self.recipe is not None:
-            self.plan = make_plan(model, self.recipe)
-            # The head may be tied to the embedding, so it waits until the end.
-            sites = (site for site in self.plan.sites.values() if site.name != self.plan.head)
-            self.site_of = {f"{site.name}.{key}": site for site in sites for key in site.shapes}
-            self.awaited.update(self.site_of)
+        self.dtype, given = model.config.dtype, self.options._checkpoint
+        self.checkpoint = checkpoint = given or _checkpoint_of(checkpoint_files or (), model.config.name_or_path)
+        self.contents = Contents(
+            model, checkpoint.entries, checkpoint.declared, checkpoint.origin, self.options._key_mapping
+        )
+        self.plan = plan = make_plan(model, self.options.recipe, self.contents.scheme_of)
+        self.packer = Packer(plan, self.contents)
+        # transformers ties a head after loading, and needs the stock module for it.
+        self.tied_head = plan.sites[plan.head] if plan.head and model.all_tied_weights_keys else None
+        self.validate_environment(device_map=self.device_map)
+        self.is_distributed = bool(getattr(model.config, "distributed_config", None))
+        if self.is_distributed and (plan.sites or any(stored.format for stored in self.contents.matrices.values())):
+            raise FuseQuantError("packed weights can't be split by a distributed_config; use device_map")
+        self._place_stand_ins(model)
+        self._route_the_rest(model)
 
-    def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
-        return param_name in self.site_of
+    def update_weight_conversions(self, weight_conversions: Any, model: Any = None) -> Any:
+        if self.is_distributed:
+            return weight_conversions  # they read each rank's share alone
+        return [_Renaming(self.renamed), _Conversion(self.claimed, self.tasks)]
 
-    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        if param_name not in self.site_of or param.ndim < 2:
-            return param.element_size()
-        return self.site_of[param_name].scheme.weights.bytes_per_value()
-
-    def get_quantize_ops(self) -> ConversionOps:
-        return _Intercept(self)
-
-    def take(self, model: Any, name: str, values: Tensor) -> None:
-        site = self.site_of[name]
-        if site.name not in self.unfinished:
-            self.unfinished[site.name] = site.empty(values.device, values.dtype)
-        site.write(self.unfinished[site.name], name.removeprefix(f"{site.name}."), values)
-        self.awaited.discard(name)
-        if not any(f"{site.name}.{key}" in self.awaited for key in site.shapes):
-            model.set_submodule(site.name, self.unfinished.pop(site.name))
-
-    def misshapen(self, model: Any) -> list[tuple[str, torch.Size, torch.Size]]:
-        """Each tensor's name, shape and proper shape. With a quantizer present, transformers 5.17 doesn't check."""
-        shapes = ((name, tensor.shape) for name, tensor in model.state_dict().items())
-        return [(name, shape, self.shapes[name]) for name, shape in shapes if shape != self.shapes.get(name, shape)]
-
-    def finish(self, model: Any) -> None:
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
         """Leave the model as `patch` would have, with no trace of this quantizer."""
-        for owner, attribute in (
-            (model, "hf_quantizer"),
-            (model, "quantization_method"),
-            (model.config, "quantization_config"),
-        ):
-            vars(owner).pop(attribute, None)
-        # Reversing the conversions that ran through this quantizer would stop a later save_pretrained.
-        vars(model).pop("_weight_conversions", None)
+        for attribute in ("hf_quantizer", "quantization_method", "_weight_conversions"):
+            vars(model).pop(attribute, None)
+        vars(model.config).pop("quantization_config", None)
+        model._keys_to_ignore_on_load_unexpected.discard(_UNUSED)
         for module in model.modules():
             vars(module).pop("is_quantized", None)
             vars(getattr(module, "config", module)).pop("_is_quantized", None)
-        if self.plan is None:
+        repair_norms(model)
+        plan = self.plan
+        self.tasks.clear()  # they refer back to this quantizer
+        if not plan.sites:
             return
-        # Weights are tied only now, so the skeleton counted a tied head twice.
-        packed = (model.get_submodule(name) for name in self.plan.sites if name != self.plan.head)
-        unpacked = sum(self.shapes[name].numel() for name in self.site_of) * model.dtype.itemsize
-        self.plan.bytes_before = tensor_bytes(model) - sum(map(tensor_bytes, packed)) + unpacked
-        if head := self.plan.head:
-            model.set_submodule(head, self.plan.sites[head].quantized(model.get_submodule(head)))
-        mark_patched(model, self.plan)
+        # Weights are tied only now, so the plan counted a tied head twice.
+        swapped = [site for site in plan.sites.values() if site is not self.tied_head]
+        unpacked = sum(parameter.numel() for site in swapped for parameter in site.skeleton.parameters())
+        packed = sum(tensor_bytes(model.get_submodule(site.name).requires_grad_(False)) for site in swapped)
+        plan.bytes_before = tensor_bytes(model) - packed + unpacked * self.dtype.itemsize
+        if head := self.tied_head:
+            device = model.get_submodule(head.name).weight.device
+            model.set_submodule(head.name, self.packer.filled(head, device, self.dtype).eval())
+        plan.origin = self.checkpoint.origin.lasting()
+        mark(model, plan)

@@ -29,8 +29,8 @@ class QuantExperts(QuantModule):
         super().__init__(scheme, num_experts, hidden_size, intermediate_size)
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
         self.clamp = checked_clamp(clamp)
-        self.gate_up = PackedWeight((num_experts, 2, intermediate_size, hidden_size), self.scheme.weights, device)
-        self.down = PackedWeight((num_experts, hidden_size, intermediate_size), self.scheme.weights, device)
+        self.gate_up = PackedWeight((num_experts, 2, intermediate_size, hidden_size), self.scheme, device)
+        self.down = PackedWeight((num_experts, hidden_size, intermediate_size), self.scheme, device)
 
     @classmethod
     def from_weights(

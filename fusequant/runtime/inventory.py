@@ -7,8 +7,9 @@ import torch
 from fusequant.kernels import backends
 from fusequant.kernels.cuda import compiler, elementwise
 from fusequant.kernels.cuda.support import FAMILIES
-from fusequant.kernels.formats import AMAX_FLOORS, Quantized
+from fusequant.kernels.formats import AMAX_FLOORS, Weight
 from fusequant.runtime.base import QuantModule
+from fusequant.runtime.block_diagonal import QuantBlockDiagonal
 from fusequant.runtime.experts import QuantExperts
 from fusequant.runtime.linear import QuantLinear
 from fusequant.runtime.mlp import QuantMLP
@@ -19,13 +20,9 @@ def _empty(*shape: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _quantized(weight: PackedWeight) -> Quantized:
-    return Quantized(weight.codes, weight.scales, weight.format, weight.tensor_scale)
-
-
 def _rehearse_packing(weight: PackedWeight, dtype: torch.dtype) -> None:
     if weight.tensor_scale is None:
-        codes, scales = (part.view(-1, part.shape[-1]) for part in _quantized(weight))
+        codes, scales = (part.view(-1, part.shape[-1]) for part in weight.part())
         values = _empty(len(codes), weight.shape[-1], dtype=dtype)
         elementwise.cast(values, weight.format, AMAX_FLOORS[weight.format.element], codes, scales)
 
@@ -34,12 +31,15 @@ def _rehearse_forward(backend: ModuleType, module: QuantModule, dtype: torch.dty
     """One token is enough: a layer's first call prepares the kernels for every count."""
     activations = module.scheme.activations
     if isinstance(module, QuantLinear):
-        backend.linear(_empty(1, module.in_features, dtype=dtype), _quantized(module.weight), module.bias, activations)
+        backend.linear(_empty(1, module.in_features, dtype=dtype), module.weight.part(), module.bias, activations)
+    elif isinstance(module, QuantBlockDiagonal):
+        for weight in (module.weight.part(), *(Weight.of(*part, module.weight.format) for part in module.groups()[:1])):
+            backend.linear(_empty(1, module.in_features, dtype=dtype), weight, None, activations)
     elif isinstance(module, QuantMLP):
-        x, gate_up, down = _empty(1, module.hidden_size, dtype=dtype), *map(_quantized, (module.gate_up, module.down))
+        x, gate_up, down = _empty(1, module.hidden_size, dtype=dtype), module.gate_up.part(), module.down.part()
         backend.mlp(x, gate_up, module.gate_up_bias, down, module.down_bias, activations, module.clamp)
     elif isinstance(module, QuantExperts):
-        x, gate_up, down = _empty(1, module.hidden_size, dtype=dtype), *map(_quantized, (module.gate_up, module.down))
+        x, gate_up, down = _empty(1, module.hidden_size, dtype=dtype), module.gate_up.part(), module.down.part()
         for router_dtype in (dtype, torch.float32):
             routes = _empty(1, 1, dtype=torch.int64), _empty(1, 1, dtype=router_dtype)
             backend.experts(x, *routes, gate_up, down, activations, module.clamp)

@@ -41,7 +41,7 @@ class QuantLinear(QuantModule):
     ) -> None:
         super().__init__(scheme, in_features, out_features)
         self.in_features, self.out_features = in_features, out_features
-        self.weight = PackedWeight((out_features, in_features), self.scheme.weights, device)
+        self.weight = PackedWeight((out_features, in_features), self.scheme, device)
         self.register_parameter("bias", frozen_bias(out_features, device, dtype) if bias else None)
 
     @classmethod
@@ -80,7 +80,7 @@ class QuantLinear(QuantModule):
             checks.tensor("x.tensor_scale", x.tensor_scale, (torch.float32,), (*leading, 1), data)
             row_scales = x.tensor_scale.reshape(-1, 1).contiguous()  # type: ignore[union-attr]
         codes = data, x.sf.reshape(-1, x.sf.shape[-1]), row_scales, x.swizzled
-        out = layers.linear_of_codes(*codes, *weight, without_gradient(self.bias), self._scheme_name, width, dtype)
+        out = layers.linear_of_codes(*codes, *weight[:3], without_gradient(self.bias), self._scheme_name, width, dtype)
         return out.view(*leading, self.out_features)
 
     def _state(self: Any) -> tuple[None, tuple[Tensor | None, ...]]:

@@ -30,8 +30,8 @@ class QuantMLP(QuantModule):
     ) -> None:
         super().__init__(scheme, hidden_size, intermediate_size)
         self.hidden_size, self.intermediate_size, self.clamp = hidden_size, intermediate_size, checked_clamp(clamp)
-        self.gate_up = PackedWeight((2, intermediate_size, hidden_size), self.scheme.weights, device)
-        self.down = PackedWeight((hidden_size, intermediate_size), self.scheme.weights, device)
+        self.gate_up = PackedWeight((2, intermediate_size, hidden_size), self.scheme, device)
+        self.down = PackedWeight((hidden_size, intermediate_size), self.scheme, device)
         self.register_parameter("gate_up_bias", frozen_bias(2 * intermediate_size, device, dtype) if bias else None)
         self.register_parameter("down_bias", frozen_bias(hidden_size, device, dtype) if bias else None)
 

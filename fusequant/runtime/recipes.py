@@ -39,6 +39,10 @@ class Scheme:
         if self.activations is not None:
             object.__setattr__(self, "activations", checked_format("activations", self.activations))
 
+    @property
+    def takes_input_scales(self) -> bool:
+        return self.weights == self.activations == NVFP4
+
     def __str__(self) -> str:
         known = next((name for name, scheme in SCHEMES.items() if scheme == self), None)
         return known or f"{self.weights} × {self.activations or 'unquantized'}"
@@ -68,12 +72,14 @@ class Recipe:
     `linears` is the scheme for attention projections, dense MLPs and shared experts, and `experts` the one for routed
     experts. Each is a name, a `Scheme`, or None to leave those layers alone. `weight_only` drops the activation
     formats of both. `skip` holds shell-style patterns for module names; `head` also quantizes the output head.
+    With `shared_scales`, NVFP4 projections that serving engines fuse get one tensor scale.
     """
 
     linears: Scheme | None
     experts: Scheme | None
     skip: tuple[str, ...]
     head: bool
+    shared_scales: bool
 
     def __init__(
         self,
@@ -83,6 +89,7 @@ class Recipe:
         weight_only: bool = False,
         skip: Iterable[str] = (),
         head: bool = False,
+        shared_scales: bool = False,
     ) -> None:
         for field, choice in (("linears", linears), ("experts", linears if experts == "same" else experts)):
             scheme = None if choice is None else as_scheme(choice)
@@ -94,6 +101,7 @@ class Recipe:
             raise FuseQuantError("head=True quantizes the output head with the scheme of `linears`, which is None")
         object.__setattr__(self, "skip", patterns)
         object.__setattr__(self, "head", head)
+        object.__setattr__(self, "shared_scales", shared_scales)
 
     def __str__(self) -> str:
         if self.linears == self.experts:

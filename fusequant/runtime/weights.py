@@ -9,9 +9,19 @@ from torch import Tensor, nn
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import backends
 from fusequant.kernels.cuda.elementwise import realigned
-from fusequant.kernels.formats import AMAX_FLOORS, DATA_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, Format, Quantized, ceil_div
+from fusequant.kernels.formats import (
+    AMAX_FLOORS,
+    DATA_DTYPES,
+    FLOAT_DTYPES,
+    SCALE_DTYPES,
+    Quantized,
+    Weight,
+    ceil_div,
+    input_scale_of,
+)
 from fusequant.kernels.ops import checks
 from fusequant.kernels.reference import casts, scales
+from fusequant.runtime.recipes import Scheme
 
 # Values handled at once, which bounds the FP32 temporaries.
 _CPU_SLAB, _GPU_SLAB = 1 << 19, 1 << 24
@@ -27,10 +37,12 @@ class PackedWeight(nn.Module):
     codes: Tensor
     scales: Tensor
     tensor_scale: Tensor | None
+    input_scale: Tensor | None  # see `Weight`
 
-    def __init__(self, shape: Sequence[int], fmt: Format, device: torch.device | str | None = None) -> None:
+    def __init__(self, shape: Sequence[int], scheme: Scheme, device: torch.device | str | None = None) -> None:
         super().__init__()
-        self.shape, self.format = torch.Size(shape), fmt
+        fmt = scheme.weights
+        self.shape, self.format, self.takes_input_scales = torch.Size(shape), fmt, scheme.takes_input_scales
         *stack, rows, width = self.shape
         if min(self.shape) <= 0:
             raise FuseQuantError(f"a weight needs positive sizes, not {tuple(self.shape)}")
@@ -41,13 +53,29 @@ class PackedWeight(nn.Module):
         self.register_buffer("codes", zeros(rows, fmt.data_columns(width), dtype=DATA_DTYPES[fmt.element]))
         self.register_buffer("scales", zeros(*fmt.grid(rows, width), dtype=SCALE_DTYPES[fmt.scale]))
         self.register_buffer("tensor_scale", zeros(dtype=torch.float32) if fmt.scale == "e4m3" else None)
+        self.register_buffer("input_scale", None)
+
+    def hold_input_scales(self) -> None:
+        if self.input_scale is None:
+            self.input_scale = torch.zeros(self.shape[:-2], dtype=torch.float32, device=self.codes.device)
 
     def extra_repr(self) -> str:
         return f"{tuple(self.shape)}, {self.format}"
 
-    def tensors(self) -> tuple[Any, Any, Tensor | None]:
+    def tensors(self) -> tuple[Any, Any, Tensor | None, Tensor | None]:
         buffers = self._buffers  # attribute lookup on a module is slow
-        return buffers["codes"], buffers["scales"], buffers["tensor_scale"]
+        return buffers["codes"], buffers["scales"], buffers["tensor_scale"], buffers["input_scale"]
+
+    def part(self, at: tuple[int, ...] = ()) -> Quantized:
+        """A view of the whole stack, or of its part `at`."""
+        codes, sf, tensor_scale, input_scale = (None if tensor is None else tensor[at] for tensor in self.tensors())
+        return Weight.of(codes, sf, tensor_scale, input_scale, self.format)  # type: ignore[arg-type]
+
+    def store(self, packed: Quantized, at: tuple[int, ...] = ()) -> None:
+        """Copy in what has this format already."""
+        for own, given in zip(self.tensors(), (*packed, packed.tensor_scale, input_scale_of(packed)), strict=True):
+            if own is not None and given is not None:
+                own[at] = given
 
     def _slabs(
         self, prefix: tuple[int, ...] = ()
@@ -64,8 +92,11 @@ class PackedWeight(nn.Module):
             yield prefix, (*prefix, rows), (*prefix, slice(first, first + step))
 
     @torch.no_grad()
-    def assign(self, values: Tensor, name: str, at: tuple[int, ...] = ()) -> None:
-        """Quantize `values` into the whole stack, or into its part `at`. `name` is for errors."""
+    def assign(self, values: Tensor, name: str, at: tuple[int, ...] = (), least_amax: float = 0.0) -> None:
+        """Quantize `values` into the whole stack, or into its part `at`. `name` is for errors.
+
+        NVFP4's tensor scale is chosen for a largest magnitude of at least `least_amax`.
+        """
         checks.tensor(name, values, FLOAT_DTYPES, self.shape[len(at) :])
         if values.is_meta:
             raise FuseQuantError(
@@ -75,7 +106,7 @@ class PackedWeight(nn.Module):
         if not amax.float().isfinite().all():
             raise FuseQuantError(f"{name} holds NaN or infinity, so it can't be quantized; check the checkpoint")
         if self.tensor_scale is not None:
-            self.tensor_scale[at] = scales.tensor_scale_for(amax)
+            self.tensor_scale[at] = scales.tensor_scale_for(amax.float().clamp(min=least_amax))
         for matrix, rows, scale_rows in self._slabs(at):
             slab, codes, sf = values[rows[len(at) :]].to(self.codes.device), self.codes[rows], self.scales[scale_rows]
             if self.tensor_scale is not None:
@@ -104,6 +135,8 @@ class PackedWeight(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         errors = arguments[-1]
+        if f"{prefix}input_scale" in state and self.takes_input_scales:
+            self.hold_input_scales()
         wrong = [
             f"{prefix}{name} is {state[prefix + name].dtype}, but {self.format} holds it as {buffer.dtype}"
             for name, buffer in self.named_buffers()

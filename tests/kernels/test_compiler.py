@@ -125,6 +125,7 @@ def producers(arch):
         Producer(BF16, "rms_norm", NVFP4, "swizzled", depth=2),
         Producer(torch.float16, "rms_norm", MXFP4, "linear", aligned=False),
         Producer(FP32, "plain", NVFP4, "linear", given_scale=True),
+        Producer(BF16, "swiglu", NVFP4, "swizzled", tiled=True, input_scales="expert"),
         Producer(torch.float8_e4m3fn, "linear", MXFP8, "swizzled"),
         Producer(torch.int8, "swizzled", NVFP4, "arranged"),
     ]

@@ -156,6 +156,19 @@ class TestLayers:
             assert_same_bytes(later, first)
 
 
+def test_input_scales_serve_where_they_are_not_zero(kernel_device):
+    """They are small enough to saturate, so that a wrong one shows."""
+    mlp, experts = small_mlp("nvfp4-a4"), small_experts("nvfp4-a4")
+    for weight in (mlp.gate_up, mlp.down, experts.gate_up, experts.down):
+        weight.hold_input_scales()
+        weight.input_scale.uniform_(5e-5, 4e-4)
+    experts.gate_up.input_scale[::3], experts.down.input_scale[1::3], experts.gate_up.input_scale[1, 0] = 0, 0, 0
+    for tokens in (3, 700):
+        x, (indices, weights) = torch.randn(tokens, 288).bfloat16(), routes(tokens, 3, 14)
+        assert relative_error(*on_both(kernel_device, mlp, x)) < TWO_PRODUCTS
+        assert relative_error(*on_both(kernel_device, experts, x, indices - 1, weights)) < TWO_PRODUCTS
+
+
 @pytest.mark.parametrize("swizzled", [False, True], ids=["linear", "swizzled"])
 @pytest.mark.parametrize("recipe", RECIPES[1:])
 def test_a_prologue_feeds_a_linear(kernel_device, recipe, swizzled):

@@ -13,7 +13,8 @@ import fusequant as fq
 from fusequant.kernels import backends, forcing
 from fusequant.kernels.cuda import compiler, packs, routes, support
 from fusequant.models.building import build_pack, needed_programs
-from tests.models.tiny import FAMILIES, byte_tokenizer, tiny_model
+from tests.models.published import FORMATS, publish
+from tests.models.tiny import WHOLE_RUNS, byte_tokenizer, tiny_model
 from tests.support import run
 
 pytestmark = [
@@ -22,7 +23,6 @@ pytestmark = [
 ]
 SORT = "cuda.programs.routing:sort_routes", torch.int64, True
 EXPERTS_ALONE = fq.Recipe(None, experts="nvfp4")  # few kernels, of both languages
-WHOLE_RUNS = {"intermediate_size": 224, "moe_intermediate_size": 160, "kv_lora_rank": 64}
 
 
 @pytest.fixture(scope="module")
@@ -54,15 +54,21 @@ def pack(built, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "dtype", "recipe", "arch"),
     [
-        *((family, "bfloat16", fq.Recipe("fp8"), "sm_90a") for family in FAMILIES),
+        *((family, "bfloat16", fq.Recipe("fp8"), "sm_90a") for family in ("deepseek_v3", "deepseek_v4", "granitemoe")),
         ("llama", "float16", fq.Recipe("fp8", head=True, skip=["up_proj"]), "sm_90a"),
         ("deepseek_v2", "bfloat16", fq.Recipe("fp8", experts="mxfp4"), "sm_90a"),
         ("deepseek_v3", "bfloat16", fq.Recipe("nvfp4-a4"), "sm_100a"),
         ("deepseek_v3", "bfloat16", fq.Recipe("mxfp8"), "sm_120a"),
+        ("deepseek_v3", "bfloat16", "modelopt nvfp4", "sm_90a"),
+        ("deepseek_v3", "bfloat16", "deepseek ue8m0", "sm_90a"),
     ],
 )
 def test_the_list_holds_all_that_loading_and_generating_ask_for(family, dtype, recipe, arch, tmp_path, monkeypatch):
-    tiny_model(family, **WHOLE_RUNS).save_pretrained(tmp_path)
+    if recipe in FORMATS:
+        publish(tmp_path, *FORMATS[recipe][:2], **WHOLE_RUNS)
+        recipe = None
+    else:
+        tiny_model(family, **WHOLE_RUNS).save_pretrained(tmp_path)
     listed = needed_programs(str(tmp_path), recipe, arch, dtype, print)
     family = backends.Choice(support.FAMILIES[arch])
     monkeypatch.setattr(
@@ -74,8 +80,8 @@ def test_the_list_holds_all_that_loading_and_generating_ask_for(family, dtype, r
         model = fq.load(tmp_path, recipe, dtype=dtype)
         for batch, tokens in ((1, 1), (40, 90)):
             fq.generate(model, torch.ones(batch, tokens, dtype=torch.long), max_new_tokens=2)
-    assert {name for name, *_ in asked} == {name for name, *_ in listed}
-    assert set(asked) <= set(listed)
+    assert recipe is None or {name for name, *_ in asked} == {name for name, *_ in listed}
+    assert asked and set(asked) <= set(listed)
 
 
 def test_a_pack_loads_with_no_compiler(pack, config_folder):

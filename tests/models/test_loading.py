@@ -1,6 +1,5 @@
 import codecs
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -8,17 +7,18 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import fusequant as fq
-from fusequant.models import streaming
+from fusequant.models.checkpoints.contents import Contents
 from tests.models.tiny import FAMILIES, logits, tiny_model
 from tests.support import assert_same_bytes
 
 EXPERT = "model.layers.1.mlp.experts.2.up_proj.weight"
 LINEAR = "model.layers.1.self_attn.o_proj.weight"
 NORM = "model.norm.weight"
-SAMPLES = Path(__file__).parents[3] / "shared" / "checkpoints"
 
 
-@pytest.mark.parametrize("recipe", ["fp8", fq.Recipe("nvfp4", experts="mxfp4", skip="o_proj", head=True)], ids=str)
+@pytest.mark.parametrize(
+    "recipe", ["fp8", fq.Recipe("nvfp4", experts="mxfp4", skip="layers.0.self_attn", head=True)], ids=str
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_load_gives_what_patch_does(device, family, recipe, tmp_path):
     folder = tmp_path / "a model, é [1]"
@@ -53,15 +53,15 @@ def test_options_reach_from_pretrained(folder):
 def test_one_unquantized_weight_is_alive_at_a_time(folder, monkeypatch):
     from torch.multiprocessing.reductions import StorageWeakRef
 
-    take, seen, most_alive = streaming._StreamingQuantizer.take, [], []
+    read, seen, most_alive = Contents.matrix, [], []
 
-    def watching(self, model, name, values):
+    def watching(self, matrix):
         most_alive.append(sum(not storage.expired() for storage in seen))
-        seen.append(StorageWeakRef(values.untyped_storage()))
-        take(self, model, name, values)
+        seen.append(StorageWeakRef((values := read(self, matrix)).untyped_storage()))
+        return values
 
-    monkeypatch.setattr(streaming._StreamingQuantizer, "take", watching)
-    fq.load(folder, "fp8", dtype=torch.float32)  # converting makes each tensor a copy, not a view of the file
+    monkeypatch.setattr(Contents, "matrix", watching)
+    fq.load(folder, "fp8")
     assert len(seen) > 15
     assert max(most_alive) == 0
 
@@ -92,15 +92,31 @@ def pickle_weights(folder, index=False):
         (folder / "model.safetensors.index.json").write_text(json.dumps(content))
 
 
+def index_of(shard):
+    def edit(folder):
+        (folder / "model.safetensors").rename(folder / "a.safetensors")
+        content = {"metadata": {}, "weight_map": {NORM: "a.safetensors", LINEAR: shard}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(content))
+
+    return edit
+
+
 FAULTS = [
-    (r"experts\.gate_up_proj holds NaN", edit_weights(lambda t: t[EXPERT].fill_(torch.nan))),
+    (f"{EXPERT} holds NaN", edit_weights(lambda t: t[EXPERT].fill_(torch.nan))),
     (f"lacks {LINEAR}", edit_weights(lambda t: t.pop(LINEAR))),
     (f"lacks {NORM}", edit_weights(lambda t: t.pop(NORM))),
-    (r"experts\.gate_up_proj", edit_weights(lambda t: t.pop(EXPERT))),
+    (f"lacks {EXPERT}", edit_weights(lambda t: t.pop(EXPERT))),
     (f"{LINEAR} has shape", edit_weights(lambda t: t.update({LINEAR: t[LINEAR].T.contiguous()}))),
     (f"{NORM} has shape", edit_weights(lambda t: t.update({NORM: t[NORM][:1]}))),
-    ("quantized weights", edit_weights(lambda t: t.update({f"{LINEAR}_scale_inv": torch.ones(2, 1)}))),
-    ("quantized weights", edit_config(quantization_config={"quant_method": "modelopt"})),
+    (f"{LINEAR}_scale_inv is the scale", edit_weights(lambda t: t.update({f"{LINEAR}_scale_inv": torch.ones(2, 1)}))),
+    ("num_hidden_layers 1000000000", edit_config(num_hidden_layers=10**9)),
+    ("lacks layers", edit_config(num_hidden_layers=99)),
+    ("embed_tokens.weight has shape", edit_config(vocab_size=10**12)),
+    (r"lacks .*experts\.4\.", edit_config(n_routed_experts=10**9)),
+    ("gone.safetensors is missing", index_of("gone.safetensors")),
+    ("outside the model's folder", index_of("../model.safetensors")),
+    ("outside the model's folder", index_of("/model.safetensors")),
+    ("outside the model's folder", edit_config(transformers_weights="../model.safetensors")),
     ("unknown model type 'gpt2'", edit_config(model_type="gpt2")),
     ("hidden_act 'SILU'", edit_config(hidden_act="SILU")),
     ("hidden_size", edit_config(hidden_size="wide")),
@@ -139,10 +155,3 @@ def test_a_checkpoint_s_own_code_never_runs(folder):
 def test_options_that_cannot_work_are_refused(folder, message, options):
     with pytest.raises(fq.FuseQuantError, match=message):
         fq.load(folder, "fp8", **options)
-
-
-@pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample checkpoints are not beside this checkout")
-def test_published_quantized_formats_are_refused_rather_than_misread():
-    for sample in SAMPLES.iterdir():
-        with pytest.raises(fq.FuseQuantError, match=r"quantized weights|unknown model type"):
-            fq.load(sample)

@@ -1,5 +1,6 @@
 import copy
 import gc
+import re
 import weakref
 
 import pytest
@@ -24,8 +25,10 @@ def test_a_patched_model_stays_near_the_original(family, recipe):
     assert 1e-3 < relative_error(logits(model), before) < (0.08 if "fp8" in recipe else 0.25)
     matrices = {name.rpartition(".")[0] for name, p in model.named_parameters(remove_duplicate=False) if p.ndim > 1}
     assert matrices == set(report.skipped)
-    assert set(report.skipped.values()) <= {"embedding", "output head", "router"}
-    kept = sum(parameter.nbytes for parameter in model.parameters())
+    unusual = [name for name, why in report.skipped.items() if why not in ("embedding", "output head", "router")]
+    assert all(re.search(r"compressor|weights_proj|_hc$|hc_head", name) for name in unusual)
+    kept = sum(tensor.nbytes for name, tensor in model.state_dict().items() if name.endswith("tid2eid"))
+    kept += sum(parameter.nbytes for parameter in model.parameters())
     share = (report.bytes_after - kept) / (report.bytes_before - kept)
     assert share == pytest.approx(SCHEMES[recipe].weights.bytes_per_value() / 2, rel=0.02)
 
@@ -118,14 +121,6 @@ def test_dequantize_restores_the_stock_modules_with_decoded_weights(family, tmp_
     fq.patch(model, "fp8")
 
 
-def test_save_pretrained_refuses_to_write_a_checkpoint_that_would_load_wrong(tmp_path):
-    model = tiny_model("llama")
-    fq.patch(model)
-    with pytest.raises(fq.FuseQuantError, match="dequantize"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generates_as_an_ordinary_model(device, family):
     model = tiny_model(family).to(device)
@@ -185,7 +180,7 @@ def spoil(name, value):
         ("'kv_proj' matches no module", "llama", fq.Recipe(skip="kv_proj"), None),
         ("already patched", "llama", "fp8", fq.patch),
         (
-            r"layers\.1\.mlp\.experts\.down_proj holds NaN",
+            r"layers\.1\.mlp\.experts\.3\.down_proj\.weight holds NaN",
             "deepseek_v3",
             "nvfp4",
             spoil("model.layers.1.mlp.experts.down_proj", torch.nan),

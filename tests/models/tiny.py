@@ -32,9 +32,33 @@ _DEEPSEEK = {
 CONFIGS = {
     "deepseek_v2": {**_DEEPSEEK, "q_lora_rank": None},
     "deepseek_v3": {**_DEEPSEEK, "q_lora_rank": 32},
+    "deepseek_v32": {**_DEEPSEEK, "q_lora_rank": 32, "index_n_heads": 32, "index_head_dim": 16, "index_topk": 96},
+    "deepseek_v4": {
+        "intermediate_size": 160,
+        "moe_intermediate_size": 160,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "index_n_heads": 2,
+        "index_head_dim": 32,
+        "sliding_window": 8,
+        "hc_sinkhorn_iters": 2,
+        "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"],
+        "mlp_layer_types": ["hash_moe", "moe"],
+    },
+    "glm4_moe": {name: _DEEPSEEK[name] for name in list(_DEEPSEEK)[:7]} | {"head_dim": 16, "attention_bias": True},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": True},
     "llama": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 2},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16},
+    "qwen3_moe": {"moe_intermediate_size": 144, "num_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},
 }
+# Widths that the FP4 and MX kernels take.
+WHOLE_RUNS = {"intermediate_size": 224, "moe_intermediate_size": 160, "kv_lora_rank": 64}
 FAMILIES = tuple(CONFIGS)
 IDS = torch.arange(24).view(2, 12) * 7 + 3
 
@@ -45,6 +69,9 @@ def tiny_model(family, **changes):
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):
             parameter.data.normal_(0, 0.02)
+    for name, buffer in model.named_buffers():
+        if name.endswith("tid2eid"):
+            buffer.copy_(torch.rand(len(buffer), 4).topk(buffer.shape[1]).indices)
     return model
 
 

@@ -10,7 +10,7 @@ from fusequant.kernels import forcing, reference, replay, settings
 from fusequant.kernels.cuda import compiler, routes
 from fusequant.kernels.cuda.engines.base import Engine, Job, Problem
 from fusequant.kernels.cuda.specs import WEIGHT_NAMES
-from fusequant.kernels.formats import Format, Quantized
+from fusequant.kernels.formats import Format, Quantized, Weight, input_scale_of
 from fusequant.kernels.reference.layers import activated_linear
 
 
@@ -19,10 +19,12 @@ def _problem(
 ) -> Problem:
     *stack, width = weight.data.shape
     shape = (*stack, 2 * width if weight.format.element == "e2m1" else width)
-    return Problem(weight.format, activations, dtype, shape, source, with_bias)
+    return Problem(weight.format, activations, dtype, shape, source, with_bias, 0, input_scale_of(weight) is not None)
 
 
 def _on_meta(x: Tensor | Quantized | None) -> Tensor | Quantized | None:
+    if isinstance(x, Weight):
+        return Weight.of(*map(_on_meta, (*x, x.tensor_scale, x.input_scale)), format=x.format)  # type: ignore[arg-type,misc]
     if isinstance(x, Quantized):
         data, sf, tensor_scale = (_on_meta(part) for part in (*x, x.tensor_scale))
         return Quantized(data, sf, x.format, tensor_scale, x.swizzled)  # type: ignore[arg-type]

@@ -41,6 +41,7 @@ class Producer(NamedTuple):
     given_scale: bool = False  # NVFP4's tensor scale is an argument, and not found from the row
     gathered: bool = False  # each row is read from the token that a table names
     tiled: bool = False  # each expert's swizzled scales start on a multiple of 128 rows
+    input_scales: str | None = None  # the "layer" or each "expert" has a tensor scale, which serves unless it is zero
 
     @property
     def most_threads(self) -> int:

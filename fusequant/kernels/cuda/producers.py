@@ -1,6 +1,7 @@
 """Launchers for the CuTe DSL producer."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,14 +18,22 @@ _PROGRAM = "cuda.cute.producer:producer"
 _CHUNK, _MANY_ROWS = 16, 2048
 
 
+class Tables(NamedTuple):
+    """What rows look up: their token, their tile of swizzled scales, and the input scales of their expert."""
+
+    row_tokens: Tensor | None = None
+    tiles: Tensor | None = None
+    input_scales: Tensor | None = None
+    row_experts: Tensor | None = None
+
+
 def produce(
     spec: Producer,
     x: Tensor | Quantized,
     options: Prologue,
     outputs: tuple[Tensor, Tensor | None, Tensor | None],
     width: int,
-    row_tokens: Tensor | None = None,
-    tiles: Tensor | None = None,
+    tables: Tables,
 ) -> None:
     """Fill the data, scales and row scales. The choices of `spec` that follow from the arguments are made here."""
     values, x_sf = (x, None) if isinstance(x, Tensor) else x
@@ -38,8 +47,9 @@ def produce(
         aligned=rows_aligned(width, values, weight) and (spec.data_dtype == torch.int8 or rows_aligned(0, data)),
         depth=depth,
         given_scale=given_scale is not None,
-        gathered=row_tokens is not None,
-        tiled=tiles is not None,
+        gathered=tables.row_tokens is not None,
+        tiled=tables.tiles is not None,
+        input_scales=None if tables.input_scales is None else "layer" if tables.row_experts is None else "expert",
     )
     if spec.least_blocks and spec.writes_row_scales and 4 * TWO_WARPS < chunks <= 7 * TWO_WARPS:
         # Its two reductions make this one short of issue slots, and fewer threads repeat less of them.
@@ -51,7 +61,7 @@ def produce(
     rows = len(sf) if sf is not None and spec.target == "swizzled" else len(data)
     launch(
         (_PROGRAM, spec),
-        values, x_sf, weight, row_tokens, tiles, *outputs,
+        values, x_sf, weight, *tables, *outputs,
         width, math.inf if options.clamp is None else options.clamp, options.eps, given_scale or 0.0,
         rows, segments, threads,
     )  # fmt: skip
@@ -62,4 +72,4 @@ def prologue(x: Tensor, options: Prologue, out: Quantized) -> None:
     ends = options.expert_ends
     tiles = None if ends is None else routes.tiles_of(ends, len(x), SWIZZLED_ROWS)
     spec = Producer(x.dtype, options.fused or "plain", out.format, "swizzled" if out.swizzled else "linear")
-    produce(spec, x, options, (out.data, out.sf, out.tensor_scale), width, None, tiles)
+    produce(spec, x, options, (out.data, out.sf, out.tensor_scale), width, Tables(tiles=tiles))

@@ -16,6 +16,7 @@ class Routes(NamedTuple):
     route_rows: Tensor
     tiles: Tensor
     row_tokens: Tensor | None
+    row_experts: Tensor | None
     ends: Tensor | None
 
 
@@ -33,6 +34,7 @@ def sort(indices: Tensor, count: int, tile_rows: int, inverse: bool = False) -> 
     routes = Routes(
         _integers(indices, *indices.shape),
         _integers(indices, 1 + most_tiles(rows, count, tile_rows), 3),
+        _integers(indices, rows) if inverse else None,
         _integers(indices, rows) if inverse else None,
         _integers(indices, count) if inverse else None,
     )

@@ -10,7 +10,7 @@ from fusequant.kernels import layouts, reference
 from fusequant.kernels.cuda.engines.base import Engine, Job, Problem
 from fusequant.kernels.cuda.layers import sort_for
 from fusequant.kernels.cuda.routes import combine, most_tiles
-from fusequant.kernels.formats import FLOAT_DTYPES, Format, Quantized, logical_shape
+from fusequant.kernels.formats import FLOAT_DTYPES, Format, Quantized, Weight, logical_shape
 from fusequant.kernels.options import Norm, Prologue, SwiGLU
 from fusequant.kernels.reference import activations, casts, fused, scales
 from fusequant.kernels.reference.layers import activated_linear, grouped_linear
@@ -66,9 +66,8 @@ def _weight(problem: Problem, generator: torch.Generator) -> Quantized:
     if problem.weights.scale != "e4m3":
         return casts.quantize(values, problem.weights)
     tensor_scale = scales.tensor_scale_for(values.abs().amax((-2, -1)))
-    return Quantized(
-        *casts.quantize(values, problem.weights, tensor_scale[..., None, None]), problem.weights, tensor_scale
-    )
+    data, sf = casts.quantize(values, problem.weights, tensor_scale[..., None, None])
+    return Weight.of(data, sf, tensor_scale, 64 * tensor_scale if problem.with_input_scales else None, problem.weights)
 
 
 def _codes(x: Tensor, fmt: Format, swizzled: bool) -> Quantized:

@@ -1,6 +1,7 @@
 """Custom ops for whole layers: one op a module keeps the host's share of a decode step small.
 
-A weight crosses the boundary as data, scales and tensor scale. `scheme` is `scheme_name(weights, activations)`.
+A weight crosses the boundary as data, scales, tensor scale and input scale.
+`scheme` is `scheme_name(weights, activations)`.
 """
 
 import functools
@@ -14,7 +15,7 @@ from torch import Tensor
 from fusequant.kernels import backends
 from fusequant.kernels.cuda.elementwise import realigned
 from fusequant.kernels.cuda.support import layer_obstacle
-from fusequant.kernels.formats import Format, Quantized, parse_format
+from fusequant.kernels.formats import Format, Quantized, Weight, parse_format
 from fusequant.kernels.library.registration import define, needs_dispatcher, refuse_gradient
 from fusequant.kernels.replay import replayed
 
@@ -48,18 +49,23 @@ def _layer(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Cal
 
 
 def _linear_result(
-    x: Tensor, data: Tensor, sf: Tensor, tensor_scale: Tensor | None, bias: Tensor | None, scheme: str
+    x: Tensor,
+    data: Tensor,
+    sf: Tensor,
+    tensor_scale: Tensor | None,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+    scheme: str,
 ) -> Tensor:
     return x.new_empty((x.shape[0], data.shape[0]))
 
 
 @_layer(_linear_result)
-def linear(
-    x: Tensor, data: Tensor, sf: Tensor, tensor_scale: Tensor | None, bias: Tensor | None, scheme: str
-) -> Tensor:
+def linear(x: Tensor, *arguments: Any) -> Tensor:
+    data, sf, tensor_scale, input_scale, bias, scheme = arguments
     weights, activations = _formats(scheme)
     backend = _backend(x, scheme, (x.shape[1],))
-    return backend.linear(x, Quantized(data, sf, weights, tensor_scale), bias, activations)
+    return backend.linear(x, Weight.of(data, sf, tensor_scale, input_scale, weights), bias, activations)
 
 
 def _linear_of_codes_result(
@@ -91,9 +97,11 @@ def _mlp_result(
     gate_up_data: Tensor,
     gate_up_sf: Tensor,
     gate_up_tensor_scale: Tensor | None,
+    gate_up_input_scale: Tensor | None,
     down_data: Tensor,
     down_sf: Tensor,
     down_tensor_scale: Tensor | None,
+    down_input_scale: Tensor | None,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     scheme: str,
@@ -103,12 +111,12 @@ def _mlp_result(
 
 
 def _gate_up_and_down(tensors: tuple[Any, ...], fmt: Format) -> tuple[Quantized, Quantized]:
-    return Quantized(tensors[0], tensors[1], fmt, tensors[2]), Quantized(tensors[3], tensors[4], fmt, tensors[5])
+    return Weight.of(*tensors[:4], format=fmt), Weight.of(*tensors[4:8], format=fmt)  # type: ignore[misc]
 
 
 @_layer(_mlp_result)
 def mlp(x: Tensor, *arguments: Any) -> Tensor:
-    gate_up_bias, down_bias, scheme, clamp = arguments[6:]
+    gate_up_bias, down_bias, scheme, clamp = arguments[8:]
     weights, activations = _formats(scheme)
     gate_up, down = _gate_up_and_down(arguments, weights)
     backend = _backend(x, scheme, (x.shape[1], gate_up.data.shape[-2]))
@@ -120,9 +128,11 @@ def _experts_result(
     gate_up_data: Tensor,
     gate_up_sf: Tensor,
     gate_up_tensor_scale: Tensor | None,
+    gate_up_input_scale: Tensor | None,
     down_data: Tensor,
     down_sf: Tensor,
     down_tensor_scale: Tensor | None,
+    down_input_scale: Tensor | None,
     indices: Tensor,
     route_weights: Tensor,
     scheme: str,
@@ -133,7 +143,7 @@ def _experts_result(
 
 @_layer(_experts_result)
 def experts(x: Tensor, *arguments: Any) -> Tensor:
-    indices, route_weights, scheme, clamp = arguments[6:]
+    indices, route_weights, scheme, clamp = arguments[8:]
     weights, activations = _formats(scheme)
     gate_up, down = _gate_up_and_down(arguments, weights)
     count, _, width, _ = gate_up.data.shape

@@ -7,7 +7,7 @@ decoded copy of a weight exists.
 import torch
 from torch import Tensor
 
-from fusequant.kernels.formats import Format, Quantized, ceil_div
+from fusequant.kernels.formats import Format, Quantized, ceil_div, input_scale_of
 from fusequant.kernels.reference import casts, elements, fused, scales
 from fusequant.kernels.reference.activations import unswizzled
 
@@ -15,11 +15,21 @@ from fusequant.kernels.reference.activations import unswizzled
 _CPU_SLAB, _GPU_SLAB = 1 << 20, 1 << 25
 
 
-def _as_activations(values: Tensor, fmt: Format | None, dtype: torch.dtype) -> Tensor:
+def _given_scales(weight: Quantized, expert_of_row: Tensor | None = None) -> Tensor | None:
+    """Gate and up read one cast, under the larger of their input scales."""
+    given = input_scale_of(weight)
+    if given is None or expert_of_row is None:
+        return None if given is None else given.amax()
+    return given.view(len(given), -1).amax(1, keepdim=True)[expert_of_row.clamp(max=len(given) - 1)]
+
+
+def _as_activations(values: Tensor, fmt: Format | None, dtype: torch.dtype, given: Tensor | None = None) -> Tensor:
     """The FP32 numbers that enter a product."""
     if fmt is None:
         return values.to(dtype).float()
-    return casts.dequantize(casts.quantize(values, fmt))[:, : values.shape[1]]
+    if given is not None:
+        given = torch.where(given > 0, given, scales.tensor_scale_for(values.abs().amax(1, keepdim=True)))
+    return casts.dequantize(casts.quantize(values, fmt, given))[:, : values.shape[1]]
 
 
 def _slab_product(x: Tensor, codes: Tensor, scale: Tensor, block: tuple[int, int]) -> Tensor:
@@ -80,7 +90,7 @@ def _affine(x: Tensor, weight: Quantized, bias: Tensor | None, dtype: torch.dtyp
 
 
 def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activations: Format | None) -> Tensor:
-    return _affine(_as_activations(x, activations, x.dtype), weight, bias, x.dtype)
+    return _affine(_as_activations(x, activations, x.dtype, _given_scales(weight)), weight, bias, x.dtype)
 
 
 def linear_of_codes(x: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -91,7 +101,8 @@ def linear_of_codes(x: Quantized, weight: Quantized, bias: Tensor | None, dtype:
 def activated_linear(
     x: Tensor, weight: Quantized, bias: Tensor | None, activations: Format | None, clamp: float | None
 ) -> Tensor:
-    return _affine(_as_activations(fused.activate(x, clamp), activations, x.dtype), weight, bias, x.dtype)
+    values = _as_activations(fused.activate(x, clamp), activations, x.dtype, _given_scales(weight))
+    return _affine(values, weight, bias, x.dtype)
 
 
 def mlp(
@@ -109,7 +120,8 @@ def mlp(
 def grouped_linear(
     values: Tensor, weight: Quantized, expert_of_row: Tensor, activations: Format | None, dtype: torch.dtype
 ) -> Tensor:
-    return _grouped_product(_as_activations(values, activations, dtype), weight, expert_of_row).to(dtype)
+    rows = _as_activations(values, activations, dtype, _given_scales(weight, expert_of_row))
+    return _grouped_product(rows, weight, expert_of_row).to(dtype)
 
 
 def experts(
@@ -124,7 +136,11 @@ def experts(
     count = len(down.data)
     routed = (indices >= 0) & (indices < count)
     expert_of_row, route_of_row = indices.where(routed, count).flatten().sort(stable=True)
-    rows = _as_activations(x, activations, x.dtype)[route_of_row // indices.shape[1]]
+    token_of_row, given = route_of_row // indices.shape[1], _given_scales(gate_up, expert_of_row)
+    if given is None:
+        rows = _as_activations(x, activations, x.dtype)[token_of_row]
+    else:
+        rows = _as_activations(x[token_of_row], activations, x.dtype, given)
     hidden = fused.activate(_grouped_product(rows, gate_up, expert_of_row).to(x.dtype), clamp)
     rows = grouped_linear(hidden, down, expert_of_row, activations, x.dtype)
     by_route = rows[route_of_row.argsort()].unflatten(0, indices.shape)

@@ -52,8 +52,8 @@ def _groups(tiles, rows, tile_rows):
     return [(i, expert, slice(first, first + count)) for i, (expert, first, count) in enumerate(listed)]
 
 
-def producer(spec, x, x_sf, weight, row_tokens, tiles, data, sf, row_scales, width, limit, eps, scale, *grid):
-    blocks, segments, threads = grid
+def producer(spec, x, x_sf, weight, row_tokens, tiles, input_scales, row_experts, data, sf, row_scales, *numbers):
+    width, limit, eps, scale, blocks, segments, threads = numbers
     assert threads % 32 == 0 and threads <= spec.most_threads and segments * threads * spec.depth * 16 >= width
     assert blocks == len(sf if spec.target == "swizzled" else data)
     x, fmt = x if row_tokens is None else x[row_tokens], spec.format
@@ -65,6 +65,9 @@ def producer(spec, x, x_sf, weight, row_tokens, tiles, data, sf, row_scales, wid
     else:
         values = activations.values_of(x, Prologue(spec.source, limit, None if weight is None else weight[0], eps))
         cast = fmt and casts.quantize(values, fmt, torch.tensor(scale) if spec.given_scale else None)
+        if spec.input_scales:
+            given = input_scales.amax(1, keepdim=True)[row_experts if spec.input_scales == "expert" else 0]
+            cast = casts.quantize(values, fmt, torch.where(given > 0, given, cast.tensor_scale))
     if row_scales is not None:
         row_scales[:] = cast.tensor_scale
     if not spec.writes_codes:

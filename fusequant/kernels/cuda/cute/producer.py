@@ -14,7 +14,7 @@ import torch
 from cutlass import Float32, Int32, Int64, Uint8
 
 from fusequant.kernels.cuda.cute import conversions, memory, scaling
-from fusequant.kernels.cuda.cute.ptx import bits, packed, real, select
+from fusequant.kernels.cuda.cute.ptx import bits, from_bits, packed, real, select
 from fusequant.kernels.cuda.cute.scaling import CHUNK, Block
 from fusequant.kernels.cuda.producer_spec import KINDS, Producer
 from fusequant.kernels.layouts import swizzled_block
@@ -167,6 +167,8 @@ def _produce(row: _Row, inputs: tuple[Any, ...], outputs: tuple[Any, ...], numbe
             tensor_scale = given_scale
         else:
             tensor_scale = scaling.tensor_scale_for(scaling.row_max(functools.reduce(scaling.larger, maxima)))
+        if spec.input_scales:
+            tensor_scale = from_bits(select(given_scale > 0, bits(given_scale), bits(tensor_scale)))
         first = (row.columns[0] == 0) & (row.width > 0)
         memory.store_one(memory.address(row_scales, row.row, 0), bits(tensor_scale), first)
     for column, words, amax in zip(row.columns, chunks, maxima, strict=True):
@@ -189,10 +191,18 @@ def _place(spec: cutlass.Constexpr, rows: Any, row_tokens: Any, tiles: Any) -> A
     return source, row, live
 
 
+def _input_scale(row: Any, input_scales: Any, row_experts: Any) -> Any:
+    """The larger of gate's and up's."""
+    expert = 0 if row_experts is None else row_experts[row]
+    return scaling.larger(input_scales[expert, 0], input_scales[expert, input_scales.shape[1] - 1])
+
+
 def _run(arch: str, spec: Producer, inputs: Any, routing: Any, outputs: Any, width: Any, numbers: Any) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
-    source, row, live = _place(spec, outputs[0].shape[0], *routing)
+    source, row, live = _place(spec, outputs[0].shape[0], *routing[:2])
+    if spec.input_scales:
+        numbers = (*numbers[:2], _input_scale(select(live, row, 0), *routing[2:]))
     (scale_row, segment, _), thread, threads = (
         cute.arch.block_idx(),
         cute.arch.thread_idx()[0],
@@ -210,11 +220,13 @@ def producer(arch: str, spec: Producer) -> tuple[Any, tuple[Any, ...]]:
 
     @cute.jit
     def launch(
-        x: Any, x_sf: Any, weight: Any, row_tokens: Any, tiles: Any, data: Any, sf: Any, row_scales: Any,
+        x: Any, x_sf: Any, weight: Any, row_tokens: Any, tiles: Any, input_scales: Any, row_experts: Any,
+        data: Any, sf: Any, row_scales: Any,
         width: Int32, limit: Float32, eps: Float32, given_scale: Float32,
         rows: Int32, segments: Int32, threads: Int32, stream: Any,
     ) -> None:  # fmt: skip
-        kernel((x, x_sf, weight), (row_tokens, tiles), (data, sf, row_scales), width, (limit, eps, given_scale)).launch(
+        routing = row_tokens, tiles, input_scales, row_experts
+        kernel((x, x_sf, weight), routing, (data, sf, row_scales), width, (limit, eps, given_scale)).launch(
             grid=(rows, segments, 1),
             block=(threads, 1, 1),
             max_number_threads=(spec.most_threads, 1, 1),
@@ -230,6 +242,8 @@ def producer(arch: str, spec: Producer) -> tuple[Any, tuple[Any, ...]]:
         memory.matrix(spec.dtype) if spec.source == "rms_norm" else None,
         memory.vector(torch.int32) if spec.gathered else None,
         memory.matrix(torch.int32) if spec.tiled else None,
+        memory.matrix(torch.float32) if spec.input_scales else None,
+        memory.vector(torch.int32) if spec.input_scales == "expert" else None,
         memory.matrix(spec.data_dtype),
         memory.matrix(spec.scale_dtype) if spec.writes_codes else None,
         memory.matrix(torch.float32) if spec.writes_row_scales else None,

@@ -11,7 +11,7 @@ from fusequant.kernels.cuda.compiler import launch
 from fusequant.kernels.cuda.producer_spec import Producer
 from fusequant.kernels.cuda.routes import Routes
 from fusequant.kernels.cuda.specs import Finish, GemmTiling
-from fusequant.kernels.formats import Format, Quantized, ceil_div
+from fusequant.kernels.formats import Format, Quantized, ceil_div, input_scale_of
 from fusequant.kernels.options import Prologue
 from fusequant.kernels.replay import scratch
 
@@ -29,6 +29,7 @@ class Problem(NamedTuple):
     source: str = "plain"
     with_bias: bool = False
     experts: int = 0
+    with_input_scales: bool = False
 
     @property
     def width(self) -> int:
@@ -127,6 +128,16 @@ def _empty_tokens(job: Job, spec: Producer) -> Tokens:
     return Tokens(data, sf, job.empty(rows, 1, dtype=torch.float32) if spec.writes_row_scales else None)
 
 
+def _tables(job: Job, target: str) -> producers.Tables:
+    routes, given = job.routes, input_scale_of(job.weight)
+    return producers.Tables(
+        routes.row_tokens if routes and job.gathers else None,
+        job.tiles if target == "swizzled" else None,
+        None if given is None else given.view(-1, job.problem.parts),
+        routes.row_experts if routes and given is not None else None,
+    )
+
+
 def tokens_for(job: Job, target: str, operand: torch.dtype = torch.bfloat16) -> Tokens:
     """The job's input in the layout that a GEMM reads. One that has it already is passed on as it is."""
     x, problem = job.x, job.problem
@@ -141,9 +152,7 @@ def tokens_for(job: Job, target: str, operand: torch.dtype = torch.bfloat16) -> 
             x.dtype if isinstance(x, Tensor) else x.data.dtype, problem.source, problem.activations, target, operand
         )
         out = _empty_tokens(job, spec)
-        row_tokens = job.routes.row_tokens if job.routes and job.gathers else None
-        tiles = job.tiles if target == "swizzled" else None
-        producers.produce(spec, x, Prologue(clamp=job.clamp), out, problem.width, row_tokens, tiles)
+        producers.produce(spec, x, Prologue(clamp=job.clamp), out, problem.width, _tables(job, target))
     row_scales = out.row_scales if isinstance(x, Tensor) else x.tensor_scale
     return out._replace(row_scales=None if row_scales is None else row_scales.view(-1))
 

@@ -50,7 +50,8 @@ def sort_routes(index_dtype: torch.dtype, inverse: bool) -> Any:
     """Give each route its row, or -1 if its index names no expert, and cut each expert's rows into GEMM tiles.
 
     `tiles[0, 0]` is the number of tiles, and `tiles[1 + i]` is tile i's expert, first row and row count. With
-    `inverse`, also write each row's token, which is 0 for the rows of no route, and where each expert's rows end.
+    `inverse`, also write each row's token and expert, which are 0 for the rows of no route, and where each expert's
+    rows end.
     """
 
     @T.prim_func
@@ -59,6 +60,7 @@ def sort_routes(index_dtype: torch.dtype, inverse: bool) -> Any:
         route_rows: matrix("route_rows", torch.int32),
         tiles: matrix("tiles", torch.int32),
         row_tokens: vector("row_tokens", torch.int32),
+        row_experts: vector("row_experts", torch.int32),
         ends: vector("ends", torch.int32),
         experts: T.int32,
         tile_rows: T.int32,
@@ -78,6 +80,7 @@ def sort_routes(index_dtype: torch.dtype, inverse: bool) -> Any:
                     T.evaluate(_increment(next_row, expert))
                 if inverse:
                     row_tokens[route] = 0
+                    row_experts[route] = 0
             T.sync_threads()
 
             counts[0] = next_row[thread]
@@ -103,6 +106,7 @@ def sort_routes(index_dtype: torch.dtype, inverse: bool) -> Any:
                     route_rows[token, slot] = row
                     if inverse:
                         row_tokens[row] = token
+                        row_experts[row] = expert
                 else:
                     route_rows[token, slot] = -1
 

@@ -201,7 +201,9 @@ def _store(ring: _Ring, out: Any, bias: Any, outputs: Any, work: Work, group: An
                 row = pinned(work.out_row + token)
                 if outputs % 8 == 0:
                     extern(f"pack<fq::{KINDS[dtype][0]}, 8>", held(words), held(values))
-                    extern(f"store<{8 * dtype.itemsize}>", T.address_of(out[row, work.out_column + column]), held(words))
+                    extern(
+                        f"store<{8 * dtype.itemsize}>", T.address_of(out[row, work.out_column + column]), held(words)
+                    )
                 else:
                     for i in T.unroll(8):
                         if column + i < outputs:

@@ -1,0 +1,1 @@
+"""Checkpoint files: finding, reading and writing them."""

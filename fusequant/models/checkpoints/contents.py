@@ -1,0 +1,160 @@
+"""Matches a checkpoint's tensors to a stock model's, from the files' headers alone."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.forcing import say_once
+from fusequant.kernels.formats import Quantized
+from fusequant.models.checkpoints.declared import Declared
+from fusequant.models.checkpoints.shards import DTYPES, FLOATS, Entry
+from fusequant.models.checkpoints.stored import ROLES, Stored, check_shape, identify
+from fusequant.models.sites import Matrix, are_stacked_experts, expert_matrices
+from fusequant.runtime.recipes import Scheme
+
+_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_ONE_EXPERT = re.compile(r"(.+)\.(\d{1,9})\.(gate_proj|up_proj|down_proj|w[123])\.weight")
+_TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+# Another modality, the prediction layers of DeepSeek-V4, and what old releases saved of the rotary embedding.
+_UNUSED = re.compile(r"(^|\.)(mtp|vision_tower|mm_projector)\.|rotary_emb\.inv_freq$|\.[qkv]_scale$")
+
+
+def stock_matrices(model: Any) -> Iterator[Matrix]:
+    for name, module in model.named_modules():
+        if are_stacked_experts(module):
+            yield from expert_matrices(name, module)
+        elif (weight := module._parameters.get("weight")) is not None and weight.ndim == 2:
+            yield Matrix(name, tuple(weight.shape), f"{name}.weight")
+
+
+class _Names:
+    """From a tensor's name in a file to its key in the model, or to the key that one expert's matrix would have."""
+
+    def __init__(self, model: Any, keys: Mapping[str, Tensor], key_mapping: Mapping[str, str] | None) -> None:
+        conversions = get_model_conversion_mapping(model, key_mapping and dict(key_mapping))  # type: ignore[arg-type]
+        self.renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+        self.keys, self.prefix = keys, f"{model.base_model_prefix}."
+
+    def _known(self, name: str) -> str | None:
+        for key in (name, self.prefix + name, name.removeprefix(self.prefix)):
+            if key in self.keys:
+                return key
+            match = _ONE_EXPERT.fullmatch(key)
+            if match and int(match[2]) < len(self.keys.get(f"{match[1]}.down_proj", ())):
+                return f"{match[1]}.{match[2]}.{_PROJECTIONS.get(match[3], match[3])}.weight"
+        return None
+
+    def key(self, name: str) -> str | None:
+        name = _TEXT_MODEL.sub("", name)
+        if key := self._known(name):
+            return key
+        for renaming in self.renamings:
+            name = renaming.rename_source_key(name)[0]
+        return self._known(name)
+
+    def key_and_suffix(self, name: str) -> tuple[str | None, str]:
+        if key := self.key(name):
+            return key, "weight"
+        if name.endswith("_proj_scale_inv"):  # stacked experts, as transformers holds them in FP8
+            return self.key(name.removesuffix("_scale_inv")), "scale"
+        stem, _, suffix = name.rpartition(".")
+        return self.key(f"{stem}.weight"), suffix
+
+
+class Contents:
+    """Every tensor that the model needs is there and has its shape, or the constructor raises.
+
+    `matrices` are by the name of their `Matrix`, and `tensors` are the others, by key. `unused` names what belongs to
+    a part that the model lacks by design, and `unexpected` the rest.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        entries: Mapping[str, Entry],
+        declared: Declared,
+        where: object,
+        key_mapping: Mapping[str, str] | None = None,
+    ) -> None:
+        self.declared, self.dtype, self.where = declared, model.config.dtype, where
+        self.unused: list[str] = []
+        self.unexpected: list[str] = []
+        state = model.state_dict()
+        found = self._by_key(entries, _Names(model, state, key_mapping), model.config)
+        self.tied: dict[str, str] = {}  # keys that the files lack, to the keys that they share a tensor with
+        for pair in model.all_tied_weights_keys.items():
+            self.tied |= {key: other for key, other in (pair, pair[::-1]) if key not in found and other in found}
+        self.matrices: dict[str, Stored] = {}
+        stacks: dict[str, Stored] = {}
+        for matrix in stock_matrices(model):
+            if matrix.where and matrix.key in found:
+                shape = tuple(state[matrix.key].shape)
+                if matrix.key not in stacks:
+                    stacks[matrix.key] = self._identified(matrix.key, matrix.key, found, shape)
+                self.matrices[matrix.name] = stacks[matrix.key].cut(matrix, shape[0])
+            else:
+                self.matrices[matrix.name] = self._identified(matrix.name, f"{matrix.name}.weight", found, matrix.shape)
+        held = {matrix.key for matrix in stock_matrices(model)}
+        self.tensors = {key: self._plain(key, found, like) for key, like in state.items() if key not in held}
+
+    def _by_key(self, entries: Mapping[str, Entry], names: _Names, config: Any) -> dict[str, dict[str, Entry]]:
+        found: dict[str, dict[str, Entry]] = defaultdict(dict)
+        for name, entry in entries.items():
+            key, suffix = names.key_and_suffix(name)
+            if key is None or suffix == "bias":
+                layer = re.search(r"(?:^|\.)layers\.(\d{1,9})\.", name)
+                predicts = layer is not None and int(layer[1]) == config.num_hidden_layers
+                (self.unused if predicts or _UNUSED.search(name) else self.unexpected).append(name)
+            elif suffix not in ROLES:
+                raise FuseQuantError(f"{name} belongs to a format that fusequant doesn't read")
+            elif (role := ROLES[suffix]) is None:
+                self.unused.append(name)
+            elif (first := found[key].setdefault(role, entry)) is not entry:
+                raise FuseQuantError(f"{self.where} has both {first.name} and {name}; remove the stale one")
+        return dict(found)
+
+    def _required(self, key: str, found: Mapping[str, dict[str, Entry]]) -> dict[str, Entry]:
+        if "weight" not in (tensors := found.get(self.tied.get(key, key), {})):
+            raise FuseQuantError(f"{self.where} lacks {key}; its files are incomplete or don't fit its config")
+        return tensors
+
+    def _identified(self, name: str, key: str, found: Mapping[str, dict[str, Entry]], shape: tuple[int, ...]) -> Stored:
+        return identify(name, self._required(key, found), shape, self.declared)
+
+    def _plain(self, key: str, found: Mapping[str, dict[str, Entry]], like: Tensor) -> Entry:
+        entry, *others = self._required(key, found).values()
+        if others or entry.kind not in DTYPES or (entry.kind in FLOATS) != like.is_floating_point():
+            raise FuseQuantError(
+                f"{entry.name} is stored as {entry.kind}, or with scales; the model needs {like.dtype}"
+            )
+        check_shape(entry, like.shape)
+        return entry
+
+    def scheme_of(self, name: str, wanted: Scheme | None) -> Scheme | None:
+        """Stored weights stay as they are, unless the recipe wants another element or block."""
+        fmt = self.matrices[name].format
+        if fmt is None:
+            return wanted
+        if wanted is None:
+            return self.declared.scheme(name, fmt, self.has_input_scale(name))
+        if wanted.weights[:2] == fmt[:2]:
+            return Scheme(fmt, wanted.activations)
+        say_once(f"quantizes the {fmt} weights of {self.where} again, as {wanted.weights}. The two errors add up")
+        return wanted
+
+    def has_input_scale(self, name: str) -> bool:
+        return self.matrices[name].input_scale is not None
+
+    def matrix(self, matrix: Matrix) -> Tensor | Quantized:
+        weight = self.matrices[matrix.name].read()
+        return weight.to(self.dtype or torch.float32) if isinstance(weight, Tensor) else weight
+
+    def tensor(self, key: str) -> Tensor:
+        return self.tensors[key].read()

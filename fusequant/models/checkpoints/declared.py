@@ -1,0 +1,141 @@
+"""What a checkpoint's configs say of its quantization. They choose the activations; tensors decide the rest."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import regex
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format, parse_format
+from fusequant.runtime.recipes import SCHEMES, Scheme
+
+FORMAT_VERSION = 1
+SECTION = "fusequant"
+_METHODS = ("fp8", "compressed-tensors", "modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
+_FP8 = Format("e4m3", (1, 128))
+_BLOCKS = Format("e4m3", (128, 128))
+_MODELOPT: dict[str, tuple[Format, Format | str | None]] = {
+    "NVFP4": (NVFP4, NVFP4),
+    "W4A16_NVFP4": (NVFP4, None),
+    "W4A8_NVFP4_FP8": (NVFP4, "FP8 with one scale a tensor"),
+    "MXFP4": (MXFP4, MXFP4),
+    "W4A8_MXFP4_FP8": (MXFP4, "FP8 with one scale a tensor"),
+    "MXFP8": (MXFP8, MXFP8),
+    "FP8_PB_WO": (_BLOCKS, None),
+}
+
+
+class Group(NamedTuple):
+    """`activations` is a description where we don't have that arithmetic. Only our own files are `exact` on scales."""
+
+    weights: Format
+    activations: Format | str | None
+    targets: tuple[str, ...] = ()
+    exact: bool = False
+
+    def is_aimed_at(self, name: str) -> bool:
+        for target in self.targets:
+            try:
+                if regex.match(target[3:], name, timeout=1) if target.startswith("re:") else target == name:
+                    return True
+            except (regex.error, TimeoutError) as error:
+                raise FuseQuantError(f"the config's target {target!r} is no usable pattern: {error}") from error
+        return False
+
+
+def _format(arguments: Mapping[str, Any]) -> Format | None:
+    """From compressed-tensors' description of a weight or an input."""
+    element = {("float", 8): "e4m3", ("float", 4): "e2m1"}.get((arguments.get("type", "int"), arguments["num_bits"]))
+    block: Any = arguments.get("block_structure") or (1, arguments.get("group_size"))
+    if element is None or not all(isinstance(side, int) and side > 0 for side in block):
+        return None
+    rows, columns = block
+    known = (fmt for fmt in (NVFP4, MXFP4, MXFP8) if fmt[:2] == (element, (rows, columns)))
+    return next(known, Format(element, (rows, columns))) if arguments.get("symmetric", True) else None
+
+
+def _activations(arguments: Mapping[str, Any] | None) -> Format | str | None:
+    if not arguments or arguments["num_bits"] >= 16:
+        return None
+    fmt = _format(arguments)
+    if fmt in (NVFP4, MXFP4, MXFP8) or (fmt and fmt.block in ((1, 64), (1, 128)) and arguments.get("dynamic")):
+        return fmt
+    return f"{arguments['num_bits']}-bit {arguments.get('type')} by {arguments.get('strategy') or 'tensor'}"
+
+
+def _own_schemes(section: Mapping[str, Any], where: str) -> dict[str, Scheme]:
+    version = section["format_version"]
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        raise FuseQuantError(
+            f"{where} has fusequant's format version {version!r}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade fusequant"
+        )
+    return {
+        name: Scheme(parse_format(formats["weights"]), formats["activations"] and parse_format(formats["activations"]))
+        for name, formats in section["schemes"].items()
+    }
+
+
+def _groups(config: Mapping[str, Any], where: str) -> Iterator[Group]:
+    own = _own_schemes(config[SECTION], where) if SECTION in config else {}
+    for name, group in (config.get("config_groups") or {}).items():
+        targets = tuple(map(str, group.get("targets") or ()))
+        if name in own:
+            yield Group(own[name].weights, own[name].activations, targets, exact=True)
+        elif group.get("weights") and (weights := _format(group["weights"])):
+            yield Group(weights, _activations(group.get("input_activations")), targets)
+    algorithms = [config.get("quant_algo"), config.get("moe_quant_algo")]
+    algorithms += [layer.get("quant_algo") for layer in (config.get("quantized_layers") or {}).values()]
+    yield from (Group(*_MODELOPT[name]) for name in dict.fromkeys(algorithms) if name in _MODELOPT)
+    if config.get("quant_method") == "fp8" and config.get("weight_block_size"):
+        rows, columns = map(int, config["weight_block_size"])
+        dynamic = config.get("activation_scheme", "dynamic") == "dynamic"
+        yield Group(Format("e4m3", (rows, columns)), Format("e4m3", (1, columns)) if dynamic else "static FP8")
+
+
+@dataclass
+class Declared:
+    groups: list[Group] = field(default_factory=list)
+    powers_of_two: bool = False  # activation scales are rounded up to them
+    fp4_experts: bool = False
+
+    def add(self, config: Any, where: str) -> None:
+        """Take in one quantization config."""
+        try:
+            method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
+            if method not in _METHODS:
+                raise FuseQuantError(
+                    f"{where} has the quantization method {method!r}; fusequant reads {', '.join(_METHODS[:3])}"
+                )
+            if config.get("transform_config"):
+                raise FuseQuantError(f"{where} has a transform_config, whose rotations fusequant doesn't apply")
+            self.groups += _groups(config, where)
+            self.powers_of_two |= config.get("scale_fmt") == "ue8m0"
+            self.fp4_experts |= config.get("expert_dtype") == "fp4"
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise FuseQuantError(f"the quantization config in {where} is malformed: {error!r}") from error
+
+    def group(self, name: str, weights: Format) -> Group | None:
+        fitting = [group for group in self.groups if group.weights[:2] == weights[:2]]
+        if len({(group.weights, group.activations) for group in fitting}) > 1:
+            fitting.sort(key=lambda group: (not group.is_aimed_at(name), "Linear" not in group.targets))
+        return fitting[0] if fitting else None
+
+    def scheme(self, name: str, weights: Format, has_input_scale: bool) -> Scheme:
+        """The arithmetic that the checkpoint asks for, or what goes with these weights if it doesn't say."""
+        usual = {NVFP4: NVFP4 if has_input_scale else None, MXFP4: SCHEMES["mxfp4"].activations, MXFP8: MXFP8}
+        group = self.group(name, weights) or Group(weights, usual.get(weights, _FP8))
+        fmt = group.activations
+        if isinstance(fmt, str):
+            raise FuseQuantError(f"{name} asks for activations in {fmt}, which fusequant lacks; pass a recipe")
+        if fmt and fmt.scale == "fp32" and not group.exact and (self.powers_of_two or weights.scale == "pow2"):
+            fmt = fmt._replace(scale="pow2")
+        return Scheme(weights, fmt)
+
+    def likely_schemes(self) -> list[Scheme]:
+        """All that the tensors should turn out to need, without a look at them."""
+        formats = [group.weights for group in self.groups] + [MXFP4] * self.fp4_experts
+        formats += [fmt._replace(scale="pow2") for fmt in formats if self.powers_of_two and fmt.scale == "fp32"]
+        own = [Scheme(g.weights, g.activations) for g in self.groups if g.exact]  # type: ignore[arg-type]
+        return list(dict.fromkeys([*own, *(self.scheme("the model", fmt, True) for fmt in formats)]))

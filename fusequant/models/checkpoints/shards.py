@@ -1,0 +1,145 @@
+"""Reading and writing safetensors files a piece at a time, so that memory doesn't grow with a tensor or a shard."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from fusequant.errors import FuseQuantError
+from fusequant.models.checkpoints.files import INDEX, WEIGHTS, reading
+
+DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+}  # fmt: skip
+FLOATS = ("BF16", "F16", "F32", "F64")
+_KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
+NOTE_LENGTH = 17
+
+
+class Entry(NamedTuple):
+    """A tensor in a file. `kind` is safetensors' name for its dtype, and `note` its entry in the file's metadata."""
+
+    name: str
+    path: Path
+    kind: str
+    shape: tuple[int, ...]
+    offset: int
+    note: str | None = None
+
+    def rows(self, first: int, count: int) -> Self:
+        skipped = first * math.prod(self.shape[1:]) * DTYPES[self.kind].itemsize
+        return self._replace(shape=(count, *self.shape[1:]), offset=self.offset + skipped)
+
+    def item(self, index: int) -> Self:
+        return self.rows(index, 1)._replace(shape=self.shape[1:])
+
+    def read(self) -> Tensor:
+        raw = torch.empty(math.prod(self.shape) * DTYPES[self.kind].itemsize, dtype=torch.uint8, device="cpu")
+        with reading(self.path), open(self.path, "rb") as file:
+            file.seek(self.offset)
+            if file.readinto(raw.numpy().data) != len(raw):
+                raise FuseQuantError(f"{self.path} ends inside {self.name}; was it changed while it was read?")
+        return raw.view(DTYPES[self.kind]).view(self.shape)
+
+
+def _entries(path: Path) -> Iterable[Entry]:
+    if path.suffix != ".safetensors":
+        raise FuseQuantError(f"{path} is not a safetensors file, and fusequant never unpickles; convert it")
+    if not path.is_file():
+        raise FuseQuantError(f"the shard {path} is missing; download or copy it again")
+    # The library checks that the header's sizes and offsets fit the file.
+    with reading(path), safe_open(path, "pt"), open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    notes = header.pop("__metadata__", None) or {}
+    for name, about in header.items():
+        kind, shape = about["dtype"], tuple(about["shape"])
+        if kind == "F4" and shape:
+            kind, shape = "U8", (*shape[:-1], shape[-1] // 2)
+        yield Entry(name, path, kind, shape, 8 + length + about["data_offsets"][0], notes.get(name))
+
+
+def read_entries(paths: Sequence[Path]) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for entry in (entry for path in paths for entry in _entries(path)):
+        if (first := entries.setdefault(entry.name, entry)) is not entry:
+            raise FuseQuantError(f"{entry.name} is in both {first.path} and {entry.path}; remove the stale file")
+    return entries
+
+
+class _Shard:
+    def __init__(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
+        self.path, self.notes, self.size = path, {"format": "pt"}, 0
+        self.header: dict[str, Any] = {}
+        for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # which keeps each aligned
+            start, self.size = self.size, self.size + tensor.nbytes
+            self.header[name] = {
+                "dtype": _KINDS[tensor.dtype],
+                "shape": tensor.shape,
+                "data_offsets": (start, self.size),
+            }
+        room = {name: " " * NOTE_LENGTH for name, tensor in tensors.items() if tensor.numel() == 1}
+        self.length = -(-len(self._encoded(room)) // 8) * 8
+
+    def _encoded(self, notes: Mapping[str, str]) -> bytes:
+        return json.dumps({"__metadata__": self.notes | dict(notes), **self.header}, separators=(",", ":")).encode()
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        about = self.header[name]
+        if (_KINDS[tensor.dtype], tensor.shape) != (about["dtype"], about["shape"]):
+            raise FuseQuantError(f"{name} changed its shape or dtype while it was being saved")
+        with open(self.path, "r+b") as file:
+            file.seek(8 + self.length + about["data_offsets"][0])
+            file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+    def finish(self) -> None:
+        with open(self.path, "r+b") as file:
+            file.write(self.length.to_bytes(8, "little") + self._encoded({}).ljust(self.length))
+            file.flush()
+            os.fsync(file.fileno())
+
+
+class ShardWriter:
+    """`groups` hold a tensor like each that will come, and each group stays in one file. Headers are written last."""
+
+    def __init__(self, folder: Path, groups: Iterable[Mapping[str, Tensor]], most_bytes: int) -> None:
+        parts: list[dict[str, Tensor]] = [{}]
+        filled = 0
+        for group in groups:
+            size = sum(tensor.nbytes for tensor in group.values())
+            if parts[-1] and filled + size > most_bytes:
+                parts.append({})
+                filled = 0
+            parts[-1].update(group)
+            filled += size
+        names = [f"model-{i + 1:05}-of-{len(parts):05}.safetensors" for i in range(len(parts))]
+        self.folder = folder
+        self.shards = [
+            _Shard(folder / n, part) for n, part in zip(names if parts[1:] else [WEIGHTS], parts, strict=True)
+        ]
+        self.size = sum(shard.size for shard in self.shards)
+        self._shard_of = {name: shard for shard in self.shards for name in shard.header}
+        for shard in self.shards:
+            shard.path.touch()
+
+    def write(self, name: str, tensor: Tensor, note: str | None = None) -> None:
+        """Only a tensor of one value takes a note."""
+        self._shard_of[name].write(name, tensor)
+        if note is not None:
+            self._shard_of[name].notes[name] = note
+
+    def finish(self) -> None:
+        for shard in self.shards:
+            shard.finish()
+        if len(self.shards) > 1:
+            files = {name: shard.path.name for name, shard in sorted(self._shard_of.items())}
+            index = {"metadata": {"total_size": self.size}, "weight_map": files}
+            (self.folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")

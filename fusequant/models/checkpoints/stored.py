@@ -1,0 +1,193 @@
+"""One matrix as a checkpoint holds it. Its own tensors decide its format: docs/checkpoints.md has the table."""
+
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.formats import (
+    DATA_DTYPES,
+    LEAST_TENSOR_SCALE,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    SCALE_DTYPES,
+    Format,
+    Quantized,
+    Weight,
+)
+from fusequant.kernels.reference import scales
+from fusequant.models.checkpoints.declared import Declared
+from fusequant.models.checkpoints.shards import DTYPES, FLOATS, Entry
+from fusequant.models.sites import Matrix
+from fusequant.runtime.recipes import Scheme
+
+# The last part of a tensor's name, and its role. A cache's scales go unused, since the cache isn't quantized.
+ROLES = {
+    **dict.fromkeys(("weight", "weight_packed"), "weight"),
+    **dict.fromkeys(("weight_scale", "weight_scale_inv", "scale"), "scale"),
+    **dict.fromkeys(("weight_scale_2", "weight_global_scale"), "tensor_scale"),
+    **dict.fromkeys(("input_scale", "input_global_scale"), "input_scale"),
+    **dict.fromkeys(("k_scale", "v_scale", "q_scale", "k_bias", "v_bias", "output_scale"), None),
+}
+_ELEMENTS = {"F8_E4M3": "e4m3", "U8": "e2m1", "I8": "e2m1"}
+_EXPONENTS = ("U8", "F8_E8M0")
+
+
+def reciprocal(value: float) -> float:
+    """In FP32."""
+    return torch.tensor(value, dtype=torch.float32, device="cpu").reciprocal().item()
+
+
+def exactness_note(divisor: float, factor: float) -> str:
+    """compressed-tensors stores a factor's reciprocal, from which it can't always be had back."""
+    return f"{struct.pack('>f', divisor).hex()}:{struct.pack('>f', factor).hex()}"
+
+
+def _factor(entry: Entry) -> tuple[float, float]:
+    """The stored number, and the factor that it stands for."""
+    value = entry.read().float().item()
+    if not entry.name.endswith("global_scale"):
+        return value, value
+    if entry.note and len(entry.note) == 17 and entry.note[:9] == exactness_note(value, 0)[:9]:
+        try:
+            return value, struct.unpack(">f", bytes.fromhex(entry.note[9:]))[0]
+        except (ValueError, struct.error) as error:
+            raise FuseQuantError(f"the metadata of {entry.path} is damaged at {entry.name}") from error
+    return value, reciprocal(value)
+
+
+def check_shape(entry: Entry, shape: tuple[int, ...]) -> None:
+    if entry.shape != tuple(shape):
+        raise FuseQuantError(f"{entry.name} has shape {entry.shape}; the config asks for {tuple(shape)}")
+
+
+@dataclass(frozen=True)
+class Stored:
+    weight: Entry
+    format: Format | None = None
+    scale: Entry | None = None
+    tensor_scale: Entry | None = None
+    input_scale: Entry | None = None
+
+    def entries(self) -> list[Entry]:
+        return [entry for entry in (self.weight, self.scale, self.tensor_scale, self.input_scale) if entry]
+
+    def _scales(self, entry: Entry, fmt: Format) -> Tensor:
+        raw = entry.read()
+        if entry.kind in _EXPONENTS:
+            raw = raw.view(torch.float8_e4m3fn if fmt.scale == "e4m3" else torch.uint8)
+        values = scales.read(raw, (1, 32), (len(raw), raw.shape[1]))
+        if not (values.isfinite() & (values >= 0)).all():
+            raise FuseQuantError(f"{entry.name} holds NaN, infinity or a negative scale; check the checkpoint")
+        held = scales.stored(values, (1, 32), SCALE_DTYPES[fmt.scale])
+        if not torch.equal(scales.read(held, (1, 32), (len(raw), raw.shape[1])), values):
+            raise FuseQuantError(f"{entry.name} holds scales that {fmt} can't: it is in no format that fusequant reads")
+        return held
+
+    def _outer_scales(self) -> Iterator[Tensor | None]:
+        tensor_scale = input_scale = None
+        if self.tensor_scale:
+            value, tensor_scale = _factor(self.tensor_scale)
+            if not (math.isfinite(value) and 0 <= tensor_scale < math.inf):
+                raise FuseQuantError(f"{self.tensor_scale.name} is {value}, which is no scale; check the checkpoint")
+        if self.input_scale:
+            # Calibration leaves zero, infinity or NaN for an expert that it never reached.
+            input_scale = _factor(self.input_scale)[1]
+            input_scale = max(input_scale, LEAST_TENSOR_SCALE) if 0 < input_scale < math.inf else 0.0
+        for number in (tensor_scale, input_scale):
+            yield None if number is None else torch.tensor(number, dtype=torch.float32, device="cpu")
+
+    def read(self) -> Tensor | Quantized:
+        data = self.weight.read()
+        if self.format is None or self.scale is None:
+            return data
+        if self.format.element == "e4m3" and (data.view(torch.uint8) | 0x80).amax() == 0xFF:
+            raise FuseQuantError(f"{self.weight.name} holds NaN; check the checkpoint")
+        data, sf = data.view(DATA_DTYPES[self.format.element]), self._scales(self.scale, self.format)
+        tensor_scale, input_scale = self._outer_scales()
+        return Weight.of(data, sf, tensor_scale, input_scale, self.format)
+
+    def cut(self, matrix: Matrix, count: int) -> Self:
+        """One expert's projection, from a stack of `count` experts."""
+        (expert, *part), rows = matrix.at, matrix.shape[0]
+
+        def own(entry: Entry, rows: int) -> Entry:
+            return entry.item(expert).rows(sum(part) * rows, rows)
+
+        def own_number(entry: Entry | None) -> Entry | None:
+            if entry is None or (size := math.prod(entry.shape)) == 1:
+                return entry
+            return entry._replace(shape=(size,)).item(expert if size == count else 2 * expert + sum(part))
+
+        if self.format is None or self.scale is None:
+            return replace(self, weight=own(self.weight, rows))
+        if part and rows % self.format.block[0]:
+            raise FuseQuantError(f"{self.scale.name} has blocks that span gate and up; save its experts one by one")
+        weight, scale = own(self.weight, rows), own(self.scale, self.format.grid(rows, 1)[0])
+        return type(self)(weight, self.format, scale, own_number(self.tensor_scale), own_number(self.input_scale))
+
+
+def _candidates(name: str, element: str, scale: Entry, has_tensor_scale: bool, declared: Declared) -> list[Format]:
+    """Block sizes come from the config or are the usual ones. A ragged shape can't tell them."""
+    named = [group.weights for group in declared.groups if group.weights.element == element]
+    if any(group.exact for group in declared.groups):
+        aimed = [g.weights for g in declared.groups if "Linear" in g.targets or g.is_aimed_at(name)]
+        return [fmt for fmt in aimed if fmt.element == element]
+    if element == "e2m1":
+        return [NVFP4] if has_tensor_scale or scale.kind == "F8_E4M3" else [MXFP4]
+    formats = [*named, Format("e4m3", (128, 128)), MXFP8]
+    if scale.kind in _EXPONENTS:
+        return [fmt if fmt == MXFP8 else fmt._replace(scale="pow2") for fmt in formats]
+    return formats
+
+
+def identify(name: str, tensors: Mapping[str, Entry], shape: tuple[int, ...], declared: Declared) -> Stored:
+    """`tensors` are those of a matrix or a stack of them, by role, and `shape` is what the model expects."""
+    weight, scale, tensor_scale = tensors["weight"], tensors.get("scale"), tensors.get("tensor_scale")
+    if weight.kind in FLOATS:
+        if extra := scale or tensor_scale:
+            raise FuseQuantError(
+                f"{extra.name} is the scale of a weight that is stored unquantized; remove it if stale"
+            )
+        check_shape(weight, shape)
+        return Stored(weight)
+    for entry, kinds in ((weight, _ELEMENTS), (scale, (*FLOATS, *_EXPONENTS, "F8_E4M3"))):
+        if entry and entry.kind not in kinds:
+            raise FuseQuantError(f"{entry.name} has the dtype {entry.kind}, in no format that fusequant reads")
+    element, (*stack, rows, width) = _ELEMENTS[weight.kind], shape
+    if element == "e2m1" and weight.shape == shape:
+        raise FuseQuantError(f"{weight.name} holds 8-bit integers, in no format that fusequant reads")
+    check_shape(weight, (*stack, rows, Format(element, (1, 1)).data_columns(width)))
+    if scale is None:
+        stem = weight.name.rpartition(".")[0]
+        raise FuseQuantError(f"{weight.name} is quantized, but {stem} has no weight_scale, weight_scale_inv or scale")
+    if len(scale.shape) == 4 and scale.shape[1::2] == (1, 1):  # ModelOpt's block FP8
+        scale = scale._replace(shape=scale.shape[::2])
+    candidates = _candidates(name, element, scale, tensor_scale is not None, declared)
+    grids = [(*stack, *fmt.grid(rows, width)) for fmt in candidates]
+    if scale.shape not in grids:
+        wanted = f"{candidates[0]} needs {grids[0]}" if candidates else "no format of the config's fits"
+        raise FuseQuantError(f"{scale.name} has shape {scale.shape}, but for a weight of {shape}, {wanted}")
+    fmt = candidates[grids.index(scale.shape)]
+    try:
+        Scheme(fmt)
+    except FuseQuantError as error:
+        raise FuseQuantError(f"{weight.name} is in no format that fusequant reads: {error}") from error
+    if fmt.scale != "e4m3":
+        if tensor_scale:
+            raise FuseQuantError(f"{tensor_scale.name} is a second scale, which {fmt} doesn't have")
+        return Stored(weight, fmt, scale)
+    if tensor_scale is None:
+        stem = weight.name.rpartition(".")[0]
+        raise FuseQuantError(f"{weight.name} is NVFP4, but {stem} has no weight_scale_2 or weight_global_scale")
+    sizes = (1, *stack, *(2 * count for count in stack if "gate_up" in name))
+    for entry in filter(None, (tensor_scale, tensors.get("input_scale"))):
+        if entry.kind not in FLOATS or math.prod(entry.shape) not in sizes:
+            raise FuseQuantError(f"{entry.name} must be one float, not {DTYPES.get(entry.kind)} of shape {entry.shape}")
+    return Stored(weight, fmt, scale, tensor_scale, tensors.get("input_scale"))

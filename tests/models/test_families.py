@@ -1,0 +1,89 @@
+"""What is special to a family, and families that users register."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusequant as fq
+from fusequant.models import families
+from tests.models.tiny import logits, tiny_model
+from tests.support import RECIPES, relative_error
+
+
+@pytest.mark.parametrize(("gate", "up", "clamped"), [(20, 20, (10, 10)), (20, -20, (10, -10)), (-20, 1, (-20, 1))])
+def test_both_kinds_of_v4_expert_clamp(device, gate, up, clamped):
+    block = (model := tiny_model("deepseek_v4").to(device)).model.layers[1].mlp
+    for parameter in (*block.experts.parameters(), *block.shared_experts.parameters()):
+        parameter.data.zero_()
+    shared, (gates, ups) = block.shared_experts, block.experts.gate_up_proj.data[1].chunk(2)
+    for weights, value in (
+        ((gates, shared.gate_proj.weight.data), gate),
+        ((ups, shared.up_proj.weight.data), up),
+        ((block.experts.down_proj.data[1], shared.down_proj.weight.data), 1),
+    ):
+        for weight in weights:
+            weight[0, 0] = value
+    fq.patch(model, fq.Recipe("mxfp8", weight_only=True))
+    x, route = torch.eye(1, 160, dtype=torch.bfloat16, device=device), torch.ones(1, 1, device=device)
+    expected = F.silu(torch.tensor(float(clamped[0]))).item() * clamped[1]
+    for out in (block.experts(x, route.long(), route), block.shared_experts(x)):
+        assert out[0, 0].item() == pytest.approx(expected, rel=2**-8, abs=0)
+
+
+@pytest.mark.parametrize("rank", [128, 40])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_v4_s_block_diagonal_projection(kernel_device, recipe, rank):
+    model = tiny_model("deepseek_v4", o_lora_rank=rank)
+    fq.patch(model, fq.Recipe(recipe, experts=None))
+    layer = model.model.layers[0].self_attn.o_a_proj
+    whole = fq.nn.QuantLinear(layer.in_features, 2 * rank, False, recipe)
+    whole.load_state_dict(layer.state_dict())
+    for tokens in (0, 3, 50):
+        x = torch.randn(2, tokens, 2, layer.in_features).bfloat16()
+        expected = torch.stack([whole(x[:, :, g]).chunk(2, -1)[g] for g in range(2)], 2)
+        with fq.set_backend("hopper"):
+            actual = layer.to(kernel_device)(x.to(kernel_device))
+        assert actual.shape == expected.shape and (not tokens or relative_error(actual, expected) < 3e-3)
+
+
+def test_v4_loads_and_runs_unquantized(tmp_path):
+    (model := tiny_model("deepseek_v4", num_experts_per_tok=4)).save_pretrained(tmp_path)
+    assert relative_error(logits(fq.load(tmp_path)), logits(model)) < 0.02
+
+
+@pytest.fixture
+def registry():
+    before = dict(families.FAMILIES)
+    yield
+    families.FAMILIES.clear()
+    families.FAMILIES.update(before)
+
+
+def test_a_user_s_family_patches_loads_and_saves(registry, tmp_path):
+    fq.register_family("mixtral", linears={"MixtralAttention": ["q_proj", "o_proj"]}, experts="MixtralExperts")
+    (model := tiny_model("mixtral", num_local_experts=4)).save_pretrained(tmp_path / "source")
+    assert len(fq.patch(model).swapped) == 6
+    fq.save(fq.load(tmp_path / "source", "fp8"), tmp_path / "saved")
+    assert torch.equal(logits(fq.load(tmp_path / "saved")), logits(model))
+
+
+def test_a_gate_that_was_not_declared_is_never_lost(registry):
+    del families.FAMILIES["deepseek_v4"]
+    fq.register_family("deepseek_v4", mlp="DeepseekV4MLP", experts="DeepseekV4Experts")
+    report = fq.patch(tiny_model("deepseek_v4"))
+    assert {swap.module for swap in report.swapped.values()} == {"QuantLinear"}
+    assert "not SiLU's SwiGLU" in report.skipped["model.layers.0.mlp.experts"]
+
+
+@pytest.mark.parametrize(
+    ("message", "model_type", "options"),
+    [
+        ("registered already", "llama", {"mlp": "Other"}),
+        ("at least one", "new", {}),
+        ("by name", "new", {"mlp": torch.nn.Linear}),
+        ("linears maps", "new", {"linears": {"Attention": "q_proj"}}),
+    ],
+)
+def test_a_wrong_registration_is_refused(message, model_type, options):
+    with pytest.raises(fq.FuseQuantError, match=message):
+        fq.register_family(model_type, **options)
