@@ -141,7 +141,7 @@ def doctor(
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(help="ops, gemm, experts or model on a GPU, and cpu. By default, those for this machine."),
+        typer.Argument(help="ops, gemm, experts or model on a GPU; cpu; memory. By default, those for this machine."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
 ) -> None:

@@ -15,7 +15,7 @@ from fusequant.kernels import backends
 from fusequant.kernels.cuda.support import device_obstacle
 
 _GPU_SUITES = ("ops", "producers", "gemm", "fp4", "experts", "model", "recipes")
-_SUITES = (*_GPU_SUITES, "cpu")
+_SUITES = (*_GPU_SUITES, "cpu", "memory")
 
 
 def _cell(value: Any) -> str:

@@ -1,3 +1,4 @@
+import copy
 import errno
 import gc
 import json
@@ -92,14 +93,14 @@ def test_compressed_tensors_reads_our_files_to_the_same_weights(recipe, tmp_path
     model = patched(recipe=recipe, **WHOLE_RUNS)
     fq.save(model, tmp_path / "saved")
     theirs = converters.CompressedTensorsDequantizer(tmp_path / "saved").validate(read_tensors(tmp_path / "saved"))
-    fq.dequantize(model)
+    fq.dequantize(model.float())
     model.save_pretrained(tmp_path / "decoded")
     ours = read_tensors(tmp_path / "decoded")
     assert set(theirs) == set(ours)
     for name, value in ours.items():
-        # It rounds NVFP4's two scales to one in FP32, which can tip a value to the next in BF16.
-        torch.testing.assert_close(theirs[name], value, rtol=2**-7 if "nvfp4" in str(recipe) else 0, atol=0, msg=name)
-        assert (theirs[name] != value).float().mean() < 0.01
+        # It gives BF16, and combines NVFP4's two scales first, so a tie may fall to the other side.
+        nearest = (value.bfloat16() - value).abs() + value.abs() * 2**-21 * ("nvfp4" in str(recipe))
+        assert ((theirs[name] - value).abs() <= nearest).all(), name
 
 
 def test_shared_scales_suit_engines_that_fuse_projections(tmp_path, caplog):
@@ -149,8 +150,6 @@ def test_from_pretrained_and_save_pretrained(source, tmp_path):
 
 
 def test_a_copy_saves_itself_and_a_model_is_freed_without_the_collector(source, tmp_path):
-    import copy
-
     model = fq.load(source, "fp8")
     other = copy.deepcopy(model)
     other.model.norm.weight.data.fill_(3)
@@ -252,4 +251,4 @@ def test_every_released_format_version_opens_whole(folder):
     """These files never change. Each holds every format, and the logits that its release computed."""
     expected, model = json.loads((folder / "expected.json").read_text()), fq.load(folder)
     assert {name: swap.scheme for name, swap in fq.report(model).swapped.items()} == expected["schemes"]
-    assert relative_error(logits(model)[0, -1], torch.tensor(expected["logits"])) < 1e-4
+    assert relative_error(logits(model.float())[0, -1], torch.tensor(expected["logits"])) < 1e-4
