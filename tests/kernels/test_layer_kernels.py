@@ -82,7 +82,7 @@ def test_grouped_gemm_in_every_tiling(tiling):
 @pytest.mark.parametrize(("tokens", "top_k", "experts"), [(1, 8, 256), (700, 6, 64), (33, 11, 1024), (5, 1, 1)])
 def test_routes_are_sorted_into_tiles(kernel_device, tokens, top_k, experts):
     indices = torch.randint(-1, experts + 1, (tokens, top_k + 1))[:, 1:]
-    route_rows, tiles, row_tokens, ends = (
+    route_rows, tiles, row_tokens, row_experts, ends = (
         t.cpu() for t in routing.sort(moved(indices, kernel_device), experts, 16, True)
     )
     routed = (indices >= 0) & (indices < experts)
@@ -93,7 +93,8 @@ def test_routes_are_sorted_into_tiles(kernel_device, tokens, top_k, experts):
     assert ((count > 0) & (count <= 16)).all()
     assert expert.repeat_interleave(count)[route_rows[routed]].tolist() == indices[routed].tolist()
     assert row_tokens[route_rows[routed]].tolist() == routed.nonzero()[:, 0].tolist()
-    assert not row_tokens[routed.sum() :].any()
+    assert row_experts[route_rows[routed]].tolist() == indices[routed].tolist()
+    assert not row_tokens[routed.sum() :].any() and not row_experts[routed.sum() :].any()
     assert ends.tolist() == indices[routed].bincount(minlength=experts).cumsum(0).tolist()
 
 
