@@ -44,6 +44,8 @@ def moved(value, device):
     if isinstance(value, torch.Tensor):
         storage = value.new_zeros(0, dtype=torch.uint8).set_(value.untyped_storage()).to(device, copy=True)
         return storage.view(value.dtype).as_strided(value.shape, value.stride(), value.storage_offset())
+    if hasattr(value, "_fields"):
+        return type(value)(*(moved(part, device) for part in value))
     if isinstance(value, fq.Quantized):
         return fq.Quantized(
             *moved(tuple(value), device), value.format, moved(value.tensor_scale, device), value.swizzled

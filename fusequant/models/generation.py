@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from fusequant.errors import FuseQuantError
+from fusequant.models import fast_path
+from fusequant.models.describing import Undescribable
 
 
 def generate(model: Any, input_ids: Tensor | None = None, **options: Any) -> Any:
@@ -23,4 +25,9 @@ def generate(model: Any, input_ids: Tensor | None = None, **options: Any) -> Any
         input_ids = input_ids.to(model.device)
     if isinstance(options.get("attention_mask"), Tensor):
         options["attention_mask"] = options["attention_mask"].to(model.device)
+    if input_ids is not None and input_ids.is_cuda:
+        try:
+            return fast_path.generate(model, input_ids, options)
+        except Undescribable as reason:
+            fast_path.say_slow(reason)
     return model.generate(input_ids, **options)

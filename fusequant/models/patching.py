@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fusequant.errors import FuseQuantError
+from fusequant.models import fast_path
 from fusequant.models.checkpoints.files import Origin
 from fusequant.models.marking import mark, repair_norms, unmark
 from fusequant.models.packing import LiveWeights, Packer
@@ -82,3 +83,4 @@ def dequantize(model: PreTrainedModel) -> None:
 
     _install(model, _build_all(plan, restored, "Dequantizing", "move it to the CPU first"))
     unmark(model)
+    fast_path.release(model)

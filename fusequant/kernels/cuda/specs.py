@@ -8,6 +8,8 @@ from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format
 
 WHOLE_ROW = 0  # as a block's width: one scale for a row of any length
 MAX_EXPERTS = 1024  # routes are sorted by one thread block, with a thread for each expert
+EXPERTS_A_BLOCK = 4  # whose logits one thread block of the norm finds
+MOST_SHARES = 64  # into which attention cuts a sequence
 WEIGHT_NAMES = {NVFP4: "nvfp4", MXFP4: "mxfp4", MXFP8: "mxfp8"}  # what the GEMMs can decode
 
 
@@ -112,3 +114,22 @@ class Finish(NamedTuple):
     with_bias: bool
     scaled: bool = False
     grouped: bool = False
+
+
+class ThinPart(NamedTuple):
+    weights: Format
+    activations: Format | None
+    with_bias: bool = False
+    routed: bool = False
+
+
+class Thin(NamedTuple):
+    """Products of `source` tokens in a `dtype` model. A warp loads `depth` times 128 bytes of each row at once."""
+
+    parts: tuple[ThinPart, ...]
+    source: torch.dtype
+    dtype: torch.dtype
+    gated: bool
+    warps: int
+    depth: int
+    blocks_per_sm: int

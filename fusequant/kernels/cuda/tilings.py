@@ -59,3 +59,16 @@ def for_swiglu(dtype: torch.dtype, target: Operand) -> Tiling:
 
 def for_swiglu_backward(width: int, weighted: bool) -> Tiling:
     return one_row(width) if weighted else Tiling(8, 32, 128, 1)
+
+
+@functools.cache
+def for_add_norm(width: int) -> Tiling:
+    chunks = ceil_div(width, 8)
+    depth = ceil_div(chunks, 512)
+    threads = ceil_div(chunks, 32 * depth) * 32
+    return Tiling(8, threads, threads, depth, one_row=True)
+
+
+def for_thin(tiles: int, routed: bool) -> tuple[int, int, int]:
+    """Warps, depth and blocks a multiprocessor. Few tiles need many warps each to keep the memory busy."""
+    return (4, 1, 6) if routed or tiles > 264 else (16, 1, 1)

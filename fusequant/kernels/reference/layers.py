@@ -23,7 +23,7 @@ def _given_scales(weight: Quantized, expert_of_row: Tensor | None = None) -> Ten
     return given.view(len(given), -1).amax(1, keepdim=True)[expert_of_row.clamp(max=len(given) - 1)]
 
 
-def _as_activations(values: Tensor, fmt: Format | None, dtype: torch.dtype, given: Tensor | None = None) -> Tensor:
+def as_activations(values: Tensor, fmt: Format | None, dtype: torch.dtype, given: Tensor | None = None) -> Tensor:
     """The FP32 numbers that enter a product."""
     if fmt is None:
         return values.to(dtype).float()
@@ -84,25 +84,25 @@ def _grouped_product(x: Tensor, weight: Quantized, expert_of_row: Tensor) -> Ten
     return out
 
 
-def _affine(x: Tensor, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def affine(x: Tensor, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     product = _product(x, weight)
     return (product if bias is None else product + bias.float()).to(dtype)
 
 
 def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activations: Format | None) -> Tensor:
-    return _affine(_as_activations(x, activations, x.dtype, _given_scales(weight)), weight, bias, x.dtype)
+    return affine(as_activations(x, activations, x.dtype, _given_scales(weight)), weight, bias, x.dtype)
 
 
 def linear_of_codes(x: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     width = weight.data.shape[-1] * (2 if weight.format.element == "e2m1" else 1)
-    return _affine(casts.dequantize(unswizzled(x))[:, :width], weight, bias, dtype)
+    return affine(casts.dequantize(unswizzled(x))[:, :width], weight, bias, dtype)
 
 
 def activated_linear(
     x: Tensor, weight: Quantized, bias: Tensor | None, activations: Format | None, clamp: float | None
 ) -> Tensor:
-    values = _as_activations(fused.activate(x, clamp), activations, x.dtype, _given_scales(weight))
-    return _affine(values, weight, bias, x.dtype)
+    values = as_activations(fused.activate(x, clamp), activations, x.dtype, _given_scales(weight))
+    return affine(values, weight, bias, x.dtype)
 
 
 def mlp(
@@ -120,7 +120,7 @@ def mlp(
 def grouped_linear(
     values: Tensor, weight: Quantized, expert_of_row: Tensor, activations: Format | None, dtype: torch.dtype
 ) -> Tensor:
-    rows = _as_activations(values, activations, dtype, _given_scales(weight, expert_of_row))
+    rows = as_activations(values, activations, dtype, _given_scales(weight, expert_of_row))
     return _grouped_product(rows, weight, expert_of_row).to(dtype)
 
 
@@ -138,9 +138,9 @@ def experts(
     expert_of_row, route_of_row = indices.where(routed, count).flatten().sort(stable=True)
     token_of_row, given = route_of_row // indices.shape[1], _given_scales(gate_up, expert_of_row)
     if given is None:
-        rows = _as_activations(x, activations, x.dtype)[token_of_row]
+        rows = as_activations(x, activations, x.dtype)[token_of_row]
     else:
-        rows = _as_activations(x[token_of_row], activations, x.dtype, given)
+        rows = as_activations(x[token_of_row], activations, x.dtype, given)
     hidden = fused.activate(_grouped_product(rows, gate_up, expert_of_row).to(x.dtype), clamp)
     rows = grouped_linear(hidden, down, expert_of_row, activations, x.dtype)
     by_route = rows[route_of_row.argsort()].unflatten(0, indices.shape)

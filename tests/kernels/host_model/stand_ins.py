@@ -4,6 +4,7 @@ Each takes its kernel's arguments, and reads them by the layouts in the docs, wh
 """
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,8 @@ import torch.nn.functional as F
 from fusequant.kernels.cuda.specs import Product
 from fusequant.kernels.formats import MXFP4, Quantized
 from fusequant.kernels.options import Prologue
-from fusequant.kernels.reference import activations, casts, elements, scales
+from fusequant.kernels.reference import activations, casts, elements, scales, steps
+from fusequant.kernels.steps import Projection
 from tests.kernels.host_model import accumulator
 
 
@@ -132,6 +134,30 @@ def mxfp4_fp8_gemm(tiling, dtype, grouped, with_bias, x, x_sf, w, w_sf, bias, ti
     _multiply(tiling, product, lambda _, rows: values[rows], None, w, w_sf, None, bias, tiles, out, parts)
 
 
+def thin_gemm(thin, *arguments):
+    indices, limit = arguments[18:]
+    for i, part in enumerate(thin.parts):
+        x, w, w_sf, outer, bias, out = arguments[6 * i : 6 * i + 6]
+        shape = (-1,) * part.routed + (2,) * thin.gated
+        w, w_sf = (tensor.view(*shape, *tensor.shape[1:]) for tensor in (w, w_sf))
+        weight = Quantized(w, w_sf, part.weights, None if outer is None else outer.view(shape))
+        projection = Projection(x, weight, part.activations, bias, part.routed)
+        out[:] = steps.project([projection], thin.dtype, indices, thin.gated, limit)[0]
+
+
+def attention_shares(dtype, width, key_width, values_from, value_width, queries, cache, length, starts, *arguments):
+    shares, log_sums, key_heads, group, slots, scale = arguments
+    count, end = log_sums.shape[1], int(length) + 1
+    for key_head, rows in enumerate(cache.float().split(slots)):
+        start, heads = int(starts[key_head // key_heads]), slice(key_head * group, (key_head + 1) * group)
+        log_sums[heads] = -torch.inf
+        for share, own in enumerate(rows[start:end].split(-((start - end) // (64 * count)) * 64)):
+            scores = queries[heads].float() @ own[:, :key_width].T * scale
+            log_sums[heads, share] = scores.logsumexp(1) / math.log(2)
+            values = own[:, values_from : values_from + value_width]
+            shares.view(-1, count, value_width)[heads, share] = scores.softmax(1) @ values
+
+
 def warp_gemm(tiling, product, x, x_sf, *arguments):
     def tokens(tile, rows):
         return _from_swizzled(x[rows], x_sf, 128 * tile + torch.arange(len(x[rows])))
@@ -195,4 +221,4 @@ def two_level_grouped_mm(x, w, x_scales, x_recipe, w_scales, w_recipe, *swizzles
 def for_program(program):
     """The stand-in with its compile-time choices bound, or None if the host model runs the real source."""
     name = program[0].split(":")[1]
-    return functools.partial(globals()[name], *program[1:]) if name.endswith(("_gemm", "producer")) else None
+    return functools.partial(globals()[name], *program[1:]) if name.endswith(("_gemm", "producer", "shares")) else None

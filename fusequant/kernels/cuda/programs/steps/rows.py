@@ -1,0 +1,31 @@
+"""Small pieces that the steps share."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from fusequant.kernels.cuda.programs.chunks import Chunks
+
+
+@T.macro
+def round_to(scratch: Chunks, values: Any) -> None:
+    scratch.pack(0, values)
+    scratch.unpack(0, values)
+
+
+@T.macro
+def normalize(scratch: Chunks, values: Any, inverse_rms: Any, weights: Any) -> None:
+    """With the unfused module's two roundings."""
+    for i in T.unroll(scratch.size):
+        values[i] *= inverse_rms
+    round_to(scratch, values)
+    for i in T.unroll(scratch.size):
+        values[i] *= weights[i]
+    round_to(scratch, values)
+
+
+@T.macro
+def across_lanes(values: Any, combine: Any, first_bit: int = 0, end_bit: int = 5) -> None:
+    for bit in T.unroll(first_bit, end_bit):
+        for i in T.unroll(values.shape[0]):
+            values[i] = combine(values[i], T.shfl_xor(values[i], 1 << bit))

@@ -1,0 +1,146 @@
+"""The decoder's steps against the reference."""
+
+import pytest
+import torch
+
+import fusequant as fq
+from fusequant.kernels.cuda import steps
+from fusequant.kernels.formats import NVFP4
+from fusequant.kernels.reference import steps as reference
+from fusequant.kernels.steps import Head, Place, Projection, Rotary, Routing, Update
+from fusequant.runtime.recipes import SCHEMES
+from fusequant.runtime.weights import PackedWeight
+from tests.kernels.test_layer_kernels import ONE_PRODUCT, assert_rows_close
+from tests.support import activations, moved, poisoned, relative_error
+
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
+def on_both(device, name, *arguments):
+    with poisoned():
+        actual = getattr(steps, name)(*moved(arguments, device))
+    return moved(actual, "cpu"), getattr(reference, name)(*arguments)
+
+
+def packed(recipe, *shape):
+    """Rows differ in size, so that reading the wrong scale shows."""
+    values = torch.randn(shape) * 2 ** torch.randn(*shape[:-1], 1) * 2 ** torch.randn(*shape[:-2], 1, 1) / shape[-1] ** 0.5
+    if recipe is None:
+        return values.bfloat16()
+    weight = PackedWeight(shape, SCHEMES[recipe])
+    weight.assign(values, "weight")
+    return weight.part()
+
+
+@pytest.mark.parametrize(("width", "router_dtype"), [(160, BF16), (7168, torch.float32)])
+def test_add_norm(kernel_device, width, router_dtype):
+    weight, router = torch.randn(width).to(BF16), (torch.randn(6, width) / 30).to(router_dtype)
+    for tokens, terms, top_k, multiplier in [(1, 0, 0, 1.0), (2, 1, 11, 1.0), (3, 2, 0, 0.22), (1, 0, 2, 0.5)]:
+        residual, *addends = (activations(tokens, width) for _ in range(1 + terms))
+        routes = (activations(tokens * top_k, width), torch.rand(tokens, top_k)) if top_k else ()
+        arguments = residual, Update(tuple(addends), *routes), multiplier, weight, 1e-6, router
+        for actual, expected in zip(*on_both(kernel_device, "add_norm", *arguments), strict=True):
+            assert_rows_close(actual, expected.double(), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("experts", "routing"),
+    [
+        (256, Routing("sigmoid", 8, 8, 4, 2, True, 2.5)),
+        (160, Routing("softmax", 6, 8, 3, factor=16.0)),
+        (40, Routing("softmax", 8, normalized=True, rounded=True)),
+    ],
+    ids=str,
+)
+def test_route(kernel_device, experts, routing):
+    logits, bias = torch.randn(9, experts) * 2, torch.randn(experts) / 5 if routing.scoring == "sigmoid" else None
+    logits[1], logits[2] = 0, torch.nan
+    (indices, weights), expected = on_both(kernel_device, "route", logits, bias, routing, BF16)
+    assert torch.equal(indices, expected[0])
+    torch.testing.assert_close(weights, expected[1], rtol=2**-7 if routing.rounded else 1e-5, atol=0, equal_nan=True)
+
+
+def place_at(length, starts, rotated=2):
+    angles = torch.rand(length + 8, rotated // 2) * 7
+    return Place(torch.tensor([length]).int(), torch.tensor(starts).int(), torch.cat([angles.cos(), angles.sin()], 1))
+
+
+def latent(own, rank, rotated, pairing, cast):
+    return Rotary(Head(own + rotated, 0, own), Head(rank + rotated, rank, rank), rotated, pairing, True, cast)
+
+
+@pytest.mark.parametrize(
+    ("rotary", "given"),
+    [
+        (Rotary(Head(128, 128, 0), Head(128, 128, 0), 64, "halves"), None),
+        (latent(128, 512, 64, "pairs", SCHEMES["fp8"].activations), None),
+        (latent(16, 48, 8, "pairs_to_halves", NVFP4), 0.0),
+        (latent(16, 48, 8, "pairs_to_halves", NVFP4), 3e-4),
+    ],
+    ids=["grouped", "fp8", "nvfp4", "nvfp4 with a scale"],
+)
+def test_rotate_and_store(kernel_device, rotary, given):
+    key_heads, width = (1, rotary.key.width) if rotary.latent else (2, 2 * rotary.key.width)
+    sizes = [6 * rotary.query.width] + [key_heads * rotary.key.width] * (1 if rotary.latent else 2)
+    projected = torch.randn(6, sum(sizes)).to(BF16).split(sizes, 1)
+    norms = [torch.randn(head.normed).to(BF16) if head.normed else None for head in rotary[:2]]
+    given, place = None if given is None else torch.tensor(given), place_at(4, [0, 5], rotary.rotated)
+    caches = [torch.full((2, key_heads, 9, width), 7.0, dtype=BF16, device=device) for device in (kernel_device, "cpu")]
+    with poisoned():
+        actual = steps.rotate_and_store(*moved((projected, norms, 1e-6, given, rotary, place), kernel_device), caches[0])
+    expected = reference.rotate_and_store(projected, norms, 1e-6, given, rotary, place, caches[1])
+    for ours, theirs in zip((*actual, caches[0][:, :, 4:7]), (*expected, caches[1][:, :, 4:7]), strict=True):
+        assert ours is theirs is None or relative_error(ours, theirs) < 1e-3
+    assert (caches[0][:, :, [0, 3, 7, 8]] == 7).all()
+
+
+def cache_with_garbage(place, heads, width, dtype=BF16):
+    cache = torch.randn(len(place.starts), heads, int(place.length) + 9, width).to(dtype)
+    cache[:, :, int(place.length) + 1 :] = torch.nan
+    for row, start in zip(cache, place.starts, strict=True):
+        row[:, :start] = torch.nan
+    return cache
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "width", "dtype"), [(40, 2, 128, BF16), (3, 3, 40, FP16)])
+def test_grouped_attention(kernel_device, heads, key_heads, width, dtype):
+    for length, starts in [(0, [0]), (64, [0, 64, 3]), (4500, [17])]:
+        place, queries = place_at(length, starts), torch.randn(len(starts), heads, width).to(dtype)
+        arguments = queries, cache_with_garbage(place, key_heads, 2 * width, dtype), place, 0.2, width
+        actual, expected = on_both(kernel_device, "attend", *arguments)
+        assert_rows_close(actual, expected.double(), 2 * ONE_PRODUCT)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "heads", "own", "rank", "rotated"),
+    [("fp8", 2, 128, 512, 64), ("nvfp4", 2, 128, 512, 64), ("mxfp4", 18, 24, 64, 8), (None, 3, 16, 48, 8)],
+)
+def test_latent_attention(kernel_device, recipe, heads, own, rank, rotated):
+    weight = packed(recipe, heads * (own + own + 8), rank)
+    for length, starts in [(200, [0]), (70, list(range(10)))]:
+        place, queries = place_at(length, starts), torch.randn(len(starts), heads, own + rotated).to(BF16)
+        actual, absorbed = on_both(kernel_device, "absorb_queries", queries, weight, own)
+        assert_rows_close(actual, absorbed.double(), 1e-3)
+        arguments = absorbed, cache_with_garbage(place, 1, rank + rotated), place, 0.05, own + 8, weight
+        actual, expected = on_both(kernel_device, "attend", *arguments)
+        assert_rows_close(actual, expected.double(), 2 * ONE_PRODUCT)
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "nvfp4", "mxfp4", "mxfp8"])
+class TestThinProducts:
+    def test_three_that_share_an_input(self, kernel_device, recipe):
+        x, fmt = activations(2, 4448)[:, 32:], SCHEMES[recipe].activations
+        projections = [Projection(x, packed(recipe, rows, 4416), fmt) for rows in (331, 8)]
+        projections.append(Projection(x, packed(recipe, 130, 4416), fmt, torch.randn(130).to(BF16) / 99))
+        for actual, expected in zip(*on_both(kernel_device, "project", projections, BF16), strict=True):
+            assert_rows_close(actual, expected.double(), ONE_PRODUCT)
+
+    def test_shared_and_routed_experts(self, kernel_device, recipe):
+        fmt, indices = fq.Recipe(recipe).linears.activations, torch.tensor([[4, 0, 2], [1, 4, 3]])
+        inputs = [(torch.randn(2, 1184) * 2).to(BF16)] * 2
+        for gated, shapes in ((True, [(2, 352, 1184), (2, 160, 1184)]), (False, [(1184, 352), (1184, 160)])):
+            shared, routed = packed(recipe, *shapes[0]), packed(recipe, 5, *shapes[1])
+            projections = Projection(inputs[0], shared, fmt), Projection(inputs[1], routed, fmt, None, True)
+            actual, inputs = on_both(kernel_device, "project", projections, BF16, indices, gated, 3.0)
+            for ours, theirs in zip(actual, inputs, strict=True):
+                assert_rows_close(ours, theirs.double(), ONE_PRODUCT)
