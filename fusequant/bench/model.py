@@ -1,8 +1,8 @@
-"""Full-size DeepSeek-V2-Lite with random weights, at batch 1 after a 128-token prompt, against stock BF16."""
+"""Full-size DeepSeek-V2-Lite with random weights, in tokens a second: `fq.generate` against stock BF16's best mode."""
 
 import copy
+import functools
 import statistics
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM, DeepseekV2Config
 
 import fusequant as fq
 from fusequant.bench.comparing import check_close
-from fusequant.bench.timing import step_rates, wall_us
-from fusequant.models.reports import tensor_bytes
+from fusequant.bench.timing import decode_rate, prefill_rate, step_rates
 
 V2_LITE: dict[str, Any] = {
     "vocab_size": 102400,
@@ -31,40 +30,14 @@ V2_LITE: dict[str, Any] = {
     "topk_group": 1,
     "max_position_embeddings": 8192,
 }
+# The batch, and each prompt's length.
+DECODES = {"decode, batch 1": (1, 128), "decode, batch 32": (32, 128), "decode after 4,096": (1, 4096)}
+_NEW_TOKENS = 64
 
 
 def random_v2_lite() -> Any:
     with torch.device("cuda"):
         return AutoModelForCausalLM.from_config(DeepseekV2Config(**V2_LITE), dtype=torch.bfloat16).eval()
-
-
-def _in_turns(models: Sequence[Any], rounds: int, rates: Callable[[Any], list[float]]) -> list[list[float]]:
-    """All of each model's rates. Taking turns spreads the host's slow spells over the models."""
-    for model in models:
-        rates(model)
-    by_round = [[rates(model) for model in models] for _ in range(rounds)]
-    return [[rate for turn in turns for rate in turn] for turns in zip(*by_round, strict=True)]
-
-
-def speeds(models: Sequence[Any]) -> dict[str, list[float]]:
-    prompt = torch.randint(100_000, (1, 4096), device="cuda")
-    short = prompt[:, :128]
-    measured = {
-        "eager decode": _in_turns(models, 21, lambda model: step_rates(model, short, 16)),
-        # With a static cache, transformers compiles the decode step and replays it as a CUDA graph.
-        "compiled decode": _in_turns(
-            models, 5, lambda model: step_rates(model, short, 64, cache_implementation="static")
-        ),
-        "prefill of 4,096": _in_turns(
-            models, 9, lambda model: [4096e6 / wall_us(lambda: model(prompt, logits_to_keep=1), [()], 1)]
-        ),
-    }
-    # On a shared host the median follows the neighbours' load, and the best step shows the code's own cost.
-    return {
-        f"{name}, {label} tokens/s": [summary(rates) for rates in by_model]
-        for name, by_model in measured.items()
-        for label, summary in (("median", statistics.median), ("best", max))
-    }
 
 
 def _check_layers(model: Any) -> None:
@@ -86,11 +59,33 @@ def patched_copy(stock: Any, recipe: str) -> Any:
     return model
 
 
+def prompt_of(batch: int, length: int) -> torch.Tensor:
+    return torch.randint(100_000, (batch, length), generator=torch.Generator().manual_seed(0)).cuda()
+
+
+def stock_rates(stock: Any, prompt: torch.Tensor) -> dict[str, float | None]:
+    """With a static cache, transformers compiles the decode step and replays it as a CUDA graph."""
+    torch.compiler.reset()  # or a second shape would get slower code, for dynamic shapes
+    for kept in ("_compiled_call", "_cache"):
+        vars(stock).pop(kept, None)
+    step_rates(stock.generate, prompt, _NEW_TOKENS, cache_implementation="static")
+    return {
+        "stock, eager": statistics.median(step_rates(stock.generate, prompt, 24)),
+        "stock, compiled": statistics.median(
+            step_rates(stock.generate, prompt, _NEW_TOKENS, cache_implementation="static")
+        ),
+    }
+
+
 def measure() -> list[dict[str, Any]]:
-    stock = random_v2_lite()
-    ours = patched_copy(stock, "fp8")
-    figures = speeds([stock, ours]) | {"weights, GB": [tensor_bytes(model) / 1e9 for model in (stock, ours)]}
-    return [
-        {"figure": name, "stock": before, "fp8": after, "ratio": after / before}
-        for name, (before, after) in figures.items()
+    stock, long = random_v2_lite(), prompt_of(1, 4096)
+    rows: list[dict[str, Any]] = [
+        {"work": name, **stock_rates(stock, prompt_of(*shape))} for name, shape in DECODES.items()
     ]
+    rows.append({"work": "prefill of 4,096", "stock, eager": prefill_rate(stock.generate, long), "stock, compiled": None})
+    for recipe in ("fp8", "nvfp4"):
+        ours = patched_copy(stock, recipe)
+        rates = [decode_rate(ours, prompt_of(*shape), _NEW_TOKENS) for shape in DECODES.values()]
+        for row, rate in zip(rows, (*rates, prefill_rate(functools.partial(fq.generate, ours), long)), strict=True):
+            row |= {recipe: rate, f"{recipe} ratio": rate / max(row["stock, eager"], row["stock, compiled"] or 0)}
+    return rows

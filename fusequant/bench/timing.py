@@ -1,5 +1,6 @@
 """Clocks for the benchmarks."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -8,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StoppingCriteria
 
 import fusequant as fq
 
@@ -48,23 +48,32 @@ def wall_us(function: Callable[..., Any], inputs: Inputs, repeats: int = 7) -> f
     return statistics.median(times[1:])
 
 
-class _Clock(StoppingCriteria):
+class _Clock:
+    """A streamer, which sees each step's tokens when they reach the host."""
+
     def __init__(self) -> None:
         self.times: list[float] = []
 
-    def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> Any:
-        input_ids[0, -1].item()
+    def put(self, tokens: Tensor) -> None:
         self.times.append(time.perf_counter())
-        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+    def end(self) -> None:
+        pass
 
 
-def step_rates(model: Any, prompt: Tensor, tokens: int, **options: Any) -> list[float]:
-    """Greedy tokens a second, for each step after the first few."""
-    clock, skipped = _Clock(), 4
-    options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "pad_token_id": 0}
-    fq.generate(model, prompt, attention_mask=torch.ones_like(prompt), stopping_criteria=[clock], **options)
-    return [1 / (later - earlier) for earlier, later in itertools.pairwise(clock.times[skipped:])]
+def step_rates(generate: Callable[..., Any], prompt: Tensor, tokens: int, **options: Any) -> list[float]:
+    """Greedy tokens a second over the whole batch, for each step after the first few."""
+    clock, skipped = _Clock(), 5
+    options |= {"max_new_tokens": tokens, "eos_token_id": None, "do_sample": False, "pad_token_id": 0}
+    generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, **options)
+    return [len(prompt) / (later - earlier) for earlier, later in itertools.pairwise(clock.times[skipped:-1])]
 
 
 def decode_rate(model: Any, prompt: Tensor, tokens: int) -> float:
-    return statistics.median(step_rates(model, prompt, tokens))
+    return statistics.median(step_rates(functools.partial(fq.generate, model), prompt, tokens))
+
+
+def prefill_rate(generate: Callable[..., Any], prompt: Tensor) -> float:
+    """Up to the first token."""
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 1, "do_sample": False, "pad_token_id": 0}
+    return prompt.numel() * 1e6 / wall_us(functools.partial(generate, prompt, **options), [()], 5)

@@ -111,6 +111,7 @@ inline float min(float a, float b) { return fminf(a, b); }
 inline float max(float a, float b) { return fmaxf(a, b); }
 inline void cudaGridDependencySynchronize() {}
 inline void cudaTriggerProgrammaticLaunchCompletion() {}
+inline float __int_as_float(int x) { return host::bits<float>(x); }
 inline float __uint_as_float(uint x) { return host::bits<float>(x); }
 // A GPU's arithmetic gives one NaN, whose sign is clear; x86 keeps or sets the sign.
 inline uint __float_as_uint(float x) { return x != x ? 0x7fffffff : host::bits<uint>(x); }

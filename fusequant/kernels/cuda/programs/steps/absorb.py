@@ -9,7 +9,7 @@ import tilelang.language as T
 import torch
 
 from fusequant.kernels.cuda.programs import scaling
-from fusequant.kernels.cuda.programs.chunks import HEADER, Chunks, begin, matrix, pinned, vector
+from fusequant.kernels.cuda.programs.chunks import HEADER, Chunks, begin, extern_value, matrix, pinned, vector
 from fusequant.kernels.cuda.programs.steps.rows import across_lanes
 from fusequant.kernels.cuda.specs import MOST_SHARES, Operand
 
@@ -28,7 +28,11 @@ class _Weights:
         self.factors[d] = 1.0
         if self.operand.format is not None:
             if live and column < width:
-                self.factors[d] = T.float32(scaling.load_scale(self.scales, self.operand, row, column))
+                if self.operand.sf_dtype == torch.float8_e4m3fn:
+                    byte = extern_value("int32", "load_byte", T.address_of(self.scales[row, column // 16]))
+                    self.factors[d] = scaling.float_of(byte << 20) * 2.0**120  # a scale is never negative
+                else:
+                    self.factors[d] = scaling.load_scale(self.scales, self.operand, row, column)
 
     @T.inline
     def decode(self) -> None:
@@ -69,9 +73,9 @@ def absorb_queries(dtype: torch.dtype, weight: Operand, key_width: int, rotated:
             for token in T.serial(first_token, tokens, _TOKEN_GROUPS):
                 for d in T.unroll(depth):
                     own[d] = T.float32(queries[token, source + T.min(d * 16 + thread // 8, key_width - 1)])
-                if part == 0:
-                    for j in T.serial(thread, rotated, 128):
-                        out[token, target + rank + j] = queries[token, source + key_width + j]
+                for j in T.unroll(-(-rotated // 128)):
+                    if part == 0 and j * 128 + thread < rotated:
+                        out[token, target + rank + j * 128 + thread] = queries[token, source + key_width + j * 128 + thread]
                 for i in T.unroll(_CHUNK):
                     totals[i] = 0.0
                     for d in T.unroll(depth):

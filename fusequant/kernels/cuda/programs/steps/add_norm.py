@@ -21,12 +21,12 @@ def add_norm(dtype: torch.dtype, router_dtype: torch.dtype, tiling: Tiling) -> A
     chunk, depth = tiling.chunk, tiling.depth
 
     @T.macro
-    def add_routes(total: Any, rows: Any, row_weights: Any, top_k: Any, token: Any, column: Any) -> None:
+    def add_routes(total: Any, rows: Any, row_weights: Any, top_k: Any, token: Any, column: Any, width: Any) -> None:
         routes, values = Chunks(dtype, chunk, True, _ROUTES_AT_ONCE), T.alloc_local((chunk,), T.float32)
         factors = T.alloc_local((_ROUTES_AT_ONCE,), T.float32)
         for first in T.serial(0, top_k, _ROUTES_AT_ONCE):
             for r in T.unroll(_ROUTES_AT_ONCE):
-                routes.load(r, rows, token * top_k + first + r, column, rows.shape[1], first + r < top_k)
+                routes.load(r, rows, token * top_k + first + r, column, width, first + r < top_k)
                 factors[r] = T.if_then_else(first + r < top_k, row_weights[token, first + r], T.float32(0))
             for r in T.unroll(_ROUTES_AT_ONCE):
                 routes.unpack(r, values)
@@ -76,7 +76,7 @@ def add_norm(dtype: torch.dtype, router_dtype: torch.dtype, tiling: Tiling) -> A
                 addends.load(1, second_term, token, column, width, terms > 1)
                 for i in T.unroll(chunk):
                     values[i] = 0.0
-                add_routes(values, rows, row_weights, top_k, token, column)
+                add_routes(values, rows, row_weights, top_k, token, column, width)
                 for term in T.unroll(2):
                     round_to(scratch, values)
                     addends.unpack(term, other)

@@ -29,7 +29,7 @@ class _Part:
         self.decoded = Weights(self.fmt, self.codes, self.scales) if self.fmt in WEIGHT_NAMES else None
         self.words = self.fmt.data_columns(32) // 4
         self.depth = thin.depth * 8 // self.words
-        self.operand = torch.float16 if not self.decoded else torch.bfloat16 if spec.activations else thin.dtype
+        self.operand = torch.float16 if self.decoded is None else torch.bfloat16 if spec.activations else thin.dtype
         self.outputs, self.width = self.codes.shape[1], self.x.shape[1]
         self.blocks = self.out.shape[0] * T.ceildiv(self.outputs, 16 if thin.gated else 32)
 
@@ -41,11 +41,11 @@ class _Part:
 
     def gain(self) -> float:
         product = Product(self.fmt, self.operand, self.thin.dtype)
-        return self.decoded.result(product, None, None, None, None).gain if self.decoded else 1.0
+        return self.decoded.result(product, None, None, None, None).gain if self.decoded is not None else 1.0
 
     def share_token(self) -> str:
         fmt = self.spec.activations
-        choices = KINDS[self.operand][0], fmt.block[1] if fmt else 0, not fmt or fmt.scale != "fp32", not self.decoded
+        choices = KINDS[self.operand][0], fmt.block[1] if fmt else 0, not fmt or fmt.scale != "fp32", self.decoded is None
         return "share_token<fq::{}, {}, {:d}, {:d}>".format(*choices)
 
     @T.inline
@@ -65,7 +65,7 @@ class _Part:
         """Add `depth` blocks of 128 along K. All their loads start before any is used."""
         lane, warp, depth, words = T.get_thread_binding() % 32, T.get_thread_binding() // 32, self.depth, self.words
         codes = T.alloc_local((depth * 4 * words,), T.uint32)
-        scales = T.alloc_local((depth, 4), T.uint32 if self.decoded else T.float32)
+        scales = T.alloc_local((depth, 4), T.uint32 if self.decoded is not None else T.float32)
         inputs, values = Chunks(self.thin.source, 4, True, depth), T.alloc_local((4,), T.float32)
         x, a = T.alloc_local((16,), T.uint32), T.alloc_local((16,), T.uint32)
         clear(codes, depth * 4 * words)
@@ -80,7 +80,7 @@ class _Part:
                         f"stream<fq::{'mxfp8' if words == 8 else 'mxfp4'}>",
                         held(codes, (d * 4 + r) * words), T.address_of(self.codes[matrix, row, run * 4 * words]),
                     )  # fmt: skip
-                if self.decoded:
+                if self.decoded is not None:
                     scales[d, r] = self.decoded.scale_bytes(matrix, row, run)
                 elif r % 2 == 0:
                     scales[d, r] = self.scales[matrix, row // 128, T.min(block, self.scales.shape[2] - 1)]
@@ -94,7 +94,7 @@ class _Part:
                 )  # fmt: skip
                 for slab in T.unroll(2):
                     word = (d * 4 + 2 * slab) * words
-                    if self.decoded:
+                    if self.decoded is not None:
                         for half in T.unroll(2):
                             kind = KINDS[self.operand][0]
                             self.decoded.decode(kind, held(a), held(codes, word), held(scales, d, 2 * slab), half)
