@@ -82,7 +82,9 @@ def measure() -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = [
         {"work": name, **stock_rates(stock, prompt_of(*shape))} for name, shape in DECODES.items()
     ]
-    rows.append({"work": "prefill of 4,096", "stock, eager": prefill_rate(stock.generate, long), "stock, compiled": None})
+    rows.append(
+        {"work": "prefill of 4,096", "stock, eager": prefill_rate(stock.generate, long), "stock, compiled": None}
+    )
     for recipe in ("fp8", "nvfp4"):
         ours = patched_copy(stock, recipe)
         rates = [decode_rate(ours, prompt_of(*shape), _NEW_TOKENS) for shape in DECODES.values()]

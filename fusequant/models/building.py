@@ -1,5 +1,6 @@
 """Compiling a model's kernels ahead of time, from its config alone."""
 
+import copy
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,12 +10,15 @@ import torch
 from tqdm.auto import tqdm
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels.cuda import compiler, cute_compiler, packs
+from fusequant.kernels.cuda import compiler, cute_compiler, packs, steps
 from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import FLOAT_DTYPES
 from fusequant.models.checkpoints.files import Origin
 from fusequant.models.checkpoints.opening import meta_model, read_declared, read_settings, stock_config
-from fusequant.models.planning import make_plan
+from fusequant.models.describing import Undescribable, describe
+from fusequant.models.planning import Plan, make_plan
+from fusequant.runtime.base import QuantModule
+from fusequant.runtime.decoding import sessions
 from fusequant.runtime.inventory import programs_of
 from fusequant.runtime.recipes import Recipe
 
@@ -31,6 +35,24 @@ def _dtype(name: str, config: Any) -> torch.dtype:
     return _DTYPES[name]
 
 
+def _stand_ins(plan: Plan, dtype: torch.dtype, with_input_scales: bool) -> dict[str, QuantModule]:
+    modules = {name: site.empty(torch.device("meta"), dtype) for name, site in plan.sites.items()}
+    for weight in (weight for module in modules.values() for weight in module._weights()):
+        if with_input_scales and weight.takes_input_scales:
+            weight.hold_input_scales()
+    return modules
+
+
+def _decoder_programs(stock: Any, stand_ins: dict[str, QuantModule], arch: str) -> list[compiler.Program]:
+    model = copy.deepcopy(stock)
+    for name, module in stand_ins.items():
+        model.set_submodule(name, module)
+    try:
+        return sessions.programs_of(describe(model), steps, arch)
+    except Undescribable:
+        return []
+
+
 def needed_programs(
     name_or_dir: str, recipe: Recipe | None, arch: str, dtype_name: str, note: Callable[[str], None]
 ) -> list[compiler.Program]:
@@ -41,19 +63,18 @@ def needed_programs(
     dtype, declared = _dtype(dtype_name, config), read_declared(origin, settings)
     model = meta_model(origin, config, dtype)
     recipes = [recipe] if recipe else [Recipe(scheme) for scheme in declared.likely_schemes()] or [Recipe()]
-    sites = [site for each in recipes for site in make_plan(model, each).sites.values()]
-    modules = [site.empty(torch.device("meta"), dtype) for site in sites]
-    for site in sites:
-        if declared.groups and site.scheme.takes_input_scales:
-            modules.append(site.empty(torch.device("meta"), dtype))
-            for weight in modules[-1]._weights():
-                weight.hold_input_scales()
+    plans = [make_plan(model, each) for each in recipes]
+    variants = [_stand_ins(plan, dtype, given) for plan in plans for given in {False, bool(declared.groups)}]
+    modules = [module for variant in variants for module in variant.values()]
     obstacles = [module._obstacle(dtype) for module in modules]
     if all(obstacles):
         raise FuseQuantError(f"nothing to build: {obstacles[0]}")
     for obstacle in dict.fromkeys(filter(None, obstacles)):
         note(f"{obstacles.count(obstacle)} layers will run in plain PyTorch: {obstacle}")
-    return list(dict.fromkeys(program for module in modules for program in programs_of(module, dtype, arch)))
+    programs = [program for module in modules for program in programs_of(module, dtype, arch)]
+    if FAMILIES[arch] == "hopper":
+        programs += (program for variant in variants for program in _decoder_programs(model, variant, arch))
+    return list(dict.fromkeys(programs))
 
 
 def build_pack(

@@ -58,17 +58,17 @@ def release(model: Any) -> None:
     _sessions.pop(model, None)
 
 
-def _fingerprint(model: Any, decoder: Decoder) -> Any:
-    tensors = [(tensor.data_ptr(), tensor.dtype) for tensor in (*model.parameters(), *model.buffers())]
+def _fingerprint(modules: list[Any], decoder: Decoder) -> Any:
+    held = (tensor for module in modules for kind in (module._parameters, module._buffers) for tensor in kind.values())
+    tensors = [(tensor.data_ptr(), tensor.dtype) for tensor in held if tensor is not None]
     routings = [layer.feed_forward.router and layer.feed_forward.router.routing for layer in decoder.layers]
-    settings = [(id(module), getattr(module, "clamp", None)) for module in model.modules() if isinstance(module, QuantModule)]
+    settings = [(id(module), vars(module).get("clamp")) for module in modules]
     return tensors, routings, settings, len(decoder.layers), decoder[5:]
 
 
-def steps_for(model: Any, decoder: Decoder) -> Any:
-    """The back end's steps, compiled."""
-    layers = (module for module in model.modules() if isinstance(module, QuantModule))
-    if (names := {layer._backend(model.dtype).name for layer in layers}) != {"hopper"}:
+def steps_for(modules: list[Any], dtype: torch.dtype) -> Any:
+    kinds = {module._signature: module for module in modules if isinstance(module, QuantModule)}
+    if (names := {module._backend(dtype).name for module in kinds.values()}) != {"hopper"}:
         raise Undescribable(f"it runs on the {'+'.join(sorted(names))} back end")
     return steps
 
@@ -112,13 +112,15 @@ def generate(model: Any, ids: Tensor, options: dict[str, Any]) -> Any:
     """Raises `Undescribable` before it has done anything that a caller would notice."""
     if options.get("cache_implementation") == "static":
         options = options | {"cache_implementation": None}
-    decoder = describe(model)
-    backend = steps_for(model, decoder)
+    decoder, modules = describe(model), list(model.modules())
+    backend = steps_for(modules, decoder.embedding.dtype)
     _check_options(model, ids, options)
     sessions = _sessions.setdefault(model, _Sessions())
     streamer = options.get("streamer")
 
-    def loop(_: Any, ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **rest: Any) -> Any:
+    def loop(
+        _: Any, ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **rest: Any
+    ) -> Any:
         try:
             starts = _padding(rest.get("attention_mask"))
         except Undescribable as reason:  # transformers may have made the mask, so this shows only now
@@ -135,7 +137,7 @@ def generate(model: Any, ids: Tensor, options: dict[str, Any]) -> Any:
     try:
         # Tensors made in inference mode could not be written by a later call outside it.
         with torch.cuda.device(device if device.type == "cuda" else -1), torch.inference_mode(False), torch.no_grad():
-            if sessions.fingerprint != (fingerprint := _fingerprint(model, decoder)):
+            if sessions.fingerprint != (fingerprint := _fingerprint(modules, decoder)):
                 sessions.by_batch.clear()
                 _compile(decoder, backend)
                 sessions.fingerprint = fingerprint

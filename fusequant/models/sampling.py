@@ -52,7 +52,9 @@ def sample(
     """Each step is launched before the host looks at the one before, so the GPU never waits. The last is wasted."""
     logits = session.prefill(decoder, ids, starts, min(config.max_length - ids.shape[1], _MOST_RESERVED))
     wanted = config.return_dict_in_generate
-    all_scores, all_logits = (() if wanted and asked else None for asked in (config.output_scores, config.output_logits))
+    all_scores, all_logits = (
+        () if wanted and asked else None for asked in (config.output_scores, config.output_logits)
+    )
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     padding = config._pad_token_tensor.to(ids.device) if pads else None
     report, unfinished, goes_on = _Report(ids), torch.ones_like(ids[:, 0], dtype=torch.bool), True

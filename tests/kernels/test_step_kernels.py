@@ -24,7 +24,9 @@ def on_both(device, name, *arguments):
 
 def packed(recipe, *shape):
     """Rows differ in size, so that reading the wrong scale shows."""
-    values = torch.randn(shape) * 2 ** torch.randn(*shape[:-1], 1) * 2 ** torch.randn(*shape[:-2], 1, 1) / shape[-1] ** 0.5
+    values = (
+        torch.randn(shape) * 2 ** torch.randn(*shape[:-1], 1) * 2 ** torch.randn(*shape[:-2], 1, 1) / shape[-1] ** 0.5
+    )
     if recipe is None:
         return values.bfloat16()
     weight = PackedWeight(shape, SCHEMES[recipe])
@@ -87,7 +89,9 @@ def test_rotate_and_store(kernel_device, rotary, given):
     given, place = None if given is None else torch.tensor(given), place_at(4, [0, 5], rotary.rotated)
     caches = [torch.full((2, key_heads, 9, width), 7.0, dtype=BF16, device=device) for device in (kernel_device, "cpu")]
     with poisoned():
-        actual = steps.rotate_and_store(*moved((projected, norms, 1e-6, given, rotary, place), kernel_device), caches[0])
+        actual = steps.rotate_and_store(
+            *moved((projected, norms, 1e-6, given, rotary, place), kernel_device), caches[0]
+        )
     expected = reference.rotate_and_store(projected, norms, 1e-6, given, rotary, place, caches[1])
     for ours, theirs in zip((*actual, caches[0][:, :, 4:7]), (*expected, caches[1][:, :, 4:7]), strict=True):
         assert ours is theirs is None or relative_error(ours, theirs) < 1e-3

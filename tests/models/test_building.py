@@ -1,5 +1,6 @@
 """`fusequant build`, and the packs that it writes."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -12,7 +13,9 @@ import torch
 import fusequant as fq
 from fusequant.kernels import backends, forcing
 from fusequant.kernels.cuda import compiler, packs, routes, support
+from fusequant.models import fast_path
 from fusequant.models.building import build_pack, needed_programs
+from fusequant.models.describing import Undescribable
 from tests.models.published import FORMATS, publish
 from tests.models.tiny import WHOLE_RUNS, byte_tokenizer, tiny_model
 from tests.support import run
@@ -22,13 +25,13 @@ pytestmark = [
     pytest.mark.xdist_group("one pack"),
 ]
 SORT = "cuda.programs.routing:sort_routes", torch.int64, True
-EXPERTS_ALONE = fq.Recipe(None, experts="nvfp4")  # few kernels, of both languages
+EXPERTS_ALONE = fq.Recipe(None, experts="nvfp4")  # few kernels, of both languages; nor has its model a fast path
 
 
 @pytest.fixture(scope="module")
 def config_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("config alone")
-    tiny_model("deepseek_v3", **WHOLE_RUNS).config.save_pretrained(folder)
+    tiny_model("deepseek_v3", qk_rope_head_dim=4, **WHOLE_RUNS).config.save_pretrained(folder)
     return str(folder)
 
 
@@ -80,6 +83,8 @@ def test_the_list_holds_all_that_loading_and_generating_ask_for(family, dtype, r
         model = fq.load(tmp_path, recipe, dtype=dtype)
         for batch, tokens in ((1, 1), (40, 90)):
             fq.generate(model, torch.ones(batch, tokens, dtype=torch.long), max_new_tokens=2)
+            with contextlib.suppress(Undescribable):
+                fast_path.generate(model, torch.ones(batch, tokens, dtype=torch.long), {"max_new_tokens": 2})
     assert recipe is None or {name for name, *_ in asked} == {name for name, *_ in listed}
     assert asked and set(asked) <= set(listed)
 

@@ -65,14 +65,18 @@ def assert_agrees(generate, model, rows, tolerance, count=64):
 @pytest.mark.parametrize("family", FAST)
 def test_logits_agree_with_the_plain_model_over_64_steps(device, generate, family):
     """Without activation casts only roundings differ. Each cast turns one into a step of 2^-3."""
-    sizes = {"residual_multiplier": 0.3, "embedding_multiplier": 3.0, "logits_scaling": 6.0} if "granite" in family else {}
+    sizes = (
+        {"residual_multiplier": 0.3, "embedding_multiplier": 3.0, "logits_scaling": 6.0} if "granite" in family else {}
+    )
     assert_agrees(generate, patched(device, family, "nvfp4", **sizes), [0, 1], 0.02)
     if device.type == "cuda":
         for rows in ([0], [0, 1, 1]):
             assert_agrees(generate, patched(device, family, **sizes), rows, 0.08)
 
 
-@pytest.mark.parametrize("recipe", [*RECIPES, fq.Recipe("fp8", experts="mxfp4", skip=["kv_b_proj"], head=True)], ids=str)
+@pytest.mark.parametrize(
+    "recipe", [*RECIPES, fq.Recipe("fp8", experts="mxfp4", skip=["kv_b_proj"], head=True)], ids=str
+)
 def test_every_recipe(device, generate, recipe):
     for rows in ([1], [0, 1, 0]):
         assert_agrees(generate, patched(device, recipe=recipe), rows, 0.3 if recipe == "nvfp4-a4" else 0.08, 6)
@@ -89,7 +93,9 @@ def test_every_recipe(device, generate, recipe):
     ],
 )
 def test_routes_are_the_stock_router_s(family, sizes):
-    model = patched("cpu", family, **{"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3} | sizes)
+    model = patched(
+        "cpu", family, **{"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3} | sizes
+    )
     block = getattr(model.model.layers[1], "mlp", None) or model.model.layers[1].block_sparse_moe
     weight, bias, routing = describe(model).layers[1].feed_forward.router
     if bias is not None:
@@ -148,7 +154,11 @@ def test_tokens_are_chosen_stopped_and_streamed_as_transformers_does(device, gen
         out = call(model, **options | more, **extras, return_dict_in_generate=True, output_logits=True)
         return out, (out.sequences.tolist(), extras["streamer"], extras["stopping_criteria"][0].calls)
 
-    stops = run(generate)[0].sequences[:, 12:].gather(1, torch.tensor([[5], [7]] * 2, device=device)[: 2 * options.get("num_return_sequences", 1)])
+    stops = (
+        run(generate)[0]
+        .sequences[:, 12:]
+        .gather(1, torch.tensor([[5], [7]] * 2, device=device)[: 2 * options.get("num_return_sequences", 1)])
+    )
     out, ours = run(generate, eos_token_id=stops.flatten().tolist())
     recorded = itertools.chain(out.logits, itertools.repeat(out.logits[-1]))
     model.lm_head.register_forward_hook(lambda *_: next(recorded)[:, None])
@@ -204,7 +214,10 @@ def test_what_it_cannot_do_is_declined_with_a_reason(device, generate, reason, f
 
 
 def test_hooks_and_right_padding_go_to_transformers(device, generate, caplog):
-    model, options = patched(device), {"max_new_tokens": 3, "do_sample": False, "attention_mask": MASK.flip(1).to(device)}
+    model, options = (
+        patched(device),
+        {"max_new_tokens": 3, "do_sample": False, "attention_mask": MASK.flip(1).to(device)},
+    )
     assert torch.equal(generate(model, **options), model.generate(IDS.to(device), **options))
     model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
     with pytest.raises(Undescribable, match=r"layers\.1\.mlp has a hook"):

@@ -88,7 +88,8 @@ def attend(
     blocks = batch * key_heads * ceil_div(heads // key_heads, 16)
     count = max(1, min(2 * settings.usable_multiprocessors(cache.device) // blocks, MOST_SHARES))
     shares, log_sums = (
-        queries.new_empty(shape, dtype=torch.float32) for shape in ((batch * heads * count, mixed), (batch * heads, count))
+        queries.new_empty(shape, dtype=torch.float32)
+        for shape in ((batch * heads * count, mixed), (batch * heads, count))
     )
     sizes = row_width, key_width, key_width if weight is None else 0, mixed
     launch(
@@ -122,7 +123,9 @@ def project(
         arguments += x, data, sf, outer, None if bias is None else bias.to(dtype), results[-1]
     # Each token's share of the tiles decides, so that a new batch size compiles nothing.
     tiles = sum(len(out) * ceil_div(out.shape[1], 16 if gated else 32) for out in results) // min(map(len, results))
-    thin = Thin(tuple(parts), projections[0].x.dtype, dtype, gated, *tilings.for_thin(tiles, indices is not None))
+    thin = Thin(
+        tuple(parts), projections[0].x.dtype, dtype, gated, *tilings.for_thin(tiles, indices is not None, gated)
+    )
     launch(
         ("cuda.programs.steps.thin:thin_gemm", thin),
         *arguments, *[None] * (18 - len(arguments)),

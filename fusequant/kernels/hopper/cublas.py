@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fusequant.kernels import replay
 from fusequant.kernels.cuda import compiler
 from fusequant.kernels.cuda.engines.base import Job, Problem
 from fusequant.kernels.cuda.engines.fp8 import cast_tokens
@@ -20,10 +21,16 @@ def fits(problem: Problem) -> bool:
     return _AVAILABLE and shaped and problem.dtype == torch.bfloat16 and not problem.with_bias and not problem.experts
 
 
+def _gemm_into(x: Tensor, x_sf: Tensor, w: Tensor, w_sf: Tensor, out: Tensor) -> None:
+    torch._scaled_mm(x, w.T, x_sf, w_sf.T, out_dtype=out.dtype, out=out)
+
+
 def gemm(x: Quantized, weight: Quantized) -> Tensor:
     """`x` must have column-major scales and a multiple of `ROW_ALIGNMENT` rows."""
     data, sf = weight.data.flatten(0, -2), weight.sf.flatten(0, -2)
-    return torch._scaled_mm(x.data, data.T, x.sf, sf.T, out_dtype=torch.bfloat16)
+    out = replay.scratch(data.new_empty((len(x.data), len(data)), dtype=torch.bfloat16))
+    replay.run(_gemm_into, *x, data, sf, out)
+    return out
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,9 @@ class Projector:
                 for routed in [isinstance(m, QuantExperts)]
             ]
 
-        hidden = self.steps.project(projections("gate_up", [x] * len(modules)), x.dtype, indices, True, modules[0].clamp)
+        hidden = self.steps.project(
+            projections("gate_up", [x] * len(modules)), x.dtype, indices, True, modules[0].clamp
+        )
         return self.steps.project(projections("down", hidden), x.dtype, indices)
 
     def feed_forward(self, x: Tensor, block: FeedForward, logits: Tensor | None) -> Update:

@@ -75,7 +75,9 @@ def absorb_queries(dtype: torch.dtype, weight: Operand, key_width: int, rotated:
                     own[d] = T.float32(queries[token, source + T.min(d * 16 + thread // 8, key_width - 1)])
                 for j in T.unroll(-(-rotated // 128)):
                     if part == 0 and j * 128 + thread < rotated:
-                        out[token, target + rank + j * 128 + thread] = queries[token, source + key_width + j * 128 + thread]
+                        out[token, target + rank + j * 128 + thread] = queries[
+                            token, source + key_width + j * 128 + thread
+                        ]
                 for i in T.unroll(_CHUNK):
                     totals[i] = 0.0
                     for d in T.unroll(depth):
@@ -101,7 +103,9 @@ def _merged(shares: Any, log_sums: Any, row: Any, width: int, chunk: int) -> Any
     parts, used = Chunks(torch.float32, chunk, True, 8), T.alloc_local((1,), T.int32)
     totals, values = T.alloc_local((chunk,), T.float32), T.alloc_local((chunk,), T.float32)
     for i in T.unroll(MOST_SHARES // 32):
-        factors[i] = T.if_then_else(i * 32 + thread % 32 < count, log_sums[row, i * 32 + thread % 32], -T.infinity("float32"))
+        factors[i] = T.if_then_else(
+            i * 32 + thread % 32 < count, log_sums[row, i * 32 + thread % 32], -T.infinity("float32")
+        )
     used[0] = T.int32(factors[0] != -T.infinity("float32")) + T.int32(factors[1] != -T.infinity("float32"))
     common[0] = T.max(factors[0], factors[1])
     across_lanes(used, scaling.add)
@@ -164,7 +168,10 @@ def merge_and_expand(dtype: torch.dtype, weight: Operand, rank: int, width: int)
             first_row = pinned(part * 32 + thread // 32 * 4)
             T.pdl_trigger()
             for d in T.unroll(4 * across):
-                row, column = pinned((head + 1) * rows_a_head - width + first_row + d % 4), (d // 4 * 32 + thread % 32) * 8
+                row, column = (
+                    pinned((head + 1) * rows_a_head - width + first_row + d % 4),
+                    (d // 4 * 32 + thread % 32) * 8,
+                )
                 weights.load(d, row, column, rank, first_row + d % 4 < width)
             weights.decode()
             T.pdl_sync()

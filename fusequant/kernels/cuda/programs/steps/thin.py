@@ -45,7 +45,12 @@ class _Part:
 
     def share_token(self) -> str:
         fmt = self.spec.activations
-        choices = KINDS[self.operand][0], fmt.block[1] if fmt else 0, not fmt or fmt.scale != "fp32", self.decoded is None
+        choices = (
+            KINDS[self.operand][0],
+            fmt.block[1] if fmt else 0,
+            not fmt or fmt.scale != "fp32",
+            self.decoded is None,
+        )
         return "share_token<fq::{}, {}, {:d}, {:d}>".format(*choices)
 
     @T.inline
