@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 import fusequant as fq
 from fusequant.bench.comparing import check_close, tensors_of
 from fusequant.bench.operator_cases import CASES
+from fusequant.doctor import ascend
 from fusequant.doctor.conversions import PROBES, conversion
 from fusequant.kernels.backends import BACKENDS
 from fusequant.kernels.cuda import samples
@@ -34,13 +35,22 @@ def _input(rows: int, width: int) -> Tensor:
     return (torch.randn(rows, width) * 2 ** torch.empty(rows, 1).uniform_(-2, 2)).bfloat16()
 
 
+def _comparable(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    """An NPU packs two exponents to a word, and the CPU four."""
+    if actual.dtype == expected.dtype:
+        return actual, expected
+    actual, expected = (words.cpu().contiguous().view(torch.uint8) for words in (actual, expected))
+    return actual, expected[:, : actual.shape[1]]
+
+
 def operator(device: str, name: str) -> str:
     case = next(case for case in CASES if case.name == name)
     with fq.set_backend("reference"):
         arguments = case.inputs(_input(_TOKENS, 1088))
         expected = tensors_of(case.call(fq.ops, *tree_map(torch.clone, arguments)))
     actual = tensors_of(case.call(fq.ops, *tree_map(lambda tensor: tensor.to(device), arguments)))
-    error = max(check_close(name, *pair, 0 if case.exact else 2e-3) for pair in zip(actual, expected, strict=True))
+    pairs = itertools.starmap(_comparable, zip(actual, expected, strict=True))
+    error = max(check_close(name, *pair, 0 if case.exact else 2e-3) for pair in pairs)
     return f"off by {error:.1g}" if error else "equal"
 
 
@@ -117,16 +127,17 @@ def layer(device: str, kind: str, recipe: str) -> str:
 
 
 def for_device(device: str, arch: str | None) -> dict[str, Callable[[], str]]:
-    """`arch` is None where no kernel runs."""
+    """`arch` is a GPU's, or "ascend", or None where no kernel runs."""
     chosen: dict[str, Callable[[], str]] = {}
     if device != "cpu":
         chosen |= {case.name: functools.partial(operator, device, case.name) for case in CASES}
-    if arch is not None:
+    if arch in FAMILIES:
         chosen |= {f"{verb} {kind}": functools.partial(conversion, device, verb, kind) for verb, kind in PROBES}
+    if arch is not None:
         for format, fused, layout in itertools.product(_PRODUCED, _FUSED, ("linear", "swizzled")):
             name = f"{format} cast{f' after {fused}' if fused else ''}, {layout} scales"
             chosen[name] = functools.partial(prologue, device, format, fused, layout == "swizzled")
-        chosen |= dict(_gemm_checks(device, arch))
+        chosen |= dict(ascend.checks(device, _ONE_PRODUCT) if arch == "ascend" else _gemm_checks(device, arch))
     for recipe in SCHEMES:
         for kind in ("QuantLinear", "QuantMLP", "QuantExperts"):
             chosen[f"{kind} in {recipe}"] = functools.partial(layer, device, kind, recipe)

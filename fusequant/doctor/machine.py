@@ -1,5 +1,6 @@
 """The facts at the top of the report."""
 
+import os
 import platform
 from importlib import metadata
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import torch
 
 import fusequant as fq
-from fusequant.kernels import backends
+from fusequant.kernels import backends, npu
+from fusequant.kernels.ascend import support as npu_support
 from fusequant.kernels.cuda import compiler
 from fusequant.kernels.cuda.support import layer_obstacle
 from fusequant.runtime.recipes import SCHEMES
+
+NPU_DRIVER = "/dev/davinci_manager"
 
 
 def _version(package: str) -> str:
@@ -22,21 +26,31 @@ def _version(package: str) -> str:
 
 def versions() -> dict[str, str]:
     facts = {"fusequant": fq.__version__, "python": platform.python_version(), "system": platform.platform()}
-    return facts | {name: _version(name) for name in ("torch", "transformers", "tilelang", "nvidia-cutlass-dsl")}
+    packages = "torch", "transformers", "tilelang", "nvidia-cutlass-dsl", "torch-npu"
+    return facts | {name: _version(name) for name in packages}
 
 
 def survey() -> dict[str, Any]:
     """This starts the GPU's driver, so it belongs in the worker."""
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else npu.current_device() or torch.device("cpu")
     facts = {"torch's CUDA": torch.version.cuda or "none", "device": "CPU"}
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         facts["device"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
-    facts["compiler"] = compiler.missing_toolchain() or "TileLang and nvcc found"
+    if npu.is_npu(device):
+        chip = npu.properties(device)
+        cores = f"{chip.cube_core_num} cube and {chip.vector_core_num} vector cores"
+        facts["device"] = f"{chip.name}, {cores}, {chip.total_memory / 2**30:.0f} GiB"
+        facts["compiler"] = npu_support.missing_toolchain() or "TileLang and bisheng found"
+    else:
+        facts["compiler"] = compiler.missing_toolchain() or "TileLang and nvcc found"
+        if os.path.exists(NPU_DRIVER):
+            facts["unused NPU"] = npu_support.missing_torch_npu() or "torch_npu finds no device; check `npu-smi info`"
     for recipe, scheme in SCHEMES.items():
         name, fallback = backends.choose(
             device, layer_obstacle(scheme.weights, scheme.activations, (), 0, torch.bfloat16)
         )
         facts[f"back end for {recipe}"] = f"{name} ({fallback})" if fallback else name
-    arch = None if backends.choose(device).name == "reference" else compiler.architecture(device)
+    name = backends.choose(device).name
+    arch = None if name == "reference" else name if name == "ascend" else compiler.architecture(device)
     return {"facts": facts, "device": str(device), "arch": arch}

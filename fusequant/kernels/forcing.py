@@ -8,7 +8,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.kernels import replay
 
 ENVIRONMENT_VARIABLE = "FUSEQUANT_BACKEND"
-_NAMES = ("auto", "reference", "hopper", "blackwell")
+_NAMES = ("auto", "reference", "hopper", "blackwell", "ascend")
 _forced: str | None = None
 _log = logging.getLogger("fusequant")
 
@@ -29,7 +29,7 @@ def wanted() -> str:
 
 
 class set_backend:
-    """Force "reference", "hopper" or "blackwell" for the whole process, or go back to "auto". Also a `with` block.
+    """Force "reference", "hopper", "blackwell" or "ascend" for the process, or go back to "auto". Also a `with` block.
 
     A forced back end runs or raises: it never falls back.
     """
@@ -54,7 +54,7 @@ def say_once(message: str) -> None:
 
 
 def fall_back(obstacle: str) -> None:
-    """Call this before using the reference on a GPU."""
+    """Call this before using the reference on an accelerator."""
     if wanted() != "auto":
         raise FuseQuantError(f"the {wanted()} back end was forced, but {obstacle}. Choose the back end 'auto'.")
     say_once(f"is using its slow PyTorch back end: {obstacle}")

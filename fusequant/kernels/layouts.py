@@ -7,6 +7,7 @@ say whether it is row- or column-major. Bytes are packed along the row, or down 
 import torch
 from torch import Tensor
 
+from fusequant.kernels import npu
 from fusequant.kernels.formats import DATA_DTYPES, Format, ceil_div
 
 PACKED_DTYPES = (torch.int32, torch.int16, torch.uint8)
@@ -27,9 +28,11 @@ def scale_shape(block: tuple[int, int], rows: int, width: int, dtype: torch.dtyp
     return down, ceil_div(across, dtype.itemsize)
 
 
-def scale_dtype(fmt: Format) -> torch.dtype:
+def scale_dtype(fmt: Format, device: torch.device) -> torch.dtype:
     """The dtype in which the operators write scales."""
-    return torch.int32 if fmt.scale == "e8m0" else torch.float32
+    if fmt.scale != "e8m0":
+        return torch.float32
+    return torch.int16 if npu.is_npu(device) else torch.int32
 
 
 def empty_data(like: Tensor, fmt: Format, rows: int, width: int) -> Tensor:
@@ -37,11 +40,11 @@ def empty_data(like: Tensor, fmt: Format, rows: int, width: int) -> Tensor:
 
 
 def empty_scales(like: Tensor, fmt: Format, rows: int, width: int, column_major: bool) -> Tensor:
-    dtype = scale_dtype(fmt)
+    dtype = scale_dtype(fmt, like.device)
     down, across = scale_shape(fmt.block, rows, width, dtype)
     if not column_major:
         return like.new_empty((down, across), dtype=dtype)
-    padded = ceil_div(down, COLUMN_ALIGNMENT) * COLUMN_ALIGNMENT
+    padded = down if npu.is_npu(like.device) else ceil_div(down, COLUMN_ALIGNMENT) * COLUMN_ALIGNMENT
     # No kernel writes the padding at the foot of each column.
     storage = (like.new_empty if padded == down else like.new_zeros)((across, padded), dtype=dtype)
     return storage.as_strided((down, across), (1, padded))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import replay
+from fusequant.kernels import npu, replay
 from fusequant.kernels.formats import AMAX_FLOORS, LARGEST
 
 
@@ -70,7 +70,16 @@ def _multiprocessors(index: int) -> int:
 
 
 def _device_cores() -> int:
-    return _multiprocessors(torch.cuda.current_device()) if torch.cuda.is_available() else os.cpu_count() or 1
+    if torch.cuda.is_available():
+        return _multiprocessors(torch.cuda.current_device())
+    device = npu.current_device()
+    return (os.cpu_count() or 1) if device is None else npu.properties(device).cube_core_num
+
+
+def usable_vector_cores(device: torch.device) -> int:
+    """Each of an NPU's AI cores is a cube core and its vector cores."""
+    chip = npu.properties(device)
+    return min(_current.cores or chip.cube_core_num, chip.cube_core_num) * chip.vector_core_num // chip.cube_core_num
 
 
 def usable_multiprocessors(device: torch.device) -> int:
@@ -83,7 +92,7 @@ def get_num_ai_cores() -> int:
 
 
 def set_num_ai_cores(num_ai_cores: int) -> None:
-    """Limit the multiprocessors that persistent kernels occupy, for instance to leave some for communication."""
+    """Limit the multiprocessors or AI cores that persistent kernels occupy, say to leave some for communication."""
     if not isinstance(num_ai_cores, int) or not 0 < num_ai_cores <= _device_cores():
         raise FuseQuantError(f"num_ai_cores must be an integer from 1 to {_device_cores()}, not {num_ai_cores!r}")
     _current.cores = num_ai_cores

@@ -1,12 +1,15 @@
 """What the quantized layers share."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import backends
+from fusequant.kernels.ascend.engines import Problem, detour
 from fusequant.kernels.cuda.support import layer_obstacle
-from fusequant.kernels.formats import FLOAT_DTYPES
+from fusequant.kernels.formats import FLOAT_DTYPES, Weight
 from fusequant.kernels.library.layers import scheme_name
 from fusequant.kernels.ops.checks import detached, number
 from fusequant.runtime.recipes import Scheme, as_scheme
@@ -24,6 +27,11 @@ class QuantModule(nn.Module):
         self._scheme_name = scheme_name(self.scheme.weights, self.scheme.activations)
         self._signature = f"{type(self).__name__} {self._scheme_name} {sizes}"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, PackedWeight):
+            value.holds_experts = hasattr(self, "num_experts")
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         return str(self.scheme)
 
@@ -36,7 +44,14 @@ class QuantModule(nn.Module):
         return layer_obstacle(self.scheme.weights, self.scheme.activations, widths, experts, dtype)
 
     def _backend(self, dtype: torch.dtype) -> backends.Choice:
-        return backends.choose(self._weights()[0].codes.device, self._obstacle(dtype))
+        """Also lays the weights out for it, so that a model is ready once its report is made."""
+        held = [(weight, Weight.of(*weight.tensors(), weight.format)) for weight in self._weights()]
+        choice = backends.choose(held[0][1].data.device, self._obstacle(dtype))
+        if choice.name != "ascend" or choice.fallback:
+            return choice
+        activations = self.scheme.activations
+        problems = (Problem.of(part, w.shape[-1], activations, w.holds_experts, dtype=dtype) for w, part in held)
+        return choice._replace(fallback=next(filter(None, map(detour, problems)), None))
 
     def _as_rows(self, x: Tensor, width: int, codes: Tensor) -> Tensor:
         layer = type(self).__name__

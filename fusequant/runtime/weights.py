@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import backends
+from fusequant.kernels import backends, npu
+from fusequant.kernels.ascend import weights as cube_layouts
+from fusequant.kernels.ascend.layers import lay_out
 from fusequant.kernels.cuda.elementwise import realigned
 from fusequant.kernels.formats import (
     AMAX_FLOORS,
@@ -32,17 +34,22 @@ class PackedWeight(nn.Module):
     """A stack of matrices [..., rows, width], each with its own scale grid and, in NVFP4, its own tensor scale.
 
     Changing a model's dtype leaves these buffers alone: rounding codes or scales would change the weights in silence.
+
+    On an NPU, `tensors` replaces the buffers with the cube's layout, once. Every other way in first restores them.
     """
 
     codes: Tensor
     scales: Tensor
     tensor_scale: Tensor | None
     input_scale: Tensor | None  # see `Weight`
+    holds_experts = False
+    _may_need_layout = True  # until `tensors` has looked
 
     def __init__(self, shape: Sequence[int], scheme: Scheme, device: torch.device | str | None = None) -> None:
         super().__init__()
         fmt = scheme.weights
         self.shape, self.format, self.takes_input_scales = torch.Size(shape), fmt, scheme.takes_input_scales
+        self._activations = scheme.activations
         *stack, rows, width = self.shape
         if min(self.shape) <= 0:
             raise FuseQuantError(f"a weight needs positive sizes, not {tuple(self.shape)}")
@@ -62,18 +69,42 @@ class PackedWeight(nn.Module):
     def extra_repr(self) -> str:
         return f"{tuple(self.shape)}, {self.format}"
 
-    def tensors(self) -> tuple[Any, Any, Tensor | None, Tensor | None]:
+    def _held(self) -> tuple[Any, Any, Tensor | None, Tensor | None]:
         buffers = self._buffers  # attribute lookup on a module is slow
         return buffers["codes"], buffers["scales"], buffers["tensor_scale"], buffers["input_scale"]
 
+    def tensors(self) -> tuple[Any, Any, Tensor | None, Tensor | None]:
+        """For the layers' operators alone, since these may be in a back end's own layout."""
+        if not torch.compiler.is_compiling() and self._may_need_layout:
+            self._lay_out()
+        return self._held()
+
+    def _lay_out(self) -> None:
+        device, width = self.codes.device, self.shape[-1]
+        if npu.is_npu(device) and cube_layouts.needs_layout(self.format, width, self.holds_experts):
+            if backends.choose(device).name != "ascend":
+                return
+            with torch.inference_mode(False):
+                self.codes, self.scales = lay_out(self.part(), width, self._activations, self.holds_experts)
+        self._may_need_layout = False
+
+    def _restore(self) -> None:
+        weight = Quantized(self.codes, self.scales, self.format)
+        if cube_layouts.is_laid_out(weight):
+            with torch.inference_mode(False):
+                self.codes, self.scales = cube_layouts.plain(weight)
+        self._may_need_layout = True
+
     def part(self, at: tuple[int, ...] = ()) -> Quantized:
         """A view of the whole stack, or of its part `at`."""
-        codes, sf, tensor_scale, input_scale = (None if tensor is None else tensor[at] for tensor in self.tensors())
+        self._restore()
+        codes, sf, tensor_scale, input_scale = (None if tensor is None else tensor[at] for tensor in self._held())
         return Weight.of(codes, sf, tensor_scale, input_scale, self.format)  # type: ignore[arg-type]
 
     def store(self, packed: Quantized, at: tuple[int, ...] = ()) -> None:
         """Copy in what has this format already."""
-        for own, given in zip(self.tensors(), (*packed, packed.tensor_scale, input_scale_of(packed)), strict=True):
+        self._restore()
+        for own, given in zip(self._held(), (*packed, packed.tensor_scale, input_scale_of(packed)), strict=True):
             if own is not None and given is not None:
                 own[at] = given
 
@@ -105,6 +136,7 @@ class PackedWeight(nn.Module):
         amax = torch.maximum(values.amax((-2, -1)), -values.amin((-2, -1)))
         if not amax.float().isfinite().all():
             raise FuseQuantError(f"{name} holds NaN or infinity, so it can't be quantized; check the checkpoint")
+        self._restore()
         if self.tensor_scale is not None:
             self.tensor_scale[at] = scales.tensor_scale_for(amax.float().clamp(min=least_amax))
         for matrix, rows, scale_rows in self._slabs(at):
@@ -117,6 +149,7 @@ class PackedWeight(nn.Module):
 
     def dequantize(self, dtype: torch.dtype = torch.float32, at: tuple[int, ...] = ()) -> Tensor:
         """The decoded values of the whole stack, or of its part `at`."""
+        self._restore()
         values = self.codes.new_empty(self.shape[len(at) :], dtype=dtype)
         for matrix, rows, scale_rows in self._slabs(at):
             tensor_scale = None if self.tensor_scale is None else self.tensor_scale[matrix]
@@ -131,9 +164,19 @@ class PackedWeight(nn.Module):
             moved = fn(bits)
             return moved.contiguous().view(buffer.dtype) if moved.dtype == bits.dtype else buffer.to(moved.device)
 
+        self._restore()
         return super()._apply(move_only, recurse)
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._restore()
+        return super().__getstate__()
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        self._restore()
+        super()._save_to_state_dict(*arguments)
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        self._restore()
         errors = arguments[-1]
         if f"{prefix}input_scale" in state and self.takes_input_scales:
             self.hold_input_scales()

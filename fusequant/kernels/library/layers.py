@@ -146,6 +146,6 @@ def experts(x: Tensor, *arguments: Any) -> Tensor:
     indices, route_weights, scheme, clamp = arguments[8:]
     weights, activations = _formats(scheme)
     gate_up, down = _gate_up_and_down(arguments, weights)
-    count, _, width, _ = gate_up.data.shape
+    count, width = len(gate_up.data), gate_up.data.shape[1:-1].numel() // 2  # a back end may have joined gate and up
     backend = _backend(x, scheme, (x.shape[1], width), count)
     return backend.experts(x, indices, route_weights, gate_up, down, activations, clamp)

@@ -131,7 +131,7 @@ def out_data(name: str, out: Any, fmt: Format, x: Tensor) -> Tensor:
 
 
 def out_scales(name: str, out: Any, fmt: Format, x: Tensor, column_major: bool) -> Tensor:
-    scales(name, out, (scale_dtype(fmt),), fmt.block, x)
+    scales(name, out, (scale_dtype(fmt, x.device),), fmt.block, x)
     writable(name, out, 0 if column_major else 1)
     return out
 

@@ -1,0 +1,37 @@
+"""torch_npu's GEMMs and routing, each called as the layers call it."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+
+from fusequant.bench.comparing import check_close
+from fusequant.kernels.ascend import engines, first_use, weights
+from fusequant.kernels.ascend.engines import Engine, Problem
+from fusequant.kernels.formats import Format
+from fusequant.runtime.recipes import SCHEMES, Scheme
+
+_POWERS_OF_TWO = Scheme(Format("e4m3", (128, 128), "pow2"), Format("e4m3", (1, 128), "pow2"))
+_ROUTING = 5e-3  # its check rounds to BF16 twice
+
+
+def gemm(device: str, engine: Engine, problem: Problem, tolerance: float) -> str:
+    pair = first_use.product_and_reference(engine, problem, False, torch.device(device))
+    return f"off by {check_close('the product', *pair, tolerance):.1g}"
+
+
+def routing(device: str) -> str:
+    pair = first_use.routing_and_reference(torch.bfloat16, torch.device(device))
+    return f"off by {check_close('the routed sum', *pair, _ROUTING):.1g}"
+
+
+def checks(device: str, tolerance: float) -> Iterator[tuple[str, Callable[[], str]]]:
+    yield "routing and combining", functools.partial(routing, device)
+    for recipe, scheme in (SCHEMES | {"power-of-two fp8": _POWERS_OF_TWO}).items():
+        for kind, grouped in (("dense", False), ("grouped", True)):
+            laid_out = weights.needs_layout(scheme.weights, 256, grouped)
+            shape = (3, 2, 128, 256) if grouped else (2, 128, 256)
+            problem = Problem(scheme.weights, scheme.activations, shape, grouped, laid_out)
+            for engine in engines.offered(problem):
+                name = f"{kind} {recipe} GEMM, {type(engine).__name__}"
+                yield name, functools.partial(gemm, device, engine, problem, tolerance)

@@ -1,0 +1,110 @@
+"""Nothing here has run on an NPU before, so each kernel and torch_npu call is tried on a small input at first use."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels import first_use, forcing, reference
+from fusequant.kernels.ascend import operands, routes, weights
+from fusequant.kernels.ascend.engines import Engine, Job, Problem
+from fusequant.kernels.cuda import samples
+from fusequant.kernels.formats import Format, Quantized, logical_shape
+from fusequant.kernels.options import SwiGLU
+from fusequant.kernels.reference import fused
+from fusequant.kernels.reference.layers import activated_linear, grouped_linear
+
+_ENDS = (5, 5, 19)  # of three experts' rows: one has none, and one spans two tiles
+_TOKENS = 20
+
+_faults: first_use.Faults = {}
+
+
+def failures() -> str | None:
+    return first_use.summary(_faults)
+
+
+def _signature(value: Any) -> Hashable:
+    """What picks a kernel, or a path through one."""
+    if isinstance(value, Tensor):
+        return value.dtype, value.stride(-1) == 1
+    if isinstance(value, Quantized):
+        return value.format, value.swizzled, *map(_signature, value)
+    if isinstance(value, tuple) and not isinstance(value, Format):
+        return tuple(map(_signature, value))
+    return float if isinstance(value, float) else value
+
+
+def checked(operator: Callable[..., None]) -> Callable[..., None]:
+    """An operator that writes to its arguments, or its twin in `reference` where its kernels can't serve."""
+
+    @functools.wraps(operator)
+    def call(x: Tensor | Quantized, *rest: Any) -> None:
+        if isinstance(x, Quantized) and operands.block_shifts(x.format.block, logical_shape(x)) is None:
+            forcing.fall_back(f"the Ascend kernels can't read scales for blocks of {x.format.block}")
+            return getattr(reference, operator.__name__)(x, *rest)
+        return first_use.run_checked(_faults, (operator.__name__, _signature((x, *rest))), operator, (x, *rest))
+
+    return call
+
+
+def small(problem: Problem) -> Problem:
+    """As ragged as the real one."""
+    *stack, rows, width = problem.shape
+    stack = [len(_ENDS), *stack[1:]] if problem.grouped else stack
+    return problem._replace(shape=(*stack, 128 + rows % 128, 128 + width % 128 + 128 * (width % 128 == 0)))
+
+
+def product_and_reference(
+    engine: Engine, problem: Problem, swiglu: bool, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The engine on the device, and the reference on the CPU."""
+    generator, fmt = torch.Generator().manual_seed(0), problem.activations
+    weight = samples._weight(problem, generator)  # type: ignore[arg-type]
+    x = samples._random(generator, _TOKENS, problem.width * (2 if swiglu else 1)).to(problem.dtype)
+    bias = None if problem.bias is None else samples._random(generator, problem.outputs).to(problem.bias)
+    ends = torch.tensor(_ENDS) if problem.grouped else None
+    if ends is not None:
+        expert_of_row = torch.searchsorted(ends, torch.arange(_ENDS[-1]), right=True)
+        expected = grouped_linear(
+            (fused.activate(x) if swiglu else x)[: _ENDS[-1]], weight, expert_of_row, fmt, x.dtype
+        )
+    else:
+        expected = activated_linear(x, weight, bias, fmt, None) if swiglu else reference.linear(x, weight, bias, fmt)
+    x, held, bias, ends = first_use.copied((x, weight, bias, ends), device)
+    if problem.laid_out:
+        held = weights.laid_out(held)
+        for restored, original in zip(weights.plain(held), weight, strict=True):
+            if not torch.equal(restored.cpu().view(torch.uint8), original.view(torch.uint8)):
+                raise RuntimeError("a weight does not come back from the cube's layout unchanged")
+    tokens = operands.activated(x, SwiGLU()) if swiglu else operands.plain(x)
+    return engine.multiply(Job(problem, tokens, held, bias, ends))[: len(expected)], expected
+
+
+def engine_is_sound(engine: Engine, problem: Problem, swiglu: bool, device: torch.device) -> bool:
+    problem, name = small(problem), f"{type(engine).__name__} for {problem.weights}"
+
+    def agrees() -> bool:
+        return first_use.is_close(*product_and_reference(engine, problem, swiglu, device))
+
+    return first_use.passes(_faults, (engine, problem, swiglu), name, device, agrees)
+
+
+def routing_and_reference(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Routes through experts that each multiply by their own number, and through some that name no expert."""
+    generator, count = torch.Generator().manual_seed(0), 4
+    x, shares = samples._random(generator, _TOKENS, 128).to(dtype), torch.rand((_TOKENS, 3), generator=generator)
+    indices = torch.randint(-1, count + 1, shares.shape, generator=generator)
+    sent = routes.dispatch(x.to(device), indices.to(device), count)
+    experts = torch.searchsorted(sent.ends.cpu(), torch.arange(indices.numel()), right=True)
+    actual = routes.combine(sent.tokens * (experts + 1)[:, None].to(device, dtype), sent, shares.to(device))
+    return actual, x * (shares * (indices + 1) * (indices < count)).sum(1, keepdim=True)
+
+
+def routing_is_sound(dtype: torch.dtype, device: torch.device) -> bool:
+    def agrees() -> bool:
+        return first_use.is_close(*routing_and_reference(dtype, device))
+
+    return first_use.passes(_faults, ("routing", dtype), "torch_npu's routing", device, agrees)

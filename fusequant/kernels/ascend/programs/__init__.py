@@ -1,0 +1,1 @@
+"""TileLang programs for the vector cores, in SIMD form. Importing any of them imports TileLang."""
