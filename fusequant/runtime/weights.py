@@ -89,11 +89,11 @@ class PackedWeight(nn.Module):
         self._may_need_layout = False
 
     def _restore(self) -> None:
-        weight = Quantized(self.codes, self.scales, self.format)
-        if cube_layouts.is_laid_out(weight):
+        codes, sf, *_ = self._held()
+        if npu.is_npu(codes.device):
             with torch.inference_mode(False):
-                self.codes, self.scales = cube_layouts.plain(weight)
-        self._may_need_layout = True
+                self.codes, self.scales = cube_layouts.plain(Quantized(codes, sf, self.format))
+            self._may_need_layout = True
 
     def part(self, at: tuple[int, ...] = ()) -> Quantized:
         """A view of the whole stack, or of its part `at`."""
@@ -165,6 +165,7 @@ class PackedWeight(nn.Module):
             return moved.contiguous().view(buffer.dtype) if moved.dtype == bits.dtype else buffer.to(moved.device)
 
         self._restore()
+        self._may_need_layout = True  # it may be moving to an NPU
         return super()._apply(move_only, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -177,6 +178,7 @@ class PackedWeight(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         self._restore()
+        self._may_need_layout = True  # `assign=True` may move it
         errors = arguments[-1]
         if f"{prefix}input_scale" in state and self.takes_input_scales:
             self.hold_input_scales()
