@@ -71,7 +71,7 @@ def _router(gate: Any, prefix: str) -> Router:
     if prefix in ("GraniteMoe", "Qwen3Moe"):
         routing = Routing("softmax", gate.top_k, normalized=getattr(gate, "norm_topk_prob", True), rounded=True)
     elif prefix == "DeepseekV2":
-        groups = (1, 1) if gate.topk_method == "greedy" else (gate.num_group, gate.topk_group)
+        groups: tuple[int, int] = (1, 1) if gate.topk_method == "greedy" else (gate.num_group, gate.topk_group)
         routing = Routing("softmax", gate.top_k, *groups, factor=gate.routed_scaling_factor)
     else:
         groups, factor = (gate.num_group, gate.topk_group), gate.routed_scaling_factor

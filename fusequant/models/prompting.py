@@ -8,13 +8,14 @@ import torch
 from transformers import AutoTokenizer, TextStreamer
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels import npu
 from fusequant.models.checkpoints.files import Origin, reading
 from fusequant.models.checkpoints.opening import read_settings, stock_config
 
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cuda") if torch.cuda.is_available() else npu.current_device() or torch.device("cpu")
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).item()

@@ -204,5 +204,8 @@ class _Quantizer(HfQuantizer):
         if head := self.tied_head:
             device = model.get_submodule(head.name).weight.device
             model.set_submodule(head.name, self.packer.filled(head, device, self.dtype).eval())
+        for name in plan.sites:
+            for weight in model.get_submodule(name)._weights():
+                weight.tensors()  # lays it out for its back end now, and not in the first call
         plan.origin = self.checkpoint.origin.lasting()
         mark(model, plan)

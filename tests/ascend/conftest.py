@@ -34,8 +34,6 @@ def torch_npu(monkeypatch):
     monkeypatch.setattr(support, "missing_toolchain", lambda: None)
     monkeypatch.setattr(compiler, "build", host_model.build)
     monkeypatch.setattr(compiler, "_kernels", {})
-    # PyTorch's FP32 square root is an ulp off for about 1% of values on a CPU, where the chip's is correctly rounded.
-    monkeypatch.setattr(torch.Tensor, "sqrt", lambda x: torch.sqrt(x.double()).to(x.dtype))
     _forget()
     yield package
     _forget()

@@ -16,9 +16,11 @@ from fusequant.kernels.cuda.producer_spec import Producer
 from fusequant.kernels.cuda.specs import Finish
 from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format
+from fusequant.models.building import needed_programs
 from fusequant.runtime.inventory import programs_of
 from fusequant.runtime.recipes import SCHEMES
 from tests.kernels.machine_code import instructions
+from tests.models.tiny import WHOLE_RUNS, tiny_model
 
 pytestmark = pytest.mark.skipif(bool(compiler.missing_toolchain()), reason=str(compiler.missing_toolchain()))
 
@@ -99,6 +101,17 @@ def test_the_gemms_compile_to_their_targets_matrix_instructions(weights):
     for program, arch, code in built:
         assert all(has(code, name) for name in matrix_instructions(program, arch)), (program, arch)
         assert waits_for_the_previous_kernel(code), (program, arch)
+
+
+def test_the_decoder_s_steps_compile_for_hopper(tmp_path):
+    """They differ by recipe only in the thin products, so one model mixes two."""
+    tiny_model("deepseek_v3", **WHOLE_RUNS).config.save_pretrained(tmp_path)
+    programs = needed_programs(str(tmp_path), fq.Recipe("fp8", experts="nvfp4"), "sm_90a", "auto", print)
+    by_name = {program[0]: program for program in programs if ".steps." in program[0]}
+    assert len(by_name) == 7
+    for program, _, code in instructions(dict.fromkeys(by_name.values(), ("sm_90a",))):
+        assert waits_for_the_previous_kernel(code), program
+        assert has(code, "HMMA") == program[0].endswith(("thin_gemm", "shares")), program
 
 
 def cute_instructions(programs, arch, tmp_path):

@@ -139,6 +139,11 @@ class TestThinProducts:
         for actual, expected in zip(*on_both(kernel_device, "project", projections, BF16), strict=True):
             assert_rows_close(actual, expected.double(), ONE_PRODUCT)
 
+    def test_one_alone_with_most_warps_idle(self, kernel_device, recipe):
+        projection = Projection(activations(1, 160), packed(recipe, 2000, 160), SCHEMES[recipe].activations)
+        (actual,), (expected,) = on_both(kernel_device, "project", [projection], BF16)
+        assert_rows_close(actual, expected.double(), ONE_PRODUCT)
+
     def test_shared_and_routed_experts(self, kernel_device, recipe):
         fmt, indices = fq.Recipe(recipe).linears.activations, torch.tensor([[4, 0, 2], [1, 4, 3]])
         inputs = [(torch.randn(2, 1184) * 2).to(BF16)] * 2

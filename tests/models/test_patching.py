@@ -117,7 +117,7 @@ def test_dequantize_restores_the_stock_modules_with_decoded_weights(family, tmp_
             weight = casts.dequantize(casts.quantize(weight, SCHEMES["mxfp4"].weights)).bfloat16()
         assert_same_bytes(model.state_dict()[name], weight)
     model.save_pretrained(tmp_path)
-    assert torch.equal(logits(fq.load(tmp_path)), logits(model))
+    assert torch.equal(logits(fq.load(tmp_path).float()), logits(model.float()))
     fq.patch(model, "fp8")
 
 

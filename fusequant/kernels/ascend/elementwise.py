@@ -16,7 +16,7 @@ from fusequant.kernels.options import Norm, Prologue, SwiGLU
 from fusequant.kernels.reference import activations
 from fusequant.kernels.reference.casts import NOT_LOSSLESS
 from fusequant.kernels.reference.elements import E4M3_NAN
-from fusequant.kernels.reference.fused import _owned_rows
+from fusequant.kernels.reference.fused import owned_rows
 from fusequant.kernels.reference.scales import tensor_scale_for
 
 
@@ -134,7 +134,7 @@ def _clamp_counts(x: Tensor, options: SwiGLU) -> Tensor:
     outs = {name: flat(by_row[i]) for i, name in enumerate(("gates_above", "ups_above", "ups_below"))}
     launch(("rows:clamp_counts", x.dtype), x.device, values.arguments | outs)
     by_row[3] = values.size[1]
-    return (by_row.long() * _owned_rows(x, options).T).sum(1)
+    return (by_row.long() * owned_rows(x, options).T).sum(1)
 
 
 def swiglu(x: Tensor, options: SwiGLU, out: Tensor | Quantized, floor: float = 0.0) -> None:

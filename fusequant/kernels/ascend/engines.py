@@ -16,7 +16,7 @@ from fusequant.kernels.ascend import elementwise, operands, weights
 from fusequant.kernels.ascend.operands import Values
 from fusequant.kernels.ascend.weights import MX_BLOCK, has_mx_scales
 from fusequant.kernels.formats import MXFP4, Format, Quantized, input_scale_of
-from fusequant.kernels.reference.layers import _given_scales
+from fusequant.kernels.reference.layers import given_scales
 
 _MOST_GROUPS = 1024
 _LONGEST_FP4_SIDE = 65535
@@ -77,7 +77,7 @@ class Job(NamedTuple):
         if self.ends is not None and self.problem.with_input_scales:
             rows = torch.arange(self.tokens.size[0], device=self.ends.device)
             expert_of_row = torch.searchsorted(self.ends, rows, right=True)
-        given = _given_scales(self.weight, expert_of_row)
+        given = given_scales(self.weight, expert_of_row)
         return elementwise.quantize(self.tokens, self.problem.activations, given, for_cube)  # type: ignore[arg-type]
 
     def mx_codes(self) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from fusequant.kernels.ascend.specs import (
 from fusequant.kernels.formats import Quantized, logical_shape
 from fusequant.kernels.layouts import PACKED_DTYPES, packed_axis
 from fusequant.kernels.options import SwiGLU
-from fusequant.kernels.reference.fused import _owned_rows
+from fusequant.kernels.reference.fused import owned_rows
 
 GROUP_WIDTHS = (16, 32, 64, 128)
 Size = tuple[int, int]
@@ -151,5 +151,5 @@ def activated(x: Tensor, options: SwiGLU, by_row: bool = False) -> Values:
     if by_row or options.row_weights is not None or options.expert_ends is not None:
         weights = options.row_weights
         factors = x.new_ones(rows, dtype=torch.float32) if weights is None else weights * options.weight_factor
-        arguments |= {"factors": vector(factors), "owned": vector(_owned_rows(x, options).int())}
+        arguments |= {"factors": vector(factors), "owned": vector(owned_rows(x, options).int())}
     return _values("swiglu", x[:, :width], (rows, width), arguments)

@@ -113,7 +113,8 @@ def project(
     gated: bool = False,
     clamp: float | None = None,
 ) -> list[Tensor]:
-    parts, arguments, results = [], [], []
+    parts, results = [], []
+    arguments: list[Tensor | None] = []
     for x, weight, activations, bias, routed in projections:
         data, sf = (part.view(-1, *part.shape[-2:]) for part in weight)
         rows = indices.numel() if routed and indices is not None else len(x)
@@ -124,7 +125,7 @@ def project(
     # Each token's share of the tiles decides, so that a new batch size compiles nothing.
     tiles = sum(len(out) * ceil_div(out.shape[1], 16 if gated else 32) for out in results) // min(map(len, results))
     thin = Thin(
-        tuple(parts), projections[0].x.dtype, dtype, gated, *tilings.for_thin(tiles, indices is not None, gated)
+        tuple(parts), projections[0].x.dtype, dtype, gated, *tilings.for_thin(tiles, indices is not None)
     )
     launch(
         ("cuda.programs.steps.thin:thin_gemm", thin),

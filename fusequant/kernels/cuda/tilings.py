@@ -69,6 +69,6 @@ def for_add_norm(width: int) -> Tiling:
     return Tiling(8, threads, threads, depth, one_row=True)
 
 
-def for_thin(tiles: int, routed: bool, gated: bool) -> tuple[int, int, int]:
+def for_thin(tiles: int, routed: bool) -> tuple[int, int, int]:
     """Warps, depth and blocks a multiprocessor. Few tiles need many warps each to keep the memory busy."""
-    return (4, 1, 6) if routed or tiles > 264 else (16, 1, 1)
+    return (8, 1, 3) if routed or tiles > 264 else (16, 1, 1)

@@ -9,7 +9,7 @@ from fusequant.kernels.options import Norm, SwiGLU
 from fusequant.kernels.reference import casts, scales
 
 
-def _owned_rows(x: Tensor, options: SwiGLU) -> Tensor:
+def owned_rows(x: Tensor, options: SwiGLU) -> Tensor:
     """[rows, 1], false on the padding between experts."""
     if options.expert_ends is None:
         return x.new_ones((len(x), 1), dtype=torch.bool)
@@ -40,7 +40,7 @@ def activate(x: Tensor, clamp: float | None = None) -> Tensor:
 
 
 def swiglu(x: Tensor, options: SwiGLU, out: Tensor | Quantized, floor: float = 0.0) -> None:
-    owned = _owned_rows(x, options)
+    owned = owned_rows(x, options)
     if options.clamp_counts is not None and options.clamp is not None:
         gate, up = _halves(x)
         events = (gate > options.clamp, up > options.clamp, up < -options.clamp, torch.ones_like(up, dtype=torch.bool))
@@ -55,7 +55,7 @@ def swiglu(x: Tensor, options: SwiGLU, out: Tensor | Quantized, floor: float = 0
 def swiglu_backward(
     x: Tensor, grad: Tensor, options: SwiGLU, x_grad: Tensor, weight_grad: Tensor | None, forward: Tensor | None
 ) -> None:
-    owned = _owned_rows(x, options)
+    owned = owned_rows(x, options)
     raw_gate, raw_up = _halves(x)
     gate, up = _clamped(raw_gate, raw_up, options.clamp)
     sigmoid = 1 / (1 + torch.exp(-gate))
@@ -76,7 +76,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """With the roundings of transformers' Llama and DeepSeek modules."""
     # In FP64 the order of the sum does not reach the FP32 mean, so back ends agree bit for bit.
     mean_square = scales.divide(x.double().square().sum(-1, keepdim=True), x.shape[-1]).float()
-    return (x.float() * scales.divide(1.0, (mean_square + eps).sqrt())).to(x.dtype) * weight
+    root = (mean_square + eps).double().sqrt().float()  # a CPU's FP32 root can be an ulp off
+    return (x.float() * scales.divide(1.0, root)).to(x.dtype) * weight
 
 
 def rms_norm_cast(x: Tensor, norm: Norm, out: Quantized, floor: float) -> None:

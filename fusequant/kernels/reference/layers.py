@@ -15,7 +15,7 @@ from fusequant.kernels.reference.activations import unswizzled
 _CPU_SLAB, _GPU_SLAB = 1 << 20, 1 << 25
 
 
-def _given_scales(weight: Quantized, expert_of_row: Tensor | None = None) -> Tensor | None:
+def given_scales(weight: Quantized, expert_of_row: Tensor | None = None) -> Tensor | None:
     """Gate and up read one cast, under the larger of their input scales."""
     given = input_scale_of(weight)
     if given is None or expert_of_row is None:
@@ -90,7 +90,7 @@ def affine(x: Tensor, weight: Quantized, bias: Tensor | None, dtype: torch.dtype
 
 
 def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activations: Format | None) -> Tensor:
-    return affine(as_activations(x, activations, x.dtype, _given_scales(weight)), weight, bias, x.dtype)
+    return affine(as_activations(x, activations, x.dtype, given_scales(weight)), weight, bias, x.dtype)
 
 
 def linear_of_codes(x: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -101,7 +101,7 @@ def linear_of_codes(x: Quantized, weight: Quantized, bias: Tensor | None, dtype:
 def activated_linear(
     x: Tensor, weight: Quantized, bias: Tensor | None, activations: Format | None, clamp: float | None
 ) -> Tensor:
-    values = as_activations(fused.activate(x, clamp), activations, x.dtype, _given_scales(weight))
+    values = as_activations(fused.activate(x, clamp), activations, x.dtype, given_scales(weight))
     return affine(values, weight, bias, x.dtype)
 
 
@@ -120,7 +120,7 @@ def mlp(
 def grouped_linear(
     values: Tensor, weight: Quantized, expert_of_row: Tensor, activations: Format | None, dtype: torch.dtype
 ) -> Tensor:
-    rows = as_activations(values, activations, dtype, _given_scales(weight, expert_of_row))
+    rows = as_activations(values, activations, dtype, given_scales(weight, expert_of_row))
     return _grouped_product(rows, weight, expert_of_row).to(dtype)
 
 
@@ -136,7 +136,7 @@ def experts(
     count = len(down.data)
     routed = (indices >= 0) & (indices < count)
     expert_of_row, route_of_row = indices.where(routed, count).flatten().sort(stable=True)
-    token_of_row, given = route_of_row // indices.shape[1], _given_scales(gate_up, expert_of_row)
+    token_of_row, given = route_of_row // indices.shape[1], given_scales(gate_up, expert_of_row)
     if given is None:
         rows = as_activations(x, activations, x.dtype)[token_of_row]
     else:

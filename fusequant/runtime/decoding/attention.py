@@ -36,7 +36,7 @@ def _attend_to_prompt(call: Call, queries: Tensor, keys: Tensor, values: Tensor,
     """From and to [batch, tokens, heads, width], but for keys and values that have their heads second."""
     if call.mask is not None and (group := queries.shape[2] // keys.shape[1]) > 1:
         keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
-    options = {"is_causal": call.mask is None, "scale": scale, "enable_gqa": queries.shape[2] > keys.shape[1]}
+    options: Any = {"is_causal": call.mask is None, "scale": scale, "enable_gqa": queries.shape[2] > keys.shape[1]}
     with sdpa_kernel(_BACKENDS):
         return F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values, call.mask, **options).transpose(
             1, 2

@@ -10,7 +10,7 @@ import torch
 
 from fusequant.kernels.cuda.programs import scaling
 from fusequant.kernels.cuda.programs.chunks import HEADER, Chunks, matrix, vector
-from fusequant.kernels.cuda.programs.steps.rows import normalize, round_to
+from fusequant.kernels.cuda.programs.steps.rows import keep_shared_buffers_apart, normalize, round_to
 from fusequant.kernels.cuda.specs import EXPERTS_A_BLOCK, WHOLE_ROW, Tiling
 
 _ROUTES_AT_ONCE = 8
@@ -51,6 +51,7 @@ def add_norm(dtype: torch.dtype, router_dtype: torch.dtype, tiling: Tiling) -> A
         multiplier: T.float32,
         eps: T.float32,
     ) -> None:
+        keep_shared_buffers_apart()
         tokens, width = residual.shape
         with T.Kernel(tokens, T.max(T.ceildiv(experts, EXPERTS_A_BLOCK), 1), threads=tiling.threads) as (token, part):
             T.import_source(HEADER)

@@ -7,6 +7,7 @@ import torch
 
 from fusequant.kernels.cuda.programs import scaling
 from fusequant.kernels.cuda.programs.chunks import begin, matrix, vector
+from fusequant.kernels.cuda.programs.steps.rows import keep_shared_buffers_apart
 from fusequant.kernels.cuda.specs import WHOLE_ROW, Tiling
 from fusequant.kernels.steps import Routing
 
@@ -58,6 +59,7 @@ def route(routing: Routing, experts: int, with_bias: bool, dtype: torch.dtype) -
         indices: matrix("indices", torch.int64),
         weights: matrix("weights", torch.float32),
     ) -> None:
+        keep_shared_buffers_apart()
         with T.Kernel(logits.shape[0], threads=threads) as token:
             expert = T.get_thread_binding()
             choices, chosen = T.alloc_shared((experts,), T.float32), T.alloc_shared((routing.top_k,), T.float32)

@@ -7,6 +7,11 @@ import tilelang.language as T
 from fusequant.kernels.cuda.programs.chunks import Chunks
 
 
+def keep_shared_buffers_apart() -> None:
+    """TileLang would let one take another's place, while a slower warp still uses the first."""
+    T.annotate_pass_configs({"tl.disable_shared_memory_reuse": True})
+
+
 @T.macro
 def round_to(scratch: Chunks, values: Any) -> None:
     scratch.pack(0, values)

@@ -14,6 +14,7 @@ from fusequant.kernels.cuda.programs.chunks import KINDS, Chunks, extern, extern
 from fusequant.kernels.cuda.programs.gemm import pipeline
 from fusequant.kernels.cuda.programs.gemm.skinny import clear
 from fusequant.kernels.cuda.programs.gemm.weights import Weights
+from fusequant.kernels.cuda.programs.steps.rows import keep_shared_buffers_apart
 from fusequant.kernels.cuda.programs.swiglu import clamped, sigmoid
 from fusequant.kernels.cuda.specs import WEIGHT_NAMES, Product, SwiGLUParts, Thin, ThinPart
 from fusequant.kernels.formats import AMAX_FLOORS, DATA_DTYPES, NVFP4, SCALE_DTYPES
@@ -183,6 +184,7 @@ def thin_gemm(thin: Thin) -> Any:
         x2: c[0], w2: c[1], sf2: c[2], outer2: c[3], bias2: c[4], out2: c[5],
         indices: vector("indices", torch.int64), limit: T.float32,
     ) -> None:  # fmt: skip
+        keep_shared_buffers_apart()
         parts = described(
             x0, w0, sf0, outer0, bias0, out0, x1, w1, sf1, outer1, bias1, out1, x2, w2, sf2, outer2, bias2, out2
         )
