@@ -15,7 +15,13 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(1, os.cpu_count() // int(workers)))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the cases that take a CPU too long for CI")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not (item.get_closest_marker("gpu") or item.config.option.exhaustive):
+        pytest.skip("slow on a CPU, and like a case that does run; pass --exhaustive")
     if item.get_closest_marker("gpu"):
         obstacle = device_obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
         if not obstacle and torch.cuda.get_device_capability() != (9, 0):

@@ -16,6 +16,7 @@ from fusequant.bench.comparing import check_close, tensors_of
 from fusequant.bench.operator_cases import CASES
 from fusequant.doctor import ascend
 from fusequant.doctor.conversions import PROBES, conversion
+from fusequant.doctor.decoder import decoder
 from fusequant.kernels.backends import BACKENDS
 from fusequant.kernels.cuda import samples
 from fusequant.kernels.cuda.engines.base import Engine, Problem
@@ -141,4 +142,7 @@ def for_device(device: str, arch: str | None) -> dict[str, Callable[[], str]]:
     for recipe in SCHEMES:
         for kind in ("QuantLinear", "QuantMLP", "QuantExperts"):
             chosen[f"{kind} in {recipe}"] = functools.partial(layer, device, kind, recipe)
+    if FAMILIES.get(arch or "") == "hopper":
+        for recipe, tolerance in (("fp8", 0.08), ("nvfp4", 0.02)):
+            chosen[f"the fused decoder in {recipe}"] = functools.partial(decoder, device, recipe, tolerance)
     return chosen

@@ -3,7 +3,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 
 from fusequant.kernels import backends, forcing, npu
 from fusequant.kernels.ascend import compiler, first_use, support

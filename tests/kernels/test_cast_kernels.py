@@ -35,8 +35,9 @@ def inputs(ragged_dtype, rows=37):
 
 
 def thinned(all_cases):
-    """The ragged variant of a kernel for every other case."""
-    return [(*case[:-1], case[-1] if i % 2 else None) for i, case in enumerate(all_cases)]
+    """The ragged variant of a kernel for every other case. Two of each five still reach every value of every axis."""
+    marks = [() if i % 5 in (0, 3) or len(all_cases) < 10 else pytest.mark.exhaustive for i in range(len(all_cases))]
+    return [pytest.param(*case[:-1], case[-1] if i % 2 else None, marks=marks[i]) for i, case in enumerate(all_cases)]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,9 @@ def ask(folder, question):
     return tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(r, marks=() if r in ("fp8", "nvfp4-a4") else pytest.mark.exhaustive) for r in RECIPES]
+)
 def test_answers_sensibly_on_the_cpu(folder, recipe):
     model, (tokenizer, inputs) = fq.load(folder, recipe), ask(folder, "What is the capital of France?")
     answer = fq.generate(model, **inputs, max_new_tokens=10, do_sample=False)[0, inputs["input_ids"].shape[1] :]

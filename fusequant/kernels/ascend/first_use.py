@@ -62,9 +62,9 @@ def product_and_reference(
 ) -> tuple[Tensor, Tensor]:
     """The engine on the device, and the reference on the CPU."""
     generator, fmt = torch.Generator().manual_seed(0), problem.activations
-    weight = samples._weight(problem, generator)  # type: ignore[arg-type]
-    x = samples._random(generator, _TOKENS, problem.width * (2 if swiglu else 1)).to(problem.dtype)
-    bias = None if problem.bias is None else samples._random(generator, problem.outputs).to(problem.bias)
+    weight = samples.random_weight(problem, generator)  # type: ignore[arg-type]
+    x = samples.random_values(generator, _TOKENS, problem.width * (2 if swiglu else 1)).to(problem.dtype)
+    bias = None if problem.bias is None else samples.random_values(generator, problem.outputs).to(problem.bias)
     ends = torch.tensor(_ENDS) if problem.grouped else None
     if ends is not None:
         expert_of_row = torch.searchsorted(ends, torch.arange(_ENDS[-1]), right=True)
@@ -95,7 +95,7 @@ def engine_is_sound(engine: Engine, problem: Problem, swiglu: bool, device: torc
 def routing_and_reference(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """Routes through experts that each multiply by their own number, and through some that name no expert."""
     generator, count = torch.Generator().manual_seed(0), 4
-    x, shares = samples._random(generator, _TOKENS, 128).to(dtype), torch.rand((_TOKENS, 3), generator=generator)
+    x, shares = samples.random_values(generator, _TOKENS, 128).to(dtype), torch.rand((_TOKENS, 3), generator=generator)
     indices = torch.randint(-1, count + 1, shares.shape, generator=generator)
     sent = routes.dispatch(x.to(device), indices.to(device), count)
     experts = torch.searchsorted(sent.ends.cpu(), torch.arange(indices.numel()), right=True)

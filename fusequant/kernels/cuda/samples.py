@@ -20,7 +20,7 @@ _ROWS = 512  # whole blocks of every height, and whole packed words of their sca
 _TOKENS, _OUTPUTS, _EXPERTS = 150, 256, 3
 
 
-def _random(generator: torch.Generator, *shape: int) -> Tensor:
+def random_values(generator: torch.Generator, *shape: int) -> Tensor:
     """Neighbouring blocks differ in size, so that a scale from the wrong one shows."""
     sizes = torch.randn((*shape[:-1], shape[-1] // 16 + 1), generator=generator, device=generator.device).exp2()
     values = torch.randn(shape, generator=generator, device=generator.device)
@@ -56,13 +56,13 @@ def arguments_like(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         if value.ndim == 2 and len(value) != rows:
             return scales_like(value, next(part for part in arguments if isinstance(part, Format)))
         copy = top(value, max(kept, 4))  # a seed or a set of counts stays whole
-        return copy.copy_(_random(generator, *copy.shape)) if copy.dtype in FLOAT_DTYPES else copy
+        return copy.copy_(random_values(generator, *copy.shape)) if copy.dtype in FLOAT_DTYPES else copy
 
     return tuple(map(like, arguments))
 
 
-def _weight(problem: Problem, generator: torch.Generator) -> Quantized:
-    values = _random(generator, *problem.shape) / problem.width**0.5
+def random_weight(problem: Problem, generator: torch.Generator) -> Quantized:
+    values = random_values(generator, *problem.shape) / problem.width**0.5
     if problem.weights.scale != "e4m3":
         return casts.quantize(values, problem.weights)
     tensor_scale = scales.tensor_scale_for(values.abs().amax((-2, -1)))
@@ -83,9 +83,9 @@ def _codes(x: Tensor, fmt: Format, swizzled: bool) -> Quantized:
 def _dense_results(engine: Engine, problem: Problem, generator: torch.Generator) -> _Pair:
     outputs = min(problem.outputs, _OUTPUTS + problem.outputs % 128)
     problem = problem._replace(shape=(*problem.shape[:-2], outputs, problem.width))
-    weight, fmt = _weight(problem, generator), problem.activations
-    bias = _random(generator, problem.columns).to(problem.dtype) if problem.with_bias else None
-    x: Any = _random(generator, _TOKENS, problem.width * (2 if problem.source == "swiglu" else 1)).to(problem.dtype)
+    weight, fmt = random_weight(problem, generator), problem.activations
+    bias = random_values(generator, problem.columns).to(problem.dtype) if problem.with_bias else None
+    x: Any = random_values(generator, _TOKENS, problem.width * (2 if problem.source == "swiglu" else 1)).to(problem.dtype)
     if problem.source == "swiglu":
         expected = activated_linear(x, weight, bias, fmt, None)
     elif problem.source == "plain" or fmt is None:
@@ -99,9 +99,9 @@ def _dense_results(engine: Engine, problem: Problem, generator: torch.Generator)
 def _grouped_results(engine: Engine, problems: Sequence[Problem], generator: torch.Generator) -> list[_Pair]:
     """Each step against the reference on that step's own input, so that a flipped code doesn't reach the next."""
     first, second = (problem._replace(shape=(_EXPERTS, *problem.shape[1:]), experts=_EXPERTS) for problem in problems)
-    x, fmt = _random(generator, _TOKENS, first.width).to(first.dtype), first.activations
-    weights, indices = (_random(generator, _TOKENS, _EXPERTS) / 8).sigmoid().topk(2)
-    gate_up, down = _weight(first, generator), _weight(second, generator)
+    x, fmt = random_values(generator, _TOKENS, first.width).to(first.dtype), first.activations
+    weights, indices = (random_values(generator, _TOKENS, _EXPERTS) / 8).sigmoid().topk(2)
+    gate_up, down = random_weight(first, generator), random_weight(second, generator)
     sorted_routes = sort_for(engine, first, indices)
     hidden = engine.multiply(Job(first, x, gate_up, routes=sorted_routes))
     rows = engine.multiply(Job(second, hidden, down, routes=sorted_routes))

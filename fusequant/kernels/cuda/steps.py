@@ -124,9 +124,7 @@ def project(
         arguments += x, data, sf, outer, None if bias is None else bias.to(dtype), results[-1]
     # Each token's share of the tiles decides, so that a new batch size compiles nothing.
     tiles = sum(len(out) * ceil_div(out.shape[1], 16 if gated else 32) for out in results) // min(map(len, results))
-    thin = Thin(
-        tuple(parts), projections[0].x.dtype, dtype, gated, *tilings.for_thin(tiles, indices is not None)
-    )
+    thin = Thin(tuple(parts), projections[0].x.dtype, dtype, gated, *tilings.for_thin(tiles, indices is not None))
     launch(
         ("cuda.programs.steps.thin:thin_gemm", thin),
         *arguments, *[None] * (18 - len(arguments)),

@@ -30,7 +30,7 @@ _SLAB, _STAGES_AHEAD = 64, 8
 
 class _Ring(pipeline.Stages):
     def __init__(self, tiling: GemmTiling) -> None:
-        super().__init__(tiling.stages, readers=128 * tiling.consumers, writers=4)
+        super().__init__(tiling.stages, readers=128 * tiling.consumers, writers=128)
         self.tiling, self.slabs = tiling, tiling.tokens // _SLAB
         self.w = T.alloc_shared((self.stages, BLOCK, BLOCK), T.float8_e4m3fn)
         self.x = T.alloc_shared((self.stages * self.slabs, _SLAB, BLOCK), T.float8_e4m3fn)
@@ -106,7 +106,7 @@ class _Decoder:
         for i in T.unroll(self.x_scales.shape[1]):
             ring.scales[stage, i * 128 + self.thread] = self.x_scales[source, i] * gain
         extern("publish_to_async_units")
-        pipeline.arrive_once(ring.full, stage)
+        T.mbarrier_arrive(ring.full[stage])
         ring.advance()
 
     @T.inline
@@ -118,7 +118,7 @@ class _Decoder:
                 self.ring.scales[stage, _weight_row(r * 32 + self.thread // 4)] = factor
         if self.thread == 0:
             self.ring.scales[stage, BLOCK] = T.float32(again)
-        pipeline.arrive_once(self.ring.full, stage)
+        T.mbarrier_arrive(self.ring.full[stage])
         self.ring.advance()
 
 
