@@ -85,7 +85,9 @@ def _dense_results(engine: Engine, problem: Problem, generator: torch.Generator)
     problem = problem._replace(shape=(*problem.shape[:-2], outputs, problem.width))
     weight, fmt = random_weight(problem, generator), problem.activations
     bias = random_values(generator, problem.columns).to(problem.dtype) if problem.with_bias else None
-    x: Any = random_values(generator, _TOKENS, problem.width * (2 if problem.source == "swiglu" else 1)).to(problem.dtype)
+    x: Any = random_values(generator, _TOKENS, problem.width * (2 if problem.source == "swiglu" else 1)).to(
+        problem.dtype
+    )
     if problem.source == "swiglu":
         expected = activated_linear(x, weight, bias, fmt, None)
     elif problem.source == "plain" or fmt is None:
