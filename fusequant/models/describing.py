@@ -96,24 +96,32 @@ def _layer(layer: Any, prefix: str, rotated: int) -> Layer:
     return Layer(_norm(layer.input_layernorm), attention, _norm(layer.post_attention_layernorm), feed_forward)
 
 
+def _is_hooked(module: nn.Module) -> bool:
+    """transformers leaves idle hooks of its own after a call that asked for hidden states."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
+
 def _check_untouched(model: Any, prefix: str) -> None:
     """The decoder calls few of the model's modules, and a graph calls none."""
     embedding = model.get_input_embeddings().weight
     _require(embedding.dtype in (torch.bfloat16, torch.float16), f"it is in {embedding.dtype}")
     _require(embedding.shape[1] % 8 == 0, "its hidden size is no multiple of 8")
-    for name, module in model.named_modules():
-        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        # transformers leaves idle hooks of its own after a call that asked for hidden states.
-        hooked = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-        _require(not hooked and "forward" not in vars(module), f"{name or 'the model'} has a hook")
-        home = type(module).__module__
-        _require(home.startswith(("torch.nn.modules", "transformers.", "fusequant.")), f"{name} is a custom module")
+    device, is_quantized = embedding.device, False
+    for name, module in model.named_modules():  # on every call, and so kept lean
+        kind, state = type(module), vars(module)
+        is_quantized |= isinstance(module, QuantModule)
+        if "forward" in state or ((module._forward_hooks or module._forward_pre_hooks) and _is_hooked(module)):
+            raise Undescribable(f"{name or 'the model'} has a hook")
+        if not kind.__module__.startswith(("torch.nn.modules", "transformers.", "fusequant.")):
+            raise Undescribable(f"{name} is a custom module")
         for tensor in (*module._parameters.values(), *module._buffers.values()):
-            _require(tensor is None or tensor.device == embedding.device, "it is spread over several devices")
-        if "norm" in name.rpartition(".")[2] and "indexer" not in name:
-            is_usual = type(module).__name__ == f"{prefix}RMSNorm" and module.weight.dtype == embedding.dtype
+            if tensor is not None and tensor.device != device:
+                raise Undescribable("it is spread over several devices")
+        if name.endswith("norm") and "indexer" not in name:
+            is_usual = kind.__name__ == f"{prefix}RMSNorm" and module.weight.dtype == embedding.dtype
             _require(is_usual, f"{name} is an unusual norm")
-    _require(any(isinstance(module, QuantModule) for module in model.modules()), "it isn't quantized")
+    _require(is_quantized, "it isn't quantized")
 
 
 def describe(model: Any) -> Decoder:

@@ -8,14 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusequant.kernels.steps import Place, Rotary, Update
 from fusequant.runtime.decoding.projecting import Projector
 from fusequant.runtime.linear import QuantLinear
-
-# cuDNN's would plan anew for every prompt length.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Norm(NamedTuple):
@@ -37,10 +33,7 @@ def _attend_to_prompt(call: Call, queries: Tensor, keys: Tensor, values: Tensor,
     if call.mask is not None and (group := queries.shape[2] // keys.shape[1]) > 1:
         keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
     options: Any = {"is_causal": call.mask is None, "scale": scale, "enable_gqa": queries.shape[2] > keys.shape[1]}
-    with sdpa_kernel(_BACKENDS):
-        return F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values, call.mask, **options).transpose(
-            1, 2
-        )  # type: ignore[arg-type]
+    return F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values, call.mask, **options).transpose(1, 2)
 
 
 class GroupedAttention(NamedTuple):

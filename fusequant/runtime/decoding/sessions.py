@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusequant.kernels.cuda import compiler
 from fusequant.kernels.steps import Place
@@ -12,6 +13,8 @@ from fusequant.runtime.decoding.decoder import Decoder
 from fusequant.runtime.decoding.projecting import THIN_TOKENS, Projector
 
 _LEAST_SLOTS = 512
+# cuDNN's would plan anew for every prompt length.
+_PROMPT_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Session:
@@ -50,7 +53,8 @@ class Session:
             slot = torch.arange(count, device=tokens.device)
             # Padding sees itself, so that it stays finite.
             mask = ((slot <= slot[:, None]) & (slot >= starts[:, None, None]) | (slot == slot[:, None]))[:, None]
-        logits = decoder(tokens, self.caches, Call(Projector(self.steps), self.place, True, mask))
+        with sdpa_kernel(_PROMPT_ATTENTION):
+            logits = decoder(tokens, self.caches, Call(Projector(self.steps), self.place, True, mask))
         self.length = count
         return logits
 
