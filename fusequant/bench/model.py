@@ -69,6 +69,7 @@ def stock_rates(stock: Any, prompt: torch.Tensor) -> dict[str, float | None]:
     for kept in ("_compiled_call", "_cache"):
         vars(stock).pop(kept, None)
     step_rates(stock.generate, prompt, _NEW_TOKENS, cache_implementation="static")
+    step_rates(stock.generate, prompt, 24)  # attention may plan anew for each length that it meets
     return {
         "stock, eager": statistics.median(step_rates(stock.generate, prompt, 24)),
         "stock, compiled": statistics.median(
