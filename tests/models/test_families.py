@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import fusequant as fq
 from fusequant.models import families
@@ -49,6 +50,15 @@ def test_v4_s_block_diagonal_projection(kernel_device, recipe, rank):
 def test_v4_loads_and_runs_unquantized(tmp_path):
     (model := tiny_model("deepseek_v4", num_experts_per_tok=4)).save_pretrained(tmp_path)
     assert relative_error(logits(fq.load(tmp_path)), logits(model)) < 0.02
+
+
+def test_a_patched_kimi_k25_saves_and_loads_as_its_text_model(tmp_path):
+    vision = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = AutoConfig.for_model("kimi_k25", text_config=tiny_model("deepseek_v3").config, vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()
+    fq.patch(model, fq.Recipe("fp8", experts="mxfp4"))
+    fq.save(model, tmp_path)
+    assert torch.equal(logits(fq.load(tmp_path)), logits(model))
 
 
 @pytest.fixture

@@ -66,7 +66,9 @@ def _activations(arguments: Mapping[str, Any] | None) -> Format | str | None:
 
 def _own_schemes(section: Mapping[str, Any], where: str) -> dict[str, Scheme]:
     version = section["format_version"]
-    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+    if type(version) is not int or version < 1:
+        raise ValueError(f"format_version must be a positive integer, not {version!r}")
+    if version > FORMAT_VERSION:
         raise FuseQuantError(
             f"{where} has fusequant's format version {version!r}, and this release reads up to {FORMAT_VERSION}; "
             "upgrade fusequant"
@@ -80,7 +82,8 @@ def _own_schemes(section: Mapping[str, Any], where: str) -> dict[str, Scheme]:
 def _groups(config: Mapping[str, Any], where: str) -> Iterator[Group]:
     own = _own_schemes(config[SECTION], where) if SECTION in config else {}
     for name, group in (config.get("config_groups") or {}).items():
-        targets = tuple(map(str, group.get("targets") or ()))
+        # A model that wraps its text model is loaded without the wrapper.
+        targets = tuple(regex.sub(r"language_model\\?\.", "", target) for target in group.get("targets") or ())
         if name in own:
             yield Group(own[name].weights, own[name].activations, targets, exact=True)
         elif group.get("weights") and (weights := _format(group["weights"])):

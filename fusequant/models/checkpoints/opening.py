@@ -23,7 +23,7 @@ _MOST_LAYERS = 4096
 def _text_model(settings: dict[str, Any]) -> dict[str, Any]:
     """Kimi K2 is DeepSeek-V3 by another name, and K2.5 wraps it."""
     if settings["model_type"] == "kimi_k25" and isinstance(settings.get("text_config"), dict):
-        outer = ("quantization_config", "dtype", "torch_dtype")
+        outer = ("quantization_config", "dtype", "torch_dtype", "tie_word_embeddings")
         settings = settings["text_config"] | {key: settings[key] for key in outer if settings.get(key)}
     elif settings["model_type"] != "kimi_k2":
         return settings
