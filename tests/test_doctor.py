@@ -52,7 +52,13 @@ def kernel_checks(device):
     return {name: check for name, check in chosen.items() if check.func is not checks.conversion}
 
 
-@pytest.mark.parametrize("name", kernel_checks(torch.device("cpu")))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.exhaustive if name.endswith("decoder in fp8") else ())
+        for name in kernel_checks(torch.device("cpu"))
+    ],
+)
 def test_the_kernels_pass(kernel_device, name):
     with fq.set_backend("hopper"):
         assert kernel_checks(kernel_device)[name]().startswith(("equal", "off by"))

@@ -29,7 +29,7 @@ def ask(folder, question):
 
 
 @pytest.mark.parametrize(
-    "recipe", [pytest.param(r, marks=() if r in ("fp8", "nvfp4-a4") else pytest.mark.exhaustive) for r in RECIPES]
+    "recipe", [pytest.param(r, marks=() if r == "fp8" else pytest.mark.exhaustive) for r in RECIPES]
 )
 def test_answers_sensibly_on_the_cpu(folder, recipe):
     model, (tokenizer, inputs) = fq.load(folder, recipe), ask(folder, "What is the capital of France?")
