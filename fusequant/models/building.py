@@ -64,7 +64,10 @@ def needed_programs(
     model = meta_model(origin, config, dtype)
     recipes = [recipe] if recipe else [Recipe(scheme) for scheme in declared.likely_schemes()] or [Recipe()]
     plans = [make_plan(model, each) for each in recipes]
-    variants = [_stand_ins(plan, dtype, given) for plan in plans for given in {False, bool(declared.groups)}]
+    variants = [_stand_ins(plan, dtype, False) for plan in plans]
+    for plan in plans if declared.groups else ():
+        if any(site.scheme.takes_input_scales for site in plan.sites.values()):
+            variants.append(_stand_ins(plan, dtype, True))
     modules = [module for variant in variants for module in variant.values()]
     obstacles = [module._obstacle(dtype) for module in modules]
     if all(obstacles):

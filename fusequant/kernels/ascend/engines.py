@@ -15,6 +15,7 @@ from fusequant.kernels import npu
 from fusequant.kernels.ascend import elementwise, operands, weights
 from fusequant.kernels.ascend.operands import Values
 from fusequant.kernels.ascend.weights import MX_BLOCK, has_mx_scales
+from fusequant.kernels.cuda.support import is_block_fp8
 from fusequant.kernels.formats import MXFP4, Format, Quantized, input_scale_of
 from fusequant.kernels.reference.layers import given_scales
 
@@ -171,18 +172,17 @@ class CubeFP4:
         )
 
 
-def is_block_fp8(problem: Problem) -> bool:
-    formats = ((problem.weights, (128, 128)), (problem.activations, (1, 128)))
-    return all(f and f.element == "e4m3" and f.block == block and f.scale in ("fp32", "pow2") for f, block in formats)
-
-
 @dataclass(frozen=True)
 class BlockFP8:
     """E4M3 in 1×128 by E4M3 in 128×128, under whole FP32 scales."""
 
     def fits(self, problem: Problem) -> bool:
         joins = problem.outputs == problem.shape[-2] or problem.shape[-2] % 128 == 0
-        return is_block_fp8(problem) and not problem.laid_out and (joins or not problem.grouped)
+        return (
+            is_block_fp8(problem.weights, problem.activations)
+            and not problem.laid_out
+            and (joins or not problem.grouped)
+        )
 
     def multiply(self, job: Job) -> Tensor:
         (x, x_sf), (data, sf), dtype = job.codes(), job.weight, job.problem.dtype
@@ -267,6 +267,6 @@ def offered(problem: Problem) -> list[Engine]:
 def detour(problem: Problem) -> str | None:
     """Why this layer is decoded, if others of its scheme are not."""
     fits_the_cube = has_mx_scales(problem.activations) and (problem.weights == MXFP4 or has_mx_scales(problem.weights))
-    if len(offered(problem)) > 1 or not (fits_the_cube or is_block_fp8(problem)):
+    if len(offered(problem)) > 1 or not (fits_the_cube or is_block_fp8(problem.weights, problem.activations)):
         return None
     return f"torch_npu has no GEMM for {problem.weights} weights of shape {problem.shape} in {problem.dtype}"

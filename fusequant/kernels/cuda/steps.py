@@ -28,7 +28,7 @@ def add_norm(
     routes = (residual, logits) if update.row_weights is None else (update.rows, update.row_weights)
     gates = residual if router is None else router
     launch(
-        ("cuda.programs.steps.add_norm:add_norm", residual.dtype, gates.dtype, tilings.for_add_norm(width)),
+        ("cuda.programs.steps.add_norm:add_norm", residual.dtype, gates.dtype, tilings.for_norm(width, 8)),
         residual, *routes, *(*update.terms, residual, residual)[:2], weight, gates, summed, normed, logits,
         0 if update.row_weights is None else update.row_weights.shape[1], len(update.terms), experts, multiplier, eps,
     )  # fmt: skip

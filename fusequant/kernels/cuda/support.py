@@ -36,7 +36,7 @@ def producer_obstacle(fmt: Format | None, width: int) -> str | None:
     return row_obstacle(width) or (None if packs.is_named() else cute_compiler.missing_dsl())
 
 
-def _is_block_fp8(weights: Format, activations: Format | None) -> bool:
+def is_block_fp8(weights: Format, activations: Format | None) -> bool:
     formats = ((weights, (128, 128)), (activations, (1, 128)))
     return all(f and f.element == "e4m3" and f.block == block and f.scale in ("fp32", "pow2") for f, block in formats)
 
@@ -46,7 +46,7 @@ def layer_obstacle(
 ) -> str | None:
     """For a layer whose products sum over `widths`, on input of `dtype`."""
     decoded = weights in WEIGHT_NAMES and (activations is None or is_producible(activations))
-    if not decoded and not _is_block_fp8(weights, activations):
+    if not decoded and not is_block_fp8(weights, activations):
         return f"there is no kernel for {weights} weights with {activations or 'unquantized'} activations"
     if activations is None and dtype != torch.bfloat16 and (weights, dtype) != (NVFP4, torch.float16):
         return f"there is no kernel for {weights} weights with {dtype} activations; use torch.bfloat16"

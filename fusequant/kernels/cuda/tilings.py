@@ -21,12 +21,13 @@ def one_row(width: int, chunk: int = 8) -> Tiling:
     return Tiling(chunk, threads, threads, ceil_div(chunks, threads), one_row=True)
 
 
-def for_norm(width: int) -> Tiling:
+@functools.cache
+def for_norm(width: int, chunk: int = 16) -> Tiling:
     """Whole warps, and as few idle threads as they allow."""
-    chunks = ceil_div(width, 16)
+    chunks = ceil_div(width, chunk)
     depth = ceil_div(chunks, 512)
     threads = ceil_div(chunks, 32 * depth) * 32
-    return Tiling(16, threads, threads, depth, one_row=True)
+    return Tiling(chunk, threads, threads, depth, one_row=True)
 
 
 def for_cast(block: tuple[int, int], width: int, mode: str) -> Tiling:
@@ -59,14 +60,6 @@ def for_swiglu(dtype: torch.dtype, target: Operand) -> Tiling:
 
 def for_swiglu_backward(width: int, weighted: bool) -> Tiling:
     return one_row(width) if weighted else Tiling(8, 32, 128, 1)
-
-
-@functools.cache
-def for_add_norm(width: int) -> Tiling:
-    chunks = ceil_div(width, 8)
-    depth = ceil_div(chunks, 512)
-    threads = ceil_div(chunks, 32 * depth) * 32
-    return Tiling(8, threads, threads, depth, one_row=True)
 
 
 def for_thin(tiles: int, routed: bool) -> tuple[int, int, int]:

@@ -45,7 +45,7 @@ def scales_per_chunk(fmt: Format | None, chunk: int) -> int:
 
 
 @T.macro
-def _shuffle_reduce(values: Any, first_bit: int, end_bit: int, combine: Callable[[Any, Any], Any]) -> None:
+def shuffle_reduce(values: Any, first_bit: int, end_bit: int, combine: Callable[[Any, Any], Any]) -> None:
     for bit in T.unroll(first_bit, end_bit):
         for i in T.unroll(values.shape[0]):
             values[i] = combine(values[i], T.shfl_xor(values[i], 1 << bit))
@@ -54,7 +54,7 @@ def _shuffle_reduce(values: Any, first_bit: int, end_bit: int, combine: Callable
 @T.macro
 def _gather_by_warp(values: Any, lanes: int, span: int, threads: int, combine: Callable[[Any, Any], Any]) -> Any:
     """Combine over each warp's rows. The result is in shared memory, as [warp, value, group of `span` lanes]."""
-    _shuffle_reduce(values, lanes.bit_length() - 1, 5, combine)
+    shuffle_reduce(values, lanes.bit_length() - 1, 5, combine)
     thread = T.get_thread_binding()
     by_warp = T.alloc_shared((threads // 32, values.shape[0], lanes // span), values.dtype)
     if thread % 32 < lanes and thread % span == 0:
@@ -76,7 +76,7 @@ def block_reduce(values: Any, tiling: Tiling, block: tuple[int, int], combine: C
     """
     lanes = min(tiling.lanes, 32)
     span = lanes if block[1] == WHOLE_ROW else max(block[1] // tiling.chunk, 1)
-    _shuffle_reduce(values, 0, span.bit_length() - 1, combine)
+    shuffle_reduce(values, 0, span.bit_length() - 1, combine)
     if block[0] > 1 or block[1] == WHOLE_ROW:
         by_warp = _gather_by_warp(values, lanes, span, tiling.threads, combine)
         for i in T.unroll(values.shape[0]):

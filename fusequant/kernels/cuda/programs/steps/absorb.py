@@ -10,7 +10,6 @@ import torch
 
 from fusequant.kernels.cuda.programs import scaling
 from fusequant.kernels.cuda.programs.chunks import HEADER, Chunks, begin, extern_value, matrix, pinned, vector
-from fusequant.kernels.cuda.programs.steps.rows import across_lanes
 from fusequant.kernels.cuda.specs import MOST_SHARES, Operand
 
 _CHUNK, _TOKEN_GROUPS = 8, 8
@@ -82,7 +81,7 @@ def absorb_queries(dtype: torch.dtype, weight: Operand, key_width: int, rotated:
                     totals[i] = 0.0
                     for d in T.unroll(depth):
                         totals[i] += own[d] * weights.values[d, i]
-                across_lanes(totals, scaling.add, 3)
+                scaling.shuffle_reduce(totals, 3, 5, scaling.add)
                 if thread % 32 < 8:
                     for i in T.unroll(_CHUNK):
                         by_warp[thread // 32, thread % 8 * 8 + i] = totals[i]
@@ -108,12 +107,12 @@ def _merged(shares: Any, log_sums: Any, row: Any, width: int, chunk: int) -> Any
         )
     used[0] = T.int32(factors[0] != -T.infinity("float32")) + T.int32(factors[1] != -T.infinity("float32"))
     common[0] = T.max(factors[0], factors[1])
-    across_lanes(used, scaling.add)
-    across_lanes(common, T.max)
+    scaling.shuffle_reduce(used, 0, 5, scaling.add)
+    scaling.shuffle_reduce(common, 0, 5, T.max)
     for i in T.unroll(2):
         factors[i] = T.exp2(factors[i] - common[0])
     common[0] = factors[0] + factors[1]
-    across_lanes(common, scaling.add)
+    scaling.shuffle_reduce(common, 0, 5, scaling.add)
     for i in T.unroll(chunk):
         totals[i] = 0.0
     for first in T.serial(0, used[0], 8):
@@ -186,7 +185,7 @@ def merge_and_expand(dtype: torch.dtype, weight: Operand, rank: int, width: int)
                 for d in T.unroll(4 * across):
                     for i in T.unroll(_CHUNK):
                         totals[d % 4] += weights.values[d, i] * latent[(d // 4 * 32 + thread % 32) * 8 + i]
-                across_lanes(totals, scaling.add)
+                scaling.shuffle_reduce(totals, 0, 5, scaling.add)
                 for r in T.unroll(4):
                     if thread % 32 == r and first_row + r < width:
                         out[token, head * width + first_row + r] = totals[r]

@@ -7,7 +7,7 @@ import torch
 
 from fusequant.kernels.cuda.programs import scaling
 from fusequant.kernels.cuda.programs.chunks import Chunks, begin, matrix, max_nan, pinned, vector
-from fusequant.kernels.cuda.programs.steps.rows import across_lanes, normalize, round_to
+from fusequant.kernels.cuda.programs.steps.rows import normalize, round_to
 from fusequant.kernels.cuda.specs import Tiling
 from fusequant.kernels.formats import AMAX_FLOORS, DATA_DTYPES, LEAST_TENSOR_SCALE, Format
 from fusequant.kernels.steps import Head, Rotary
@@ -45,7 +45,7 @@ class _Row:
             if self.column(d) < self.head.normed:
                 for i in T.unroll(_CHUNK):
                     self.common[0] = combine(self.common[0], term(self.values[i]))
-        across_lanes(self.common, combine)
+        scaling.shuffle_reduce(self.common, 0, 5, combine)
 
     @T.inline
     def norm(self, weight: Any, eps: Any) -> None:

@@ -27,10 +27,3 @@ def normalize(scratch: Chunks, values: Any, inverse_rms: Any, weights: Any) -> N
     for i in T.unroll(scratch.size):
         values[i] *= weights[i]
     round_to(scratch, values)
-
-
-@T.macro
-def across_lanes(values: Any, combine: Any, first_bit: int = 0, end_bit: int = 5) -> None:
-    for bit in T.unroll(first_bit, end_bit):
-        for i in T.unroll(values.shape[0]):
-            values[i] = combine(values[i], T.shfl_xor(values[i], 1 << bit))
