@@ -14,7 +14,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.kernels import backends
 from fusequant.kernels.cuda.support import device_obstacle
 
-_GPU_SUITES = ("ops", "producers", "gemm", "fp4", "experts", "model", "recipes")
+_GPU_SUITES = ("ops", "producers", "gemm", "fp4", "experts", "model", "modes", "recipes")
 _SUITES = (*_GPU_SUITES, "cpu", "memory")
 
 
