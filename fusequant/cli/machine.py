@@ -1,0 +1,59 @@
+"""Commands about kernels and the machine that runs them."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusequant.cli.shared import RECIPES, app, note
+
+
+@app.command()
+def build(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config.json is read.")],
+    arch: Annotated[
+        str, typer.Option(help="The GPU's architecture: sm_90a for Hopper, or sm_100a or sm_120a for Blackwell.")
+    ],
+    out: Annotated[Path, typer.Option(help="A new folder, or a pack to add to.")],
+    recipe: Annotated[str, typer.Option(help=RECIPES)] = "auto",
+    dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32; auto takes the config's.")] = "auto",
+) -> None:
+    """Compile a model's kernels with no GPU, for a machine that has no compiler."""
+    from fusequant.kernels.cuda.packs import ENVIRONMENT_VARIABLE
+    from fusequant.runtime.recipes import as_recipe
+
+    chosen = None if recipe == "auto" else as_recipe(recipe)
+
+    from fusequant.models.building import build_pack
+
+    pack = build_pack(model, chosen, arch, out, dtype, note)
+    note(f"{len(pack.digests)} kernels for {arch}. To use them, set {ENVIRONMENT_VARIABLE} to this folder:")
+    print(pack.folder)
+
+
+@app.command()
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    time_limit: Annotated[
+        int, typer.Option(min=1, max=86400, help="Seconds for each check, compiling included.")
+    ] = 300,
+) -> None:
+    """Check what runs on this machine against the reference, and print a report."""
+    from fusequant.doctor import run
+
+    if not run(as_json, time_limit):
+        raise typer.Exit(1)
+
+
+@app.command()
+def bench(
+    suites: Annotated[
+        list[str] | None,
+        typer.Argument(help="ops, gemm, experts or model on a GPU; cpu; memory. By default, those for this machine."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
+) -> None:
+    """Check results, then time them beside the peers that are installed."""
+    from fusequant.bench import run
+
+    run(suites or [], as_json)
