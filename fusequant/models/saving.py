@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ def _copy_files(origin: Origin | None, names: Sequence[str], folder: Path) -> No
         say_once(f"saved no tokenizer, so pass one or copy its files: {error}")
 
 
-def _write_config(model: Any, plan: Plan, items: Sequence[Item], folder: Path) -> None:
+def _write_config(model: Any, plan: Plan, items: Iterable[Item], folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
     if plan.head:
@@ -114,35 +114,44 @@ def save(
         _write_config(model, plan, items, folder)
 
 
-def _converted_items(model: Any, plan: Plan, contents: Contents, device: torch.device) -> Iterator[Item]:
-    packer, done = Packer(plan, contents), set()
+class _Converted:
+    """A checkpoint's items, made anew for each pass over them: a large model has a hundred thousand."""
 
-    def packed(site: Site, matrix: Matrix, with_input_scale: bool) -> Quantized:
-        weight = PackedWeight(matrix.shape, site.scheme, device)
+    def __init__(self, model: Any, plan: Plan, contents: Contents, device: torch.device) -> None:
+        self.model, self.plan, self.contents, self.device = model, plan, contents, device
+        self.packer = Packer(plan, contents)
+
+    def _packed(self, site: Site, matrix: Matrix, with_input_scale: bool) -> Quantized:
+        weight = PackedWeight(matrix.shape, site.scheme, self.device)
         if with_input_scale:
             weight.hold_input_scales()
-        packer.pack(matrix, weight, ())
+        self.packer.pack(matrix, weight, ())
         return weight.part()
 
-    def unpacked(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-        return decoded(contents.matrices[matrix.name].read(), matrix).to(dtype)
+    def _unpacked(self, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        return decoded(self.contents.matrices[matrix.name].read(), matrix).to(dtype)
 
-    for site in plan.sites.values():
-        module = packer.empty(site, torch.device("meta"), model.dtype)
-        for matrix in site.matrices():
-            weight = getattr(module, matrix.attribute)
-            read = functools.partial(packed, site, matrix, weight.input_scale is not None)
-            yield Item(matrix.name, weight.part(matrix.at), read, site.scheme)
-            done.add(matrix.name)
-    for matrix in stock_matrices(model):
-        if matrix.name not in done and (matrix.key not in contents.tied or plan.head):
-            stored = contents.matrices[matrix.name]
-            dtype = model.dtype if stored.format else DTYPES[stored.weight.kind]
-            like = torch.empty(matrix.shape, dtype=dtype, device="meta")
-            yield Item(f"{matrix.name}.weight", like, functools.partial(unpacked, matrix, dtype))
-    for key, entry in contents.tensors.items():
-        like = torch.empty(entry.shape, dtype=DTYPES[entry.kind], device="meta")
-        yield Item(key, like, functools.partial(packer.bias, key) if key.endswith(".bias") else entry.read)
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __iter__(self) -> Iterator[Item]:
+        model, contents, done = self.model, self.contents, set()
+        for site in self.plan.sites.values():
+            module = self.packer.empty(site, torch.device("meta"), model.dtype)
+            for matrix in site.matrices():
+                weight = getattr(module, matrix.attribute)
+                read = functools.partial(self._packed, site, matrix, weight.input_scale is not None)
+                yield Item(matrix.name, weight.part(matrix.at), read, site.scheme)
+                done.add(matrix.key)
+        for matrix in stock_matrices(model):
+            if matrix.key not in done and (matrix.key not in contents.tied or self.plan.head):
+                stored = contents.matrices[matrix.name]
+                dtype = model.dtype if stored.format else DTYPES[stored.weight.kind]
+                like = torch.empty(matrix.shape, dtype=dtype, device="meta")
+                yield Item(f"{matrix.name}.weight", like, functools.partial(self._unpacked, matrix, dtype))
+        for key, entry in contents.tensors.items():
+            like = torch.empty(entry.shape, dtype=DTYPES[entry.kind], device="meta")
+            yield Item(key, like, functools.partial(self.packer.bias, key) if key.endswith(".bias") else entry.read)
 
 
 def convert(name_or_dir: str, directory: Path, recipe: Recipe, device: torch.device, max_shard_size: int | str) -> Plan:
@@ -157,7 +166,7 @@ def convert(name_or_dir: str, directory: Path, recipe: Recipe, device: torch.dev
         plan = make_plan(model, recipe, contents.scheme_of)
         if contents.unexpected:
             say_once(f"leaves out {len(contents.unexpected)} tensors that the model lacks, as {contents.unexpected[0]}")
-        items = list(_converted_items(model, plan, contents, device))
+        items = _Converted(model, plan, contents, device)
         _copy_files(origin, (*_TOKENIZER_FILES, _GENERATION_CONFIG), folder)
         write_weights(folder, items, most_bytes)
         _write_config(model, plan, items, folder)

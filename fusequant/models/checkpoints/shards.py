@@ -1,9 +1,10 @@
 """Reading and writing safetensors files a piece at a time, so that memory doesn't grow with a tensor or a shard."""
 
+import functools
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -22,6 +23,7 @@ DTYPES = {
 FLOATS = ("BF16", "F16", "F32", "F64")
 _KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
 NOTE_LENGTH = 17
+_compact = functools.partial(json.dumps, separators=(",", ":"))
 
 
 class Entry(NamedTuple):
@@ -55,16 +57,23 @@ def _entries(path: Path) -> Iterable[Entry]:
         raise FuseQuantError(f"{path} is not a safetensors file, and fusequant never unpickles; convert it")
     if not path.is_file():
         raise FuseQuantError(f"the shard {path} is missing; download or copy it again")
+    seen: dict[Any, Any] = {}
+
+    def compacted(about: dict[str, Any]) -> Any:
+        """Thousands of tensors share a few kinds and shapes."""
+        if not isinstance(about.get("data_offsets"), list):
+            return about
+        kind, shape = about["dtype"], tuple(about["shape"])
+        pair = ("U8", (*shape[:-1], shape[-1] // 2)) if kind == "F4" and shape else (kind, shape)
+        return seen.setdefault(pair, pair), about["data_offsets"][0]
+
     # The library checks that the header's sizes and offsets fit the file.
     with reading(path), safe_open(path, "pt"), open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
+        header = json.loads(file.read(length), object_hook=compacted)
     notes = header.pop("__metadata__", None) or {}
-    for name, about in header.items():
-        kind, shape = about["dtype"], tuple(about["shape"])
-        if kind == "F4" and shape:
-            kind, shape = "U8", (*shape[:-1], shape[-1] // 2)
-        yield Entry(name, path, kind, shape, 8 + length + about["data_offsets"][0], notes.get(name))
+    for name, ((kind, shape), start) in header.items():
+        yield Entry(name, path, kind, shape, 8 + length + start, notes.get(name))
 
 
 def read_entries(paths: Sequence[Path]) -> dict[str, Entry]:
@@ -76,35 +85,42 @@ def read_entries(paths: Sequence[Path]) -> dict[str, Entry]:
 
 
 class _Shard:
-    def __init__(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
-        self.path, self.notes, self.size = path, {"format": "pt"}, 0
-        self.header: dict[str, Any] = {}
-        for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # which keeps each aligned
-            start, self.size = self.size, self.size + tensor.nbytes
-            self.header[name] = {
-                "dtype": _KINDS[tensor.dtype],
-                "shape": tensor.shape,
-                "data_offsets": (start, self.size),
-            }
+    def __init__(self, path: Path, tensors: dict[str, Tensor]) -> None:
+        self.path, self.tensors, self.notes, self.size = path, tensors, {"format": "pt"}, 0
+        self.starts: dict[str, int] = {}
+        for name in sorted(tensors, key=lambda name: -tensors[name].itemsize):  # which keeps each aligned
+            self.starts[name], self.size = self.size, self.size + tensors[name].nbytes
         room = {name: " " * NOTE_LENGTH for name, tensor in tensors.items() if tensor.numel() == 1}
-        self.length = -(-len(self._encoded(room)) // 8) * 8
+        self.length = -(-sum(map(len, self._header(self.notes | room))) // 8) * 8
 
-    def _encoded(self, notes: Mapping[str, str]) -> bytes:
-        return json.dumps({"__metadata__": self.notes | dict(notes), **self.header}, separators=(",", ":")).encode()
+    def _header(self, notes: Mapping[str, str]) -> Iterator[str]:
+        """In ASCII pieces."""
+        yield f'{{"__metadata__":{_compact(notes)}'
+        for name, start in self.starts.items():
+            like = self.tensors[name]
+            about = {"dtype": _KINDS[like.dtype], "shape": like.shape, "data_offsets": (start, start + like.nbytes)}
+            yield f",{_compact(name)}:{_compact(about)}"
+        yield "}"
 
     def write(self, name: str, tensor: Tensor) -> None:
-        about = self.header[name]
-        if (_KINDS[tensor.dtype], tensor.shape) != (about["dtype"], about["shape"]):
+        if (tensor.dtype, tensor.shape) != (self.tensors[name].dtype, self.tensors[name].shape):
             raise FuseQuantError(f"{name} changed its shape or dtype while it was being saved")
         with open(self.path, "r+b") as file:
-            file.seek(8 + self.length + about["data_offsets"][0])
+            file.seek(8 + self.length + self.starts[name])
             file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
     def finish(self) -> None:
         with open(self.path, "r+b") as file:
-            file.write(self.length.to_bytes(8, "little") + self._encoded({}).ljust(self.length))
+            file.write(self.length.to_bytes(8, "little"))
+            file.writelines(piece.encode() for piece in self._header(self.notes))
+            file.write(b" " * (8 + self.length - file.tell()))
             file.flush()
             os.fsync(file.fileno())
+
+
+@functools.cache
+def _like(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 class ShardWriter:
@@ -118,7 +134,7 @@ class ShardWriter:
             if parts[-1] and filled + size > most_bytes:
                 parts.append({})
                 filled = 0
-            parts[-1].update(group)
+            parts[-1] |= {name: _like(tensor.shape, tensor.dtype) for name, tensor in group.items()}
             filled += size
         names = [f"model-{i + 1:05}-of-{len(parts):05}.safetensors" for i in range(len(parts))]
         self.folder = folder
@@ -126,7 +142,7 @@ class ShardWriter:
             _Shard(folder / n, part) for n, part in zip(names if parts[1:] else [WEIGHTS], parts, strict=True)
         ]
         self.size = sum(shard.size for shard in self.shards)
-        self._shard_of = {name: shard for shard in self.shards for name in shard.header}
+        self._shard_of = {name: shard for shard in self.shards for name in shard.starts}
         for shard in self.shards:
             shard.path.touch()
 

@@ -67,7 +67,7 @@ def check_shape(entry: Entry, shape: tuple[int, ...]) -> None:
         raise FuseQuantError(f"{entry.name} has shape {entry.shape}; the config asks for {tuple(shape)}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Stored:
     weight: Entry
     format: Format | None = None

@@ -4,7 +4,7 @@ import errno
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,7 +68,8 @@ def _write_global_scales(writer: ShardWriter, factors: dict[str, float]) -> None
         )
 
 
-def write_weights(folder: Path, items: Sequence[Item], most_bytes: int) -> None:
+def write_weights(folder: Path, items: Iterable[Item], most_bytes: int) -> None:
+    """It goes through `items` more than once."""
     one = torch.empty(1, dtype=torch.float32, device="meta")
     groups = (_tensors(i.name, i.like) | dict.fromkeys(_global_scales(i.name, i.like), one) for i in items)
     writer = ShardWriter(folder, groups, most_bytes)
@@ -118,7 +119,7 @@ def _targets(names: Sequence[str], everything: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def quantization_config(items: Sequence[Item]) -> dict[str, Any]:
+def quantization_config(items: Iterable[Item]) -> dict[str, Any]:
     by_scheme: dict[tuple[Scheme, bool], list[str]] = defaultdict(list)
     plain = ["lm_head"] * all(not item.name.startswith("lm_head") for item in items)
     for item in items:
