@@ -1,20 +1,24 @@
 """Benchmarks. Each checks its result first, and times its peers in the same run."""
 
+import gc
 import importlib
+import importlib.util
 import json
 import platform
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from fusequant.bench import chart
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import backends
 from fusequant.kernels.cuda.support import device_obstacle
 
-_GPU_SUITES = ("ops", "producers", "gemm", "fp4", "experts", "model", "modes", "recipes")
+_GPU_SUITES = ("ops", "producers", "gemm", "fp4", "experts", "fp4_experts", "model", "modes", "recipes")
 _SUITES = (*_GPU_SUITES, "cpu", "memory")
 
 
@@ -32,7 +36,17 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
-def run(suites: Sequence[str], as_json: bool) -> None:
+def _write(results: dict[str, Any], folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "bench.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        if not (importlib.util.find_spec("matplotlib") and chart.draw(results, folder / "bench.png")):
+            (folder / "bench.png").unlink(missing_ok=True)  # it would show another run
+    except OSError as error:
+        raise FuseQuantError(f"can't write the results to {folder}: {error.strerror}") from error
+
+
+def run(suites: Sequence[str], as_json: bool, out: Path | None = None) -> None:
     obstacle = device_obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
     if not obstacle and backends.choose(torch.device("cuda", 0)).name == "blackwell":
         obstacle = "this GPU is a Blackwell"
@@ -48,6 +62,10 @@ def run(suites: Sequence[str], as_json: bool) -> None:
         "torch": torch.__version__,
         "transformers": transformers.__version__,
     }
+    if out is not None:
+        if not importlib.util.find_spec("matplotlib"):
+            print("there will be no chart: `pip install 'fusequant[charts]'` adds matplotlib", file=sys.stderr)
+        _write(results, out)  # so that a bad folder shows before the long work
     if not as_json:
         print("; ".join(f"{key} {value}" for key, value in results.items() if value))
     for name in chosen:
@@ -56,7 +74,10 @@ def run(suites: Sequence[str], as_json: bool) -> None:
         torch.manual_seed(0)
         with torch.no_grad():
             results[name] = suite.measure()
+        gc.collect()
         torch.cuda.empty_cache()
+        if out is not None:
+            _write(results, out)
         if not as_json:
             print(f"\n{suite.__doc__}\n\n{table(results[name])}", flush=True)
     if as_json:

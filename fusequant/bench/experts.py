@@ -1,5 +1,8 @@
-"""One DeepSeek-V3 expert layer (256 × 7168 × 2048, top 8) in fp8, against stock BF16 `grouped_mm`, in µs."""
+"""One DeepSeek-V3 expert layer (256 × 7168 × 2048, top 8) in fp8, against stock BF16 and DeepGEMM, in µs."""
 
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,35 +11,69 @@ from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Experts
 
 import fusequant as fq
+from fusequant.bench import peers
 from fusequant.bench.comparing import check_close
 from fusequant.bench.timing import graph_us, wall_us
 from fusequant.models.reports import tensor_bytes
 
+TOKENS = 1, 16, 128, 4096
+CHARTED = {"speed-up graph": "fp8 experts / stock BF16", "× DeepGEMM": "fp8 experts / DeepGEMM"}
+Routed = tuple[Tensor, Tensor, Tensor]
 
-def routed_tokens(tokens: int, config: Any) -> tuple[Tensor, Tensor, Tensor]:
-    weights, indices = torch.rand(tokens, config.n_routed_experts, device="cuda").topk(config.num_experts_per_tok)
-    return torch.randn(tokens, config.hidden_size, device="cuda", dtype=torch.bfloat16), indices, weights
+
+def routed_tokens(tokens: int, config: Any) -> list[Routed]:
+    def one() -> Routed:
+        scores = torch.rand(tokens, config.n_routed_experts, device="cuda")
+        weights, indices = scores.topk(config.num_experts_per_tok)
+        return torch.randn(tokens, config.hidden_size, device="cuda", dtype=torch.bfloat16), indices, weights
+
+    return [one() for _ in range(16 if tokens == 1 else 4)]
 
 
-def measure() -> list[dict[str, Any]]:
+def stock_layer() -> Any:
     config = DeepseekV3Config()
     config._experts_implementation = "grouped_mm"
     with torch.device("meta"):
         stock = DeepseekV3Experts(config).bfloat16()
     for parameter in stock.to_empty(device="cuda").parameters():
         parameter.normal_(0, 0.02)
+    return stock
+
+
+def checked_result(layer: fq.nn.QuantExperts, routed: Routed) -> Tensor:
+    with fq.set_backend("reference"):
+        expected = layer(*routed)
+    check_close(f"the {layer.scheme} expert layer at {len(expected)} tokens", layer(*routed), expected, 0.01)
+    return expected
+
+
+def peer_us(name: str, prepare: Callable[..., peers.Prepared], inputs: Sequence[Routed], expected: Tensor) -> float:
+    calls = [(prepare(*routed),) for routed in inputs]
+    check_close(name, calls[0][0](), expected, 0.03)
+    return graph_us(operator.call, calls, 5)
+
+
+def weight_rate(layer: fq.nn.QuantExperts, inputs: Sequence[Routed], microseconds: float) -> float:
+    """Of the experts that were hit, in GB/s."""
+    hit = sum(indices.unique().numel() for _, indices, _ in inputs) / len(inputs)
+    return tensor_bytes(layer) * hit / layer.num_experts / microseconds / 1e3
+
+
+def measure() -> list[dict[str, Any]]:
+    stock, rows = stock_layer(), []
     ours = fq.nn.QuantExperts.from_weights(stock.gate_up_proj, stock.down_proj)
-    rows = []
-    for tokens in (1, 16, 128, 4096):
-        inputs = [routed_tokens(tokens, config) for _ in range(16 if tokens == 1 else 4)]
-        with fq.set_backend("reference"):
-            expected = ours(*inputs[0])
-        check_close(f"the expert layer at {tokens} tokens", ours(*inputs[0]), expected, 0.01)
+    for tokens in TOKENS:
+        inputs = routed_tokens(tokens, stock.config)
+        expected = checked_result(ours, inputs[0])
         check_close("the stock expert layer", stock(*inputs[0]), expected, 0.1)
-        hit = sum(indices.unique().numel() for _, indices, _ in inputs) / len(inputs)
         row: dict[str, Any] = {"tokens": tokens}
         for mode, clock in (("eager", wall_us), ("graph", graph_us)):
             theirs, mine = clock(stock, inputs, 5), clock(ours, inputs, 5)
             row |= {f"stock {mode}": theirs, f"fp8 {mode}": mine, f"speed-up {mode}": theirs / mine}
-        rows.append(row | {"weights GB/s": tensor_bytes(ours) * hit / config.n_routed_experts / row["fp8 graph"] / 1e3})
+        row |= {"weights GB/s": weight_rate(ours, inputs, mine), "DeepGEMM": None, "× DeepGEMM": None}
+        # Its contiguous layout pads each expert to 128 rows, so it is meant for many tokens.
+        if tokens == TOKENS[-1] and peers.installed("deep_gemm") and peers.installed("tile_kernels"):
+            theirs = peer_us("DeepGEMM's layer", functools.partial(peers.deep_gemm_experts, ours), inputs, expected)
+            row |= {"DeepGEMM": theirs, "× DeepGEMM": theirs / mine}
+        rows.append(row)
     return rows

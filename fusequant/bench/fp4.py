@@ -1,7 +1,6 @@
 """Dense FP4 products at N = 4096, K = 7168, in µs. A GEMM alone gets its input prepared; a layer prepares it."""
 
 import json
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,22 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fusequant as fq
+from fusequant.bench import peers
 from fusequant.bench.comparing import check_close
 from fusequant.bench.timing import copies, graph_us
 from fusequant.kernels import hopper, settings
 from fusequant.kernels.cuda.engines.base import Job, Problem
 
 _OUTPUTS, _WIDTH = 4096, 7168
-_HUMMING: dict[str, Any] = {
-    "nvfp4": (
-        {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
-        {"dtype": "bfloat16"},
-    ),
-    "mxfp4": (
-        {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
-        {"dtype": "float8e4m3", "group_size": 128},
-    ),
-}
+CHARTED = {"layer ratio": "dense FP4 layer / humming-kernels"}
 
 
 def _best_us(function: Callable[..., Any], layers: list[Any]) -> float:
@@ -33,16 +24,9 @@ def _best_us(function: Callable[..., Any], layers: list[Any]) -> float:
 
 
 def _humming_layers(recipe: str, stock: list[nn.Linear]) -> list[Any]:
-    try:
-        from humming.layer import HummingLayer
-    except ImportError:
-        print("humming-kernels is not installed, so its columns stay empty", file=sys.stderr)
-        return []
     layers = []
-    for linear in stock if recipe in _HUMMING else ():
-        weights, inputs = (config.copy() for config in _HUMMING[recipe])
-        sizes = {"shape_n": _OUTPUTS, "shape_k": _WIDTH, "torch_dtype": torch.bfloat16}
-        layers.append(HummingLayer(**sizes, weight_config=weights, input_config=inputs).cuda())
+    for linear in stock if recipe in peers.HUMMING_RECIPES and peers.installed("humming") else ():
+        layers.append(peers.humming_layer(recipe, _OUTPUTS, _WIDTH))
         layers[-1].load_from_unquantized(linear.weight)
         layers[-1].transform()
     return layers

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import fusequant as fq
+from fusequant.bench import peers
 from fusequant.bench.comparing import check_close
 from fusequant.bench.timing import copies, graph_us
 from fusequant.kernels import settings
@@ -13,12 +14,21 @@ from fusequant.kernels.cuda.engines.base import Job, Problem
 from fusequant.kernels.hopper import cublas, engines
 
 _OUTPUTS, _WIDTH = 4096, 7168
+CHARTED = {"× DeepGEMM": "dense FP8 GEMM / DeepGEMM"}
 
 
-def _own_gemm(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
-    problem = Problem(weight.format, x.format, torch.bfloat16, (_OUTPUTS, _WIDTH), "linear")
-    engine = engines.pick(engines.FP8_DENSE, problem, len(x.data), settings.usable_multiprocessors(x.data.device))
+def _layer_s_gemm(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
+    """The one that the layer would run after its cast."""
+    problem = Problem(weight.format, x.format, torch.bfloat16, (_OUTPUTS, _WIDTH))
+    offered = engines.engines([problem], "sm_90a")
+    engine = engines.pick(offered, problem, len(x.data), settings.usable_multiprocessors(x.data.device))
     return engine.multiply(Job(problem, x, weight))
+
+
+def _deep_gemm(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
+    out = x.data.new_empty((len(x.data), _OUTPUTS), dtype=torch.bfloat16)
+    peers.installed("deep_gemm").fp8_gemm_nt(tuple(x), tuple(weight), out, compiled_dims="nk")
+    return out
 
 
 def measure() -> list[dict[str, Any]]:
@@ -36,10 +46,15 @@ def measure() -> list[dict[str, Any]]:
         row: dict[str, Any] = {"tokens": tokens, "cuBLAS BF16": graph_us(F.linear, [(x, s.weight) for s in stock])}
         row["fp8 layer"] = graph_us(fq.nn.QuantLinear.forward, [(layer, x) for layer in ours])
         row["speed-up"] = row["cuBLAS BF16"] / row["fp8 layer"]
-        for name, gemm in (("our FP8 GEMM", _own_gemm), ("cuBLAS FP8", cublas.gemm)):
+        gemms = {
+            "our GEMM": _layer_s_gemm,
+            "cuBLAS FP8": None if tokens % cublas.ROW_ALIGNMENT else cublas.gemm,
+            "DeepGEMM": peers.installed("deep_gemm") and _deep_gemm,
+        }
+        for name, gemm in gemms.items():
             row[name] = None
-            if gemm is _own_gemm or tokens % cublas.ROW_ALIGNMENT == 0:
+            if gemm is not None:
                 check_close(name, gemm(cast, weights[0]), expected, 3e-3)
-                row[name] = graph_us(gemm, [(cast, weight) for weight in weights])
-        rows.append(row)
+                row[name] = min(graph_us(gemm, [(cast, weight) for weight in weights]) for _ in range(2))
+        rows.append(row | {"× DeepGEMM": row["DeepGEMM"] and row["DeepGEMM"] / row["our GEMM"]})
     return rows

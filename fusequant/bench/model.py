@@ -32,6 +32,7 @@ V2_LITE: dict[str, Any] = {
 }
 # The batch, and each prompt's length.
 DECODES = {"decode, batch 1": (1, 128), "decode, batch 32": (32, 128), "decode after 4,096": (1, 4096)}
+CHARTED = {f"{recipe} ratio": f"V2-Lite in {recipe} / stock BF16 at its best" for recipe in ("fp8", "nvfp4")}
 _NEW_TOKENS = 64
 
 

@@ -49,11 +49,15 @@ def doctor(
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(help="ops, gemm, experts or model on a GPU; cpu; memory. By default, those for this machine."),
+        typer.Argument(
+            help="On a GPU: ops, producers, gemm, fp4, experts, fp4_experts, model, modes, recipes. Anywhere: cpu, "
+            "memory. By default, those for this machine."
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
+    out: Annotated[Path | None, typer.Option(help="A folder for bench.json and its chart, bench.png.")] = None,
 ) -> None:
     """Check results, then time them beside the peers that are installed."""
     from fusequant.bench import run
 
-    run(suites or [], as_json)
+    run(suites or [], as_json, out)

@@ -15,6 +15,8 @@ from fusequant.kernels.formats import Format, Quantized, ceil_div, input_scale_o
 from fusequant.kernels.options import Prologue
 from fusequant.kernels.replay import scratch
 
+_MOST_SPLITS, _LEAST_BLOCKS_A_SPLIT = 8, 3
+
 
 class Problem(NamedTuple):
     """Everything about a product that picks its kernels, apart from the number of tokens.
@@ -94,6 +96,12 @@ class Job(NamedTuple):
 
     def tile_count(self, tokens: int, weight_rows: int) -> int:
         return self.token_tiles(tokens) * self.problem.parts * ceil_div(self.problem.outputs, weight_rows)
+
+    def splits(self, tiling: GemmTiling) -> int:
+        """The shares of K with which the tiles fill the GPU."""
+        tiles = self.tile_count(tiling.tokens, tiling.weight_rows)
+        room = settings.usable_multiprocessors(self.weight.data.device) // tiles
+        return max(1, min(room, self.problem.width // (128 * _LEAST_BLOCKS_A_SPLIT), _MOST_SPLITS))
 
     def blocks(self, tiling: GemmTiling, splits: int = 1) -> int:
         slots = settings.usable_multiprocessors(self.weight.data.device) * tiling.blocks_per_sm

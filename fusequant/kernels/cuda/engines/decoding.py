@@ -5,12 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusequant.kernels import settings
 from fusequant.kernels.cuda.compiler import launch
 from fusequant.kernels.cuda.engines.base import Job, Problem, Tokens, finish, tokens_for
 from fusequant.kernels.cuda.specs import GemmTiling, Product, SkinnyTiling
 
-_MOST_SPLITS, _LEAST_BLOCKS_A_SPLIT = 8, 3
 _MOST_STAGES = 8
 
 
@@ -63,17 +61,12 @@ class Decoding:
     def tokens(self, job: Job) -> Tokens:
         return tokens_for(job, "arranged", _operand(job.problem))
 
-    def _splits(self, job: Job) -> int:
-        tiles = job.tile_count(self.tiling.tokens, self.tiling.weight_rows)
-        room = settings.usable_multiprocessors(job.weight.data.device) // tiles
-        return max(1, min(room, job.problem.width // (128 * _LEAST_BLOCKS_A_SPLIT), _MOST_SPLITS))
-
     def gemm(self, job: Job, x: Tokens) -> Tensor:
         problem, tiling, product = job.problem, self.tiling, product_of(job.problem, x.data.dtype)
         stage = tiling.weight_rows * problem.weights.data_columns(128) + tiling.tokens * (128 * x.data.itemsize + 12)
         tiling = tiling._replace(stages=min(self.shared_bytes // stage, _MOST_STAGES))
         if self.split:
-            splits, product = self._splits(job), product._replace(dtype=torch.float32, with_bias=False)
+            splits, product = job.splits(tiling), product._replace(dtype=torch.float32, with_bias=False)
             out, bias = job.empty(splits * job.rows, problem.columns, dtype=torch.float32), None
         else:
             splits, out, bias = 1, job.empty_result(), job.bias

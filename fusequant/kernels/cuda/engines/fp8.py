@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusequant.kernels.cuda import elementwise, tilings
 from fusequant.kernels.cuda.compiler import launch
-from fusequant.kernels.cuda.engines.base import Job, Problem
+from fusequant.kernels.cuda.engines.base import Job, Problem, finish
 from fusequant.kernels.cuda.specs import GemmTiling, SkinnyTiling
 from fusequant.kernels.formats import AMAX_FLOORS, Quantized, ceil_div
 from fusequant.kernels.options import SwiGLU
@@ -56,6 +56,20 @@ class BlockFP8:
 
     def multiply(self, job: Job) -> Tensor:
         return self.gemm(job, self.tokens(job))
+
+
+@dataclass(frozen=True)
+class SplitFP8(BlockFP8):
+    """Wide tiles over shares of K, where narrow ones would read the same tokens from L2 too often."""
+
+    def gemm(self, job: Job, x: Quantized) -> Tensor:
+        splits = job.splits(self.tiling)
+        shares = job.empty(splits * job.rows, job.problem.columns, dtype=torch.float32)
+        launch(
+            (self.program, self.tiling, torch.float32, False, False, True),
+            *x, *job.weight_stack()[:2], None, None, shares, job.problem.parts, job.blocks(self.tiling, splits),
+        )  # fmt: skip
+        return finish(job, shares)
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,8 @@ def _consume(tiling: GemmTiling, ring: Ring, work: Work, group: Any, result: tot
     result.store(tiling, work, group, total)
 
 
-def fp8_gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: bool) -> Any:
+def fp8_gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: bool, split: bool = False) -> Any:
+    """When `split`, `out` holds several products, each of a share of K, for `finish` to add."""
     tokens, width, matrices, outputs = (T.dynamic(name) for name in ("tokens", "width", "matrices", "outputs"))
     scale_rows, k_blocks = T.dynamic("scale_rows"), T.dynamic("k_blocks")
 
@@ -131,9 +132,10 @@ def fp8_gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: b
         with T.Kernel(blocks, threads=tiling.threads):
             ring = Ring(tiling, torch.float8_e4m3fn, torch.float8_e4m3fn, with_scales=True, swizzled_w=True)
             result = totals.Result(out, dtype, outputs, bias if with_bias else None)
+            splits = pinned(T.truncdiv(out.shape[0], tokens)) if split else None
             pipeline.run(
                 ring,
-                pipeline.Schedule(tiling, tiles if grouped else None, tokens, outputs, parts, k_blocks),
+                pipeline.Schedule(tiling, tiles if grouped else None, tokens, outputs, parts, k_blocks, splits),
                 blocks,
                 lambda work: pipeline.produce_codes(ring, work, x, w),
                 lambda work: _produce_scales(ring, work, x_sf, w_sf),
