@@ -51,7 +51,7 @@ class Packer:
         sharing = plan.sites.values() if plan.recipe and plan.recipe.shared_scales else ()
         self._sharing = {m.name: m for site in sharing if site.scheme.weights == NVFP4 for m in site.matrices()}
 
-    def _shared_amax(self, matrix: Matrix) -> float:
+    def shared_amax(self, matrix: Matrix) -> float:
         others = (self._sharing[name] for name in fused_with(matrix.name) if name in self._sharing)
         sizes = (decoded(self.source.matrix(other), other).abs().amax().nan_to_num(0, 0).item() for other in others)
         return max(sizes, default=0.0)
@@ -61,7 +61,7 @@ class Packer:
         if isinstance(weight, Quantized) and weight.format == into.format:
             into.store(weight, at)
         else:
-            into.assign(decoded(weight, matrix), f"{matrix.name}.weight", at, self._shared_amax(matrix))
+            into.assign(decoded(weight, matrix), f"{matrix.name}.weight", at, self.shared_amax(matrix))
 
     def empty(self, site: Site, device: torch.device, dtype: torch.dtype) -> QuantModule:
         module = site.empty(device, dtype)
@@ -76,10 +76,13 @@ class Packer:
             raise FuseQuantError(f"{key} holds NaN or infinity; check the checkpoint")
         return values
 
+    def copy_biases(self, site: Site, module: QuantModule) -> None:
+        for key, bias in site.biases(module).items():
+            bias.copy_(self.bias(key))
+
     def filled(self, site: Site, device: torch.device, dtype: torch.dtype) -> QuantModule:
         module = self.empty(site, device, dtype)
         for matrix in site.matrices():
             self.pack(matrix, getattr(module, matrix.attribute), matrix.at)
-        for key, bias in site.biases(module).items():
-            bias.copy_(self.bias(key))
+        self.copy_biases(site, module)
         return module

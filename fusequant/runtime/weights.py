@@ -101,7 +101,7 @@ class PackedWeight(nn.Module):
         codes, sf, tensor_scale, input_scale = (None if tensor is None else tensor[at] for tensor in self._held())
         return Weight.of(codes, sf, tensor_scale, input_scale, self.format)  # type: ignore[arg-type]
 
-    def store(self, packed: Quantized, at: tuple[int, ...] = ()) -> None:
+    def store(self, packed: Quantized, at: tuple[int | slice, ...] = ()) -> None:
         """Copy in what has this format already."""
         self._restore()
         for own, given in zip(self._held(), (*packed, packed.tensor_scale, input_scale_of(packed)), strict=True):

@@ -1,0 +1,74 @@
+"""What rounding needs to know of a layer's inputs, and how far a small sample of them is trusted."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# The constants were chosen by the error of one Granite layer on text that its moments hadn't seen.
+_DRIFT_SHARE = 0.85  # undoing all of the drift would also fit its noise
+_BORROWED_ROWS = 0.5  # of the prior, for each column
+_LEAST_DAMPING = 0.01
+_RELATIVE_DAMPING = 1e-3  # keeps FP32 able to factor the columns that are far louder than the rest
+_GRAM_STRIP = 256
+
+
+class Sample(NamedTuple):
+    """Rows of input as the unquantized model gives them, as the quantized one does, and how much each counts."""
+
+    original: Tensor
+    actual: Tensor
+    importance: Tensor | None = None  # what multiplies the row's output
+
+
+class Moments(NamedTuple):
+    """For original inputs X and actual inputs Y, `gram` is YᵀY and `drift` is Yᵀ(X - Y)."""
+
+    gram: Tensor
+    drift: Tensor
+
+
+def _gram(left: Tensor, right: Tensor) -> Tensor:
+    """A product known to be symmetric, so that nearly half of it is copied."""
+    width = left.shape[1]
+    gram = left.new_empty(width, width)
+    for start in range(0, width, _GRAM_STRIP):
+        stop = start + _GRAM_STRIP
+        gram[start:stop, start:] = left[:, start:stop].T @ right[:, start:]
+        gram[stop:, start:stop] = gram[start:stop, stop:].T
+    return gram
+
+
+def measure(sample: Sample) -> tuple[Moments, float]:
+    """The means over the rows, and how many rows of equal importance they are worth."""
+    original, actual, importance = sample
+    share = actual.new_ones(len(actual)) if importance is None else importance.square()
+    share = share / share.sum().clamp(min=torch.finfo(torch.float32).tiny)
+    weighted, concentration = actual * share[:, None], share.square().sum().item()
+    return Moments(_gram(weighted, actual), weighted.T @ (original - actual)), concentration and 1 / concentration
+
+
+def _cautious(sample: Sample, prior: Moments | None) -> Moments:
+    (gram, drift), count = measure(sample)
+    width, energy = len(gram), gram.diagonal()
+    if prior is not None:
+        count += (borrowed := _BORROWED_ROWS * width)
+        gram.lerp_(prior.gram, borrowed / count)
+        drift.lerp_(prior.drift, borrowed / count)
+    # The mean would follow a few outliers, and damp all other columns out of play.
+    typical = torch.maximum(energy.median(), energy.mean() * _RELATIVE_DAMPING).item()
+    if not (count and torch.finfo(torch.float32).tiny < typical < math.inf):
+        return Moments(torch.eye(width, dtype=gram.dtype, device=gram.device), drift.zero_())
+    gram /= typical
+    energy.mul_(1 + _RELATIVE_DAMPING).add_(_LEAST_DAMPING + width / count)
+    return Moments(gram, drift.mul_(_DRIFT_SHARE / typical))
+
+
+def estimate(samples: Sequence[Sample], prior: Moments | None = None) -> Moments:
+    """Stacked moments, of arbitrary scale. The fewer its rows, the more each leans on `prior` and on the identity.
+
+    Under the identity no error is fed back, and a weight is rounded for its own least error.
+    """
+    return Moments(*map(torch.stack, zip(*(_cautious(sample, prior) for sample in samples), strict=True)))

@@ -1,0 +1,138 @@
+"""Rounding with error feedback (GPTQ: Frantar et al., 2022), for a batch of matrices at once.
+
+The original weight W meets inputs X, and the rounded Q meets Y, which is X after the errors of earlier layers and the
+activation cast. With YᵀY = LᵀL for a lower triangular L, ‖XWᵀ - YQᵀ‖² is a constant plus ‖L(W - Q)ᵀ + B‖², where
+LᵀB = Yᵀ(X - Y)Wᵀ. Row j of that depends on the columns up to j alone, so each column in turn takes the codes that
+cancel most of what the earlier ones left. Columns are held as rows here, so that each is contiguous.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusequant.kernels.formats import (
+    AMAX_FLOORS,
+    LARGEST,
+    MANTISSA_BITS,
+    SCALE_DTYPES,
+    SMALLEST_NORMAL,
+    Format,
+    Quantized,
+)
+from fusequant.kernels.reference import elements, scales
+from fusequant.runtime.calibration.moments import Moments
+
+_PANEL = 128  # columns whose errors reach the later ones in one product; every block width divides it
+# Multiples of a block's usual scale to try, largest first. They put its largest value near the code 4 or the code 6;
+# the four E4M3 scales in between and beyond would gain 2% of the error, at twice the time.
+_FINE_STRETCHES = tuple(2 ** (step / 8) for step in (5, 4, 0, -1))
+_POWER_OF_TWO_STRETCHES = (1.0, 0.5)
+
+
+def nearest(values: Tensor, element: str) -> Tensor:
+    """The nearest value that the element can hold. It equals encoding and decoding, in five cheap passes."""
+    clamped = values.clamp(-LARGEST[element], LARGEST[element])
+    power = elements.power_of_two_below(clamped).clamp_(min=SMALLEST_NORMAL[element])
+    # In a sum with a number this large, FP32 keeps only the bits that the element has.
+    shift = 1.5 * 2 ** (23 - MANTISSA_BITS[element])
+    return clamped.add_(power, alpha=shift).sub_(power, alpha=shift)
+
+
+def scales_for(amax: Tensor, fmt: Format, tensor_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each block's scale, and the multiplier from values to codes, which is 0 where the scale is."""
+    scale, multiplier = scales.choose(amax, fmt, AMAX_FLOORS[fmt.element], tensor_scale)
+    return scale, multiplier.nan_to_num(posinf=0.0)
+
+
+def _stretches(fmt: Format) -> tuple[float, ...]:
+    if fmt.element != "e2m1" or fmt.block[0] > 1:
+        return (1.0,)
+    return _POWER_OF_TWO_STRETCHES if fmt.scale in ("pow2", "e8m0") else _FINE_STRETCHES
+
+
+def _column_order(energy: Tensor, size: int) -> Tensor:
+    """Loud columns go first, while most others are still free to make up for them. Blocks stay together."""
+    blocks = energy.unflatten(1, (-1, size))
+    first = torch.arange(0, energy.shape[1], size, device=energy.device)[:, None]
+    within = blocks.argsort(dim=2, descending=True, stable=True) + first
+    return _take(within, blocks.sum(2).argsort(dim=1, descending=True, stable=True)).flatten(1)
+
+
+def _take(stack: Tensor, order: Tensor) -> Tensor:
+    """Each matrix's rows in its own order."""
+    offsets = torch.arange(len(stack), device=stack.device)[:, None] * stack.shape[1]
+    return stack.flatten(0, 1).index_select(0, (order + offsets).flatten()).view(stack.shape)
+
+
+def _factor(gram: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """L, and whether it exists. Where it doesn't, the identity stands in, which feeds no error back."""
+    backwards = order.flip(1)
+    gram = _take(gram, backwards).gather(2, backwards[:, None].expand_as(gram))
+    lower, failure = torch.linalg.cholesky_ex(gram)
+    lower[failure != 0] = torch.eye(gram.shape[1], device=gram.device)
+    return lower.mT.flip(1, 2), failure == 0
+
+
+def _round_block(target: Tensor, factor: Tensor, fmt: Format, tensor_scale: Tensor | None) -> tuple[Tensor, ...]:
+    """The codes [batch, columns, rows] and scales of one block of columns. Each scale is tried in full."""
+    count, size, rows = target.shape
+    amax = target.abs().amax(1, keepdim=True)
+    if fmt.block[0] > 1:
+        amax = amax.unflatten(2, (-1, fmt.block[0])).amax(3).repeat_interleave(fmt.block[0], 2)
+    scale, multiplier = scales_for(amax * amax.new_tensor(_stretches(fmt))[:, None], fmt, tensor_scale)
+    # Columns lead, so that one is contiguous across the batch and the scales tried.
+    errors = (target.transpose(0, 1).contiguous()[:, :, None] * multiplier).flatten(2)
+    codes, loss = torch.empty_like(errors), torch.zeros_like(errors[0])
+    diagonal = factor.diagonal(0, 1, 2)
+    feedback, importance = factor / diagonal[..., None], diagonal.square()
+    for j in range(size):
+        wanted = torch.bmm(feedback[:, j : j + 1, : j + 1], errors[: j + 1].transpose(0, 1))[:, 0]
+        codes[j] = rounded = nearest(wanted, fmt.element)
+        errors[j].sub_(rounded)
+        loss.addcmul_(wanted.sub_(rounded).square_(), importance[:, j, None])
+    loss = (loss.view_as(scale) * (scale / scale[:, :1]).square()).where(scale > 0, math.inf)
+    best = loss.min(1, keepdim=True).indices
+    chosen = codes.view(size, count, -1, rows).gather(2, best.expand(size, -1, -1, -1))
+    return chosen[:, :, 0].transpose(0, 1), scale.gather(1, best)
+
+
+def _sweep(
+    weights: Tensor, factor: Tensor, carried: Tensor, fmt: Format, tensor_scale: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The codes and scales of `weights`, which are left holding their errors."""
+    width, size = weights.shape[1], fmt.block[1]
+    corners = factor.unflatten(2, (-1, size)).unflatten(1, (-1, size)).diagonal(0, 1, 3).permute(3, 0, 1, 2)
+    inverses = torch.linalg.solve_triangular(corners, torch.eye(size, device=factor.device), upper=False).contiguous()
+    codes, block_scales = torch.empty_like(weights), []
+    for start in range(0, width, _PANEL):
+        panel = slice(start, start + _PANEL)
+        carried[:, panel] += factor[:, panel, :start] @ weights[:, :start]
+        for first in range(start, min(width, panel.stop), size):
+            block, index = slice(first, first + size), first // size
+            owed = torch.baddbmm(carried[:, block], factor[:, block, start:first], weights[:, start:first])
+            target = torch.baddbmm(weights[:, block], inverses[index], owed)
+            codes[:, block], scale = _round_block(target, corners[index], fmt, tensor_scale)
+            unit = scale if tensor_scale is None else scale * tensor_scale
+            weights[:, block].addcmul_(codes[:, block], unit, value=-1)
+            block_scales.append(scale)
+    return codes, torch.cat(block_scales, 1)
+
+
+def round_with_feedback(weights: Tensor, moments: Moments, fmt: Format, tensor_scale: Tensor | None) -> Quantized:
+    """Quantize FP32 [batch, parts, rows, width]. The parts share their inputs; `tensor_scale` is [batch, parts]."""
+    (_, parts, rows, width), (height, size) = weights.shape, fmt.block
+    gram, drift = (F.pad(x, (0, -width % size) * 2) if width % size else x for x in moments)
+    order = _column_order(gram.diagonal(0, 1, 2), size)
+    gram.diagonal(0, 1, 2)[:, width:] = 1
+    factor, exists = _factor(gram, order)
+    columns = F.pad(weights, (0, -width % size, 0, -rows % height)).flatten(1, 2).mT.contiguous()
+    carried = torch.linalg.solve_triangular(factor.mT, _take(drift @ columns, order), upper=True).contiguous()
+    carried[~exists] = 0
+    of_rows = None if tensor_scale is None else tensor_scale.repeat_interleave(columns.shape[2] // parts, 1)[:, None]
+    codes, scale = _sweep(_take(columns, order), factor, carried, fmt, of_rows)
+    codes = _take(codes, order.argsort(1)).mT.unflatten(1, (parts, -1))[:, :, :rows, :width]
+    scale = _take(scale, order[:, ::size].argsort(1)).mT.unflatten(1, (parts, -1))[:, :, ::height]
+    data = torch.stack([elements.encode(matrices.contiguous(), fmt.element) for matrices in codes])
+    return Quantized(data, scales.stored(scale.contiguous(), fmt.block, SCALE_DTYPES[fmt.scale]), fmt, tensor_scale)
