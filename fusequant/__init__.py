@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from fusequant import nn, ops
     from fusequant.kernels.forcing import set_backend
     from fusequant.kernels.formats import Format, Quantized
+    from fusequant.models.calibration import calibrate
+    from fusequant.models.evaluation import evaluate
+    from fusequant.models.evaluation.results import Evaluation
     from fusequant.models.families import register_family
     from fusequant.models.generation import generate
     from fusequant.models.loading import load
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Evaluation",
     "Format",
     "FuseQuantConfig",
     "FuseQuantError",
@@ -27,7 +31,9 @@ __all__ = [
     "Quantized",
     "Recipe",
     "Scheme",
+    "calibrate",
     "dequantize",
+    "evaluate",
     "generate",
     "load",
     "nn",
@@ -41,13 +47,16 @@ __all__ = [
 
 # Imported on first use: `fusequant --help` needs no torch, and the operators need no transformers.
 _HOMES = {
+    "Evaluation": "models.evaluation.results",
     "Format": "kernels.formats",
     "FuseQuantConfig": "models.streaming",
     "PatchReport": "models.reports",
     "Quantized": "kernels.formats",
     "Recipe": "runtime.recipes",
     "Scheme": "runtime.recipes",
+    "calibrate": "models.calibration",
     "dequantize": "models.patching",
+    "evaluate": "models.evaluation",
     "generate": "models.generation",
     "load": "models.loading",
     "patch": "models.patching",

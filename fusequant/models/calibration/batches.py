@@ -1,0 +1,48 @@
+"""Checks the caller's token ids, and regroups them into batches without padding."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusequant.errors import FuseQuantError
+
+_TOKENS_A_PASS = 1024
+_EXPECTED = "token ids of shape (rows, length) or (length,), or a tokenizer's result"
+
+
+def _rows(batch: Any, index: int) -> Iterator[Tensor]:
+    ids, mask = (batch.get("input_ids"), batch.get("attention_mask")) if isinstance(batch, Mapping) else (batch, None)
+    try:
+        ids = torch.as_tensor(ids, device="cpu")
+        kept = torch.ones_like(ids, dtype=torch.bool) if mask is None else torch.as_tensor(mask, device="cpu") != 0
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise FuseQuantError(f"batch {index} must be {_EXPECTED}: {error}") from error
+    if ids.ndim not in (1, 2) or (ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool)):
+        raise FuseQuantError(f"batch {index} must be {_EXPECTED}; not {ids.dtype} of shape {tuple(ids.shape)}")
+    if kept.shape != ids.shape:
+        raise FuseQuantError(f"batch {index} has ids of shape {tuple(ids.shape)}, but a mask of {tuple(kept.shape)}")
+    for row, keep in zip(torch.atleast_2d(ids.long()), torch.atleast_2d(kept), strict=True):
+        if keep.any():
+            yield row[keep]
+
+
+def regrouped(batches: Iterable[Any], model: Any) -> list[Tensor]:
+    """The longest come first."""
+    if isinstance(batches, (Tensor, Mapping)):
+        batches = [batches]
+    if isinstance(batches, (str, bytes)) or not isinstance(batches, Iterable):
+        raise FuseQuantError(f"batches must hold {_EXPECTED}; not be a {type(batches).__name__}. Tokenize text first")
+    rows = sorted((row for i, batch in enumerate(batches) for row in _rows(batch, i)), key=len, reverse=True)
+    if not rows:
+        raise FuseQuantError("batches holds no tokens to calibrate on")
+    window, vocabulary = model.config.max_position_embeddings, model.get_input_embeddings().num_embeddings
+    if len(rows[0]) > window:
+        raise FuseQuantError(f"a batch has rows of {len(rows[0])} tokens, but the model's window is {window}")
+    for extreme in map(int, torch.cat(rows).aminmax()):
+        if not 0 <= extreme < vocabulary:
+            raise FuseQuantError(f"a batch holds the id {extreme}, but the model's ids are 0 to {vocabulary - 1}")
+    groups = (torch.stack(list(same)) for _, same in itertools.groupby(rows, len))
+    return [batch for group in groups for batch in group.split(max(1, _TOKENS_A_PASS // group.shape[1]))]

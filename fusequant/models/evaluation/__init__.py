@@ -1,0 +1,118 @@
+"""What a recipe costs in accuracy. Models are loaded one at a time."""
+
+import contextlib
+import gc
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from fusequant.errors import FuseQuantError
+from fusequant.models.calibration import load_calibrated
+from fusequant.models.evaluation.harness import Harness, Metrics
+from fusequant.models.evaluation.results import Evaluation, mean_and_error, perplexity_and_error
+from fusequant.models.evaluation.scoring import Scorer, Scores
+from fusequant.models.evaluation.traces import Trace
+from fusequant.models.loading import load
+from fusequant.models.planning import PLAN_ATTRIBUTE
+from fusequant.models.shadows import decoder_layers
+from fusequant.models.texts import File, TextReader
+from fusequant.runtime.recipes import Recipe, Scheme, as_recipe
+
+Choice = Recipe | Scheme | str | None
+_SHAPE = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
+
+
+class _Run(NamedTuple):
+    label: str
+    scores: Scores
+    tasks: Metrics
+
+
+def _checked_recipes(recipes: Choice | Iterable[Choice], reader: TextReader) -> list[Recipe | None]:
+    several = isinstance(recipes, Iterable) and not isinstance(recipes, str)
+    chosen = [None if choice is None else as_recipe(choice) for choice in (recipes if several else [recipes])]  # type: ignore[arg-type, union-attr]
+    if not chosen:
+        raise FuseQuantError("recipes is empty; name at least one, or pass None for the checkpoint as it is")
+    for recipe in filter(None, chosen):
+        reader.check_recipe(recipe)
+    return chosen
+
+
+def _check_baseline(baseline: TextReader, reader: TextReader) -> None:
+    for name in _SHAPE:
+        if (theirs := getattr(baseline.config, name)) != (ours := getattr(reader.config, name)):
+            raise FuseQuantError(
+                f"{baseline.origin} is not the original of {reader.origin}: its {name} is {theirs}, not {ours}"
+            )
+    if baseline.tokenizer.get_vocab() != reader.tokenizer.get_vocab():
+        raise FuseQuantError(f"{baseline.origin} is not the original of {reader.origin}: it has another tokenizer")
+
+
+def _result(run: _Run, baseline: _Run | None, calibrated: bool, tokens: int) -> Evaluation:
+    scores, compared = run.scores, dict[str, Any]()
+    if baseline is not None:
+        compared = {"baseline": baseline.label, "baseline_seconds": baseline.scores.seconds, "layers": scores.layers}
+        for name, (value, error) in {
+            "baseline_perplexity": perplexity_and_error(baseline.scores.losses),
+            "kl": mean_and_error(scores.divergences),
+            "top1_agreement": mean_and_error(scores.agreements),
+        }.items():
+            compared |= {name: value, f"{name}_se": error}
+        compared["baseline_tasks"] = baseline.tasks
+    perplexity = perplexity_and_error(scores.losses)
+    return Evaluation(run.label, calibrated, tokens, scores.seconds, *perplexity, tasks=run.tasks, **compared)
+
+
+def evaluate(
+    name_or_dir: File,
+    recipes: Choice | Iterable[Choice],
+    text: File,
+    *,
+    seq_len: int | None = None,
+    max_tokens: int = 8192,
+    baseline: File | None = None,
+    calibrate: File | None = None,
+    calibration_tokens: int = 8192,
+    by_layer: bool = False,
+    tasks: Iterable[File] = (),
+    task_limit: int | None = None,
+    **options: Any,
+) -> list[Evaluation]:
+    """Score each recipe on the file `text`, against the checkpoint as it is stored, or against `baseline`.
+
+    The recipe None is the checkpoint as it is stored. `options` go to `fusequant.load`. See docs/accuracy.md.
+    """
+    reader = TextReader(name_or_dir, seq_len, options)
+    chosen, windows = _checked_recipes(recipes, reader), reader.first(text, max_tokens)
+    samples = None if calibrate is None else reader.spread(calibrate, calibration_tokens)
+    if calibrate is not None and None in chosen:
+        raise FuseQuantError("calibration needs a recipe to quantize with")
+    if calibrate is not None and os.path.samefile(os.path.expanduser(calibrate), os.path.expanduser(text)):
+        raise FuseQuantError(f"{text} can't be both calibrated on and scored, which would flatter it; use two files")
+    if baseline is not None:
+        _check_baseline(TextReader(baseline, reader.seq_len, options), reader)
+    original = baseline or (name_or_dir if any(chosen) else None)
+    if by_layer and original is None:
+        raise FuseQuantError("figures by layer compare two models; name a recipe, or the original as the baseline")
+    harness = Harness(tasks, task_limit, reader.tokenizer)
+    layers = weakref.WeakSet[Any]()
+
+    def candidate(recipe: Recipe | None) -> Any:
+        if recipe is None or samples is None:
+            return load(name_or_dir, recipe, **options)
+        return load_calibrated(name_or_dir, recipe, samples, None, **options)
+
+    def run(make: Callable[[], Any], is_baseline: bool = False) -> _Run:
+        if layers:
+            gc.collect()  # the last model is in a reference cycle, as one with a device map's hooks is
+        model = make()
+        layers.update(decoder_layers(model))
+        label = str(getattr(model, PLAN_ATTRIBUTE, model.dtype)).removeprefix("torch.")
+        return _Run(label, scorer.score(model, label, is_baseline), harness.score(model))
+
+    with contextlib.closing(Trace()) as trace:
+        scorer = Scorer(windows, trace, by_layer)
+        first = None if original is None else run(lambda: load(original, None, **options), is_baseline=True)
+        runs = [run(lambda recipe=recipe: candidate(recipe)) for recipe in chosen]  # type: ignore[misc]
+    return [_result(each, first, samples is not None, windows[:, 1:].numel()) for each in runs]

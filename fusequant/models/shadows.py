@@ -1,0 +1,34 @@
+"""Copies of a model's structure that share its weights, and can be rewired without touching it."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from fusequant.errors import FuseQuantError
+
+
+def shadow(module: nn.Module, replacements: Mapping[nn.Module, nn.Module] | None = None) -> Any:
+    """The copy has no hooks, is in evaluation mode, and holds `replacements` in place of their keys."""
+    if replacements and module in replacements:
+        return replacements[module]
+    twin = copy.copy(module)
+    # accelerate and torch.compile bind these to the original.
+    for name in ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl"):
+        vars(twin).pop(name, None)
+    vars(twin).update({name: OrderedDict() for name in vars(module) if name.startswith("_forward_")}, training=False)
+    twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
+    twin._modules = {
+        name: None if child is None else shadow(child, replacements) for name, child in module._modules.items()
+    }
+    return twin
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    depth = model.config.num_hidden_layers
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
+    if (layers := next(lists, None)) is None:
+        raise FuseQuantError(f"this {type(model).__name__} has no list of its {depth} layers to go through")
+    return layers
