@@ -104,6 +104,8 @@ def evaluate(
     )
     if found[0].baseline is None:
         note("there is nothing to compare with; for KL and agreement, pass the original model as --baseline")
+    elif "float" not in found[0].baseline:
+        note(f"the baseline is in {found[0].baseline} itself, so these figures leave out what it lost already")
     print(json.dumps(results.as_json(found), indent=2) if as_json else tables.as_tables(found), flush=True)
     if chart is not None:
         charts.draw_chart(found, model, chart)

@@ -129,6 +129,8 @@ class TextReader:
         # Without its files, transformers builds a tokenizer that holds only the special tokens.
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise FuseQuantError(f"{origin} has no tokenizer files; copy them from the original model")
+        if not self.tokenizer.is_fast:
+            raise FuseQuantError(f"{origin} needs a tokenizer.json; save its fast tokenizer there")
         self._opening = [
             token for token in self.tokenizer("a")["input_ids"][:1] if token == self.tokenizer.bos_token_id
         ]

@@ -9,8 +9,9 @@ import torch
 import fusequant as fq
 from fusequant.models.calibration import solving
 from tests.models.tiny import FAMILIES, IDS, logits, snapshot, tiny_model
-from tests.support import RECIPES, assert_same_bytes, relative_error
+from tests.support import assert_same_bytes, relative_error
 
+LIKE_ANOTHER = ("deepseek_v3", "qwen2", "qwen3")
 SMALL = {"hidden_size": 48, "intermediate_size": 40}
 
 
@@ -45,7 +46,9 @@ def gain(model, recipe, **options):
     return calibrated / rounded
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=pytest.mark.exhaustive if name in LIKE_ANOTHER else ()) for name in FAMILIES]
+)
 def test_every_family_comes_closer_than_by_plain_rounding(family, monkeypatch):
     monkeypatch.setattr("fusequant.models.calibration.solving.SiteSolver._plainly", pytest.fail)
     assert gain(small_model(family), "nvfp4") < 0.75
@@ -54,7 +57,10 @@ def test_every_family_comes_closer_than_by_plain_rounding(family, monkeypatch):
 @pytest.mark.parametrize(
     "recipe",
     [
-        *(name for name in RECIPES if name != "nvfp4"),
+        "fp8",
+        pytest.param("mxfp8", marks=pytest.mark.exhaustive),
+        pytest.param("mxfp4", marks=pytest.mark.exhaustive),
+        "nvfp4-a4",
         fq.Recipe("nvfp4", head=True, skip=["layers.0.mlp.up_proj"]),
         fq.Recipe("mxfp4", experts=None),
     ],

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import fusequant as fq
 from fusequant.models import calibration, evaluation
 from fusequant.models.evaluation import chart, products, scoring
-from tests.models.test_calibration import small_model
+from tests.models.test_calibration import gain, small_model
 from tests.models.tiny import byte_tokenizer, logits
 from tests.support import relative_error, run
 
@@ -60,7 +60,12 @@ def test_the_figures_are_those_of_holding_both_models_and_all_logits(granite, te
     with open(text, encoding="utf-8") as file:
         ids = torch.tensor(byte_tokenizer()(file.read())["input_ids"][:128]).view(4, 32)
     models = [fq.load(granite, each, dtype=torch.float32) for each in (None, recipe)]
-    before, after = (model(ids, labels=ids, output_hidden_states=True, output_router_logits=True) for model in models)
+    choices = []
+    for model in models:
+        model.model.layers[1].block_sparse_moe.router.register_forward_pre_hook(
+            lambda router, inputs: choices.append(F.linear(inputs[0], router.weight).topk(2).indices.tolist())
+        )
+    before, after = (model(ids, output_hidden_states=True) for model in models)
     p, q = (output.logits[:, :-1].log_softmax(-1) for output in (before, after))
     by_window = F.kl_div(q, p, log_target=True, reduction="none").sum(2).mean(1).tolist()
     assert result.tokens == 124
@@ -72,7 +77,6 @@ def test_the_figures_are_those_of_holding_both_models_and_all_logits(granite, te
     signal, noisy = before.hidden_states[1], after.hidden_states[1]
     noise = ((signal - noisy).square().sum(2) / signal.square().sum(2)).mean()
     assert result.layers[0]["snr_db"] == pytest.approx(-10 * math.log10(noise), 1e-4)
-    choices = (output.router_logits[1].topk(2).indices.tolist() for output in (before, after))
     assert result.layers[1]["rerouted"] == sum(set(a) != set(b) for a, b in zip(*choices, strict=True)) / 128 > 0
 
 
@@ -107,7 +111,7 @@ def test_wide_products_change_only_the_order_of_sums(family, monkeypatch):
     model, grouped, calls = small_model(family), products._grouped, []
     monkeypatch.setattr(products, "_SLAB", 1000)
     monkeypatch.setattr(products, "_grouped", lambda *arguments: calls.append(1) or grouped(*arguments))
-    with products.WideProducts():
+    with products.wide_products(model.device):
         wide = logits(model)
     assert wide.dtype == torch.bfloat16 and relative_error(wide, logits(model)) < 2**-7
     assert len(calls) == (2 if family == "deepseek_v3" else 0)
@@ -132,8 +136,30 @@ def test_the_commands_agree_on_a_calibrated_checkpoint(granite, text, sample, tm
     alone = json.loads(printed)
     assert (alone["perplexity"], alone["kl"], alone["baseline_perplexity"]) == (stored["perplexity"], None, None)
     assert "--baseline" in notes
-    table = scored(out, "--recipe", "mxfp4", "--calibrate", sample)[0]
+    assert fq.evaluate(out, "nvfp4-a4", text, **WINDOWS)[0].kl is None
+    table, notes = scored(out, "--recipe", "mxfp4", "--calibrate", sample)
+    assert "leave out what it lost already" in notes
     assert "nvfp4-a4 (baseline)" in table and "mxfp4, calibrated" in table
+
+
+@pytest.mark.gpu
+def test_calibration_and_evaluation_on_the_gpu(granite, text, sample, gpu):
+    whole_runs = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "num_hidden_layers": 1}
+    on_gpu = small_model("qwen3_moe", **whole_runs, head_dim=32).to(gpu)
+    assert gain(on_gpu, "nvfp4-a4") < 0.9
+    assert all(tensor.is_cuda for tensor in on_gpu.state_dict().values())
+    on_cpu = small_model("deepseek_v4")
+    assert gain(on_cpu, "mxfp4", device=gpu) < 0.9
+    assert all(tensor.is_cpu for tensor in on_cpu.state_dict().values())
+
+    options = {"seq_len": 32, "by_layer": True}
+    (expected,) = fq.evaluate(granite, "nvfp4", text, **options, device_map="cpu")
+    (plain,) = fq.evaluate(granite, "nvfp4", text, **options, device_map=gpu)
+    (calibrated,) = fq.evaluate(granite, "nvfp4", text, **options, calibrate=sample, device_map=gpu)
+    assert plain.baseline_perplexity == pytest.approx(expected.baseline_perplexity, 1e-2)
+    assert plain.kl == pytest.approx(expected.kl, 0.15)
+    assert plain.layers[0]["snr_db"] == pytest.approx(expected.layers[0]["snr_db"], abs=1)
+    assert calibrated.kl < 0.75 * plain.kl
 
 
 def test_the_chart_and_the_table_by_layer(granite, text, tmp_path, capsys, monkeypatch):

@@ -34,7 +34,7 @@ class SiteSolver:
         stored = [self.model.get_parameter(key).detach() for key in dict.fromkeys(matrix.key for matrix in matrices)]
         values = stored[0] if len(stored) == 1 else torch.stack(stored)
         values = values.reshape(getattr(module, "num_experts", 1), -1, *matrices[0].shape)
-        least = torch.tensor([self.packer.shared_amax(matrix) for matrix in matrices], device=self.device)
+        least = torch.tensor(list(map(self.packer.shared_amax, matrices)), dtype=torch.float32, device=self.device)
         bias = None if bias is None else bias.detach().float()
         return Projection(getattr(module, attribute), values, bias, least.view(values.shape[:2]))
 

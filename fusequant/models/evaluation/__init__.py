@@ -115,4 +115,7 @@ def evaluate(
         scorer = Scorer(windows, trace, by_layer)
         first = None if original is None else run(lambda: load(original, None, **options), is_baseline=True)
         runs = [run(lambda recipe=recipe: candidate(recipe)) for recipe in chosen]  # type: ignore[misc]
+    unchanged = baseline is None and samples is None and first and all(each.label == first.label for each in runs)
+    if unchanged and not by_layer:
+        first = None  # the checkpoint has this recipe already, and a KL of 0 would flatter it
     return [_result(each, first, samples is not None, windows[:, 1:].numel()) for each in runs]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fusequant.errors import FuseQuantError
-from fusequant.models.evaluation.products import WideProducts
+from fusequant.models.evaluation.products import wide_products
 from fusequant.models.texts import File, checked_count
 
 Metrics = dict[str, dict[str, float]]
@@ -66,7 +66,7 @@ class Harness:
     def score(self, model: Any) -> Metrics:
         if not self.tasks:
             return {}
-        with _contained(f"run {', '.join(self.tasks)}"), WideProducts():
+        with _contained(f"run {', '.join(self.tasks)}"), wide_products(model.device):
             from lm_eval import simple_evaluate
             from lm_eval.models.huggingface import HFLM
 

@@ -4,6 +4,7 @@ PyTorch sums them in FP32 and rounds once. Without instructions for them, doing 
 four times as fast.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
 
 
-class WideProducts(TorchFunctionMode):
+class _WideProducts(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
@@ -53,3 +54,8 @@ class WideProducts(TorchFunctionMode):
                 named = {name: _widened(value) for name, value in kwargs.items()}
                 return func(*map(_widened, args), **named).to(args[0].dtype)
         return func(*args, **kwargs)
+
+
+def wide_products(device: torch.device) -> Any:
+    """A context for running a model on `device`."""
+    return _WideProducts() if device.type == "cpu" else contextlib.nullcontext()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.evaluation.layers import LayerWatch
-from fusequant.models.evaluation.products import WideProducts
+from fusequant.models.evaluation.products import wide_products
 from fusequant.models.evaluation.traces import Head, Trace
 from fusequant.models.reports import progress
 
@@ -54,8 +54,10 @@ class Scorer:
     def score(self, model: Any, label: str, is_baseline: bool = False) -> Scores:
         scores, head, watch, start = Scores(), None, LayerWatch(self.trace, is_baseline), time.perf_counter()
         step = max(1, _LOGITS_AT_ONCE // model.config.vocab_size)
-        device = "cpu" if model.device.type == "meta" else model.device  # offloaded layers fetch their own inputs
-        with WideProducts(), watch.watching(model) if self.by_layer else contextlib.nullcontext():
+        device = (
+            torch.device("cpu") if model.device.type == "meta" else model.device
+        )  # offloaded layers fetch their own inputs
+        with wide_products(device), watch.watching(model) if self.by_layer else contextlib.nullcontext():
             for watch.batch, ids in enumerate(progress(self.batches, f"Scoring {label}")):
                 output = model.base_model(input_ids=ids.to(device), use_cache=False, return_dict=True)
                 head, hidden = head or Head(model, type(output)), output.last_hidden_state

@@ -71,7 +71,7 @@ def _factor(gram: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     backwards = order.flip(1)
     gram = _take(gram, backwards).gather(2, backwards[:, None].expand_as(gram))
     lower, failure = torch.linalg.cholesky_ex(gram)
-    lower[failure != 0] = torch.eye(gram.shape[1], device=gram.device)
+    lower[failure != 0] = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
     return lower.mT.flip(1, 2), failure == 0
 
 
@@ -104,7 +104,8 @@ def _sweep(
     """The codes and scales of `weights`, which are left holding their errors."""
     width, size = weights.shape[1], fmt.block[1]
     corners = factor.unflatten(2, (-1, size)).unflatten(1, (-1, size)).diagonal(0, 1, 3).permute(3, 0, 1, 2)
-    inverses = torch.linalg.solve_triangular(corners, torch.eye(size, device=factor.device), upper=False).contiguous()
+    identity = torch.eye(size, dtype=factor.dtype, device=factor.device).expand_as(corners)
+    inverses = torch.linalg.solve_triangular(corners, identity, upper=False).contiguous()
     codes, block_scales = torch.empty_like(weights), []
     for start in range(0, width, _PANEL):
         panel = slice(start, start + _PANEL)
