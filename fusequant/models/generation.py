@@ -7,6 +7,7 @@ from torch import Tensor
 from fusequant.errors import FuseQuantError
 from fusequant.models import fast_path
 from fusequant.models.describing import Undescribable
+from fusequant.models.offloading import input_device
 
 
 def generate(model: Any, input_ids: Tensor | None = None, **options: Any) -> Any:
@@ -22,9 +23,9 @@ def generate(model: Any, input_ids: Tensor | None = None, **options: Any) -> Any
         vocabulary = model.get_input_embeddings().num_embeddings
         if ((input_ids < 0) | (input_ids >= vocabulary)).any():
             raise FuseQuantError(f"input_ids must lie in [0, {vocabulary}); use this model's own tokenizer")
-        input_ids = input_ids.to(model.device)
+        input_ids = input_ids.to(input_device(model))
     if isinstance(options.get("attention_mask"), Tensor):
-        options["attention_mask"] = options["attention_mask"].to(model.device)
+        options["attention_mask"] = options["attention_mask"].to(input_device(model))
     if input_ids is not None and input_ids.is_cuda:
         try:
             return fast_path.generate(model, input_ids, options)

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.families import family_of
+from fusequant.models.parallel import refuse_saving
 from fusequant.models.planning import PLAN_ATTRIBUTE, Plan
 from fusequant.models.saving import save
+from fusequant.runtime.shares import any_share
 
 _WITHOUT_EFFECT = ("safe_serialization", "save_original_format", "save_peft_format")
 
@@ -64,9 +66,10 @@ def repair_norms(model: Any) -> None:
 
 def mark(model: Any, plan: Plan) -> None:
     setattr(model, PLAN_ATTRIBUTE, plan)
-    model.save_pretrained = _SavePretrained(model)
+    model.save_pretrained = refuse_saving if any_share(model) else _SavePretrained(model)
 
 
 def unmark(model: Any) -> None:
     delattr(model, PLAN_ATTRIBUTE)
-    del model.save_pretrained
+    if not any_share(model):
+        del model.save_pretrained

@@ -11,12 +11,14 @@ from fusequant.errors import FuseQuantError
 from fusequant.models import fast_path
 from fusequant.models.checkpoints.files import Origin
 from fusequant.models.marking import mark, repair_norms, unmark
-from fusequant.models.packing import LiveWeights, Packer
+from fusequant.models.offloading import brought_in, execution_device, is_offloaded, placed_like, release
+from fusequant.models.packing import LiveWeights, Packer, fused_with
 from fusequant.models.planning import Plan, make_plan, plan_of, stand_in
 from fusequant.models.reports import PatchReport, Swap, progress, tensor_bytes
 from fusequant.models.sites import Site
 from fusequant.runtime.base import QuantModule
 from fusequant.runtime.recipes import Recipe, Scheme, as_recipe
+from fusequant.runtime.shares import any_share
 
 
 def _build_all(plan: Plan, build: Callable[[Site], nn.Module], label: str, remedy: str) -> dict[str, nn.Module]:
@@ -29,12 +31,27 @@ def _build_all(plan: Plan, build: Callable[[Site], nn.Module], label: str, remed
 
 
 def _install(model: nn.Module, modules: dict[str, nn.Module]) -> None:
-    for name, module in modules.items():
+    replaced = {name: model.get_submodule(name) for name in modules}
+    placed = {name: placed_like(name, module, replaced[name]) for name, module in modules.items()}
+    for name, module in placed.items():
         model.set_submodule(name, module)
+    release(model, replaced.values())
 
 
 def _swap(module: Any, dtype: torch.dtype) -> Swap:
-    return Swap(type(module).__name__, str(module.scheme), *module._backend(dtype))
+    return Swap(type(module).__name__, str(module.scheme), *module._backend(dtype, execution_device(module)))
+
+
+def _placement(model: nn.Module, plan: Plan) -> str | None:
+    if share := any_share(model):
+        return f"{share}; the bytes are this rank's"
+    offloaded = sum(is_offloaded(model.get_submodule(name)) for name in plan.sites)
+    return f"{offloaded} of {len(plan.sites)} swapped layers are offloaded" if offloaded else None
+
+
+def _report(model: nn.Module, plan: Plan, swapped: dict[str, Swap]) -> PatchReport:
+    sizes = plan.bytes_before, tensor_bytes(model)
+    return PatchReport(str(plan), swapped, dict(plan.skipped), *sizes, _placement(model, plan))
 
 
 def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> PatchReport:
@@ -54,8 +71,11 @@ def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> Patc
 
     def quantized(site: Site) -> nn.Module:
         stock = model.get_submodule(site.name)
-        first = next(stock.parameters())
-        return packer.filled(site, first.device, first.dtype).train(stock.training)
+        sharing = [name for name in fused_with(site.name) if recipe.shared_scales and name in plan.sites]
+        with brought_in([stock, *map(model.get_submodule, sharing)]):
+            first = next(stock.parameters())
+            module = packer.filled(site, first.device, first.dtype).train(stock.training)
+        return placed_like(site.name, module, stock)
 
     remedy = "fusequant.load quantizes as it reads, and needs no such room"
     modules = _build_all(plan, quantized, "Quantizing", remedy)
@@ -64,22 +84,24 @@ def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> Patc
     _install(model, modules)
     repair_norms(model)
     mark(model, plan)
-    return PatchReport(str(plan), swapped, dict(plan.skipped), plan.bytes_before, tensor_bytes(model))
+    return _report(model, plan, swapped)
 
 
 def report(model: PreTrainedModel) -> PatchReport:
     """The report for a model from `patch` or `load`, with the back ends that its present device gets."""
-    plan = plan_of(model)
-    swapped = {name: _swap(model.get_submodule(name), model.dtype) for name in plan.sites}
-    return PatchReport(str(plan), swapped, dict(plan.skipped), plan.bytes_before, tensor_bytes(model))
+    plan = plan_of(model, whole=False)
+    return _report(model, plan, {name: _swap(model.get_submodule(name), model.dtype) for name in plan.sites})
 
 
 def dequantize(model: PreTrainedModel) -> None:
     """Put the stock modules back, holding the decoded weights in the model's dtype."""
-    plan = plan_of(model)
+    plan = plan_of(model, whole=False)
 
     def restored(site: Site) -> nn.Module:
-        return site.restored(stand_in(model, site), model.dtype)
+        module = stand_in(model, site)
+        with brought_in([module]):
+            stock = site.restored(module, model.dtype)
+        return placed_like(site.name, stock, module)
 
     _install(model, _build_all(plan, restored, "Dequantizing", "move it to the CPU first"))
     unmark(model)

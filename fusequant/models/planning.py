@@ -9,6 +9,7 @@ from torch import nn
 from fusequant.errors import FuseQuantError
 from fusequant.models.checkpoints.files import Origin
 from fusequant.models.families import Family, family_of
+from fusequant.models.parallel import refuse_saving
 from fusequant.models.reports import tensor_bytes
 from fusequant.models.sites import (
     PROJECTIONS,
@@ -22,6 +23,7 @@ from fusequant.models.sites import (
 from fusequant.runtime.base import QuantModule
 from fusequant.runtime.linear import is_plain_linear
 from fusequant.runtime.recipes import Recipe, Scheme, matches
+from fusequant.runtime.shares import any_share
 
 PLAN_ATTRIBUTE = "_fusequant_plan"
 # From a matrix's name and the scheme that the recipe wants for it, to the scheme that it gets.
@@ -137,12 +139,15 @@ def make_plan(model: Any, recipe: Recipe | None, scheme_of: SchemeOf = lambda _,
     return plan
 
 
-def plan_of(model: Any) -> Plan:
+def plan_of(model: Any, whole: bool = True) -> Plan:
+    """Unless `whole` is false, a model that holds one rank's share is refused: it must never be saved."""
     plan = getattr(model, "__dict__", {}).get(PLAN_ATTRIBUTE)
     if plan is None:
         raise FuseQuantError(
             f"this {type(model).__name__} isn't patched; pass the model that fusequant.patch or load gave"
         )
+    if whole and any_share(model):
+        refuse_saving()
     return plan
 
 

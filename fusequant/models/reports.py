@@ -30,8 +30,8 @@ class Swap(NamedTuple):
     fallback: str | None  # why a faster back end was passed over
 
 
-def _size(count: int) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
+def size_text(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if abs(count) >= 1e9 else f"{count / 1e6:.2f} MB"
 
 
 def _by_layer(entries: Iterable[tuple[str, str]]) -> list[str]:
@@ -48,6 +48,7 @@ class PatchReport:
     skipped: dict[str, str]
     bytes_before: int
     bytes_after: int
+    placement: str | None = None  # a rank's share, or how much is offloaded
 
     @property
     def backend(self) -> str:
@@ -56,10 +57,12 @@ class PatchReport:
 
     def __str__(self) -> str:
         fallbacks = dict.fromkeys(swap.fallback for swap in self.swapped.values() if swap.fallback)
+        before, after = size_text(self.bytes_before), size_text(self.bytes_after)
         return "\n".join(
             [
-                f"{self.recipe} on the {self.backend} back end: {_size(self.bytes_before)} -> {_size(self.bytes_after)}"
+                f"{self.recipe} on the {self.backend} back end: {before} -> {after}"
                 f" ({self.bytes_after / self.bytes_before:.1%})",
+                *filter(None, [self.placement]),
                 *(f"fallback: {fallback}" for fallback in fallbacks),
                 "swapped:",
                 *_by_layer((name, f"{s.module}, {s.scheme}, {s.backend}") for name, s in self.swapped.items()),

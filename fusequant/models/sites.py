@@ -14,6 +14,7 @@ from fusequant.runtime.experts import QuantExperts
 from fusequant.runtime.linear import QuantLinear
 from fusequant.runtime.mlp import QuantMLP
 from fusequant.runtime.recipes import Scheme
+from fusequant.runtime.shares import hold_share, share_of
 
 # Each projection's packed weight, and its part of it.
 PROJECTIONS = {"gate_proj": ("gate_up", (0,)), "up_proj": ("gate_up", (1,)), "down_proj": ("down", ())}
@@ -45,12 +46,14 @@ class Matrix(NamedTuple):
 
 
 def expert_matrices(name: str, stock: Any) -> Iterator[Matrix]:
+    """A rank's share keeps the names that its experts have in the whole model."""
     count, hidden, width = stock.down_proj.shape
+    first = share.first if (share := share_of(stock)) else 0
     for expert in range(count):
         for projection, (attribute, part) in PROJECTIONS.items():
             rows = (slice(i * width, (i + 1) * width) for i in part)
             yield Matrix(
-                f"{name}.{expert}.{projection}",
+                f"{name}.{first + expert}.{projection}",
                 (width, hidden) if part else (hidden, width),
                 f"{name}.{attribute}_proj",
                 (expert, *rows),
@@ -156,7 +159,10 @@ class ExpertsSite(Site):
 
     def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
         count, hidden, width = self.skeleton.down_proj.shape
-        return QuantExperts(count, hidden, width, self.scheme, clamp=self.clamp, device=device)
+        experts = QuantExperts(count, hidden, width, self.scheme, clamp=self.clamp, device=device)
+        if share := share_of(self.skeleton):
+            hold_share(experts, share)
+        return experts
 
     def matrices(self) -> Iterator[Matrix]:
         return expert_matrices(self.name, self.skeleton)

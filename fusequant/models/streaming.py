@@ -4,9 +4,10 @@ transformers builds the model, places it and loads its plain tensors. Stand-ins 
 sees their packed sizes, and a conversion of our own reads everything else a matrix at a time.
 """
 
+import copy
 import functools
 import os
-import re
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -22,13 +23,19 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from fusequant.errors import FuseQuantError
 from fusequant.models.checkpoints.contents import Contents, stock_matrices
 from fusequant.models.checkpoints.files import CONFIG, Origin
-from fusequant.models.checkpoints.opening import Checkpoint, read_declared, read_settings
+from fusequant.models.checkpoints.opening import Checkpoint, meta_model, read_declared, read_settings
 from fusequant.models.checkpoints.shards import Entry, read_entries
+from fusequant.models.fitting import check_fit
 from fusequant.models.marking import mark, repair_norms
+from fusequant.models.offloading import adopt, execution_device, expose_as_parameters, placed_like, release
 from fusequant.models.packing import Packer, decoded
+from fusequant.models.parallel import check_split, keep_in_step, routed_experts, shrink
+from fusequant.models.placing import Placing, keep_whole, main_device
 from fusequant.models.planning import make_plan
 from fusequant.models.reports import tensor_bytes
-from fusequant.models.sites import Matrix, Site
+from fusequant.models.sites import Matrix, Site, skeleton
+from fusequant.models.sizing import Sizer, keep_precision
+from fusequant.runtime.ranks import Ranks
 from fusequant.runtime.recipes import Recipe, Scheme, as_recipe
 
 _METHOD, _UNUSED = "fusequant", "unused_by_fusequant"
@@ -41,6 +48,7 @@ class FuseQuantConfig(QuantizationConfigMixin):
 
     _checkpoint: Checkpoint | None = None
     _key_mapping: Mapping[str, str] | None = None
+    _placing = Placing()
 
     def __init__(self, recipe: Recipe | Scheme | str | None = "fp8") -> None:
         self.quant_method = _METHOD  # type: ignore[assignment]
@@ -76,6 +84,12 @@ class _Conversion(WeightConverter):
         return self.tasks[layer_name]()
 
 
+def _in_step(ranks: Ranks, task: _Task) -> Mapping[str, Tensor]:
+    """No rank gets far ahead, so a short timeout serves a long load, and one rank's error soon stops the others."""
+    ranks.meet()
+    return task()
+
+
 def _checkpoint_of(files: Iterable[str], name: str) -> Checkpoint:
     """For a caller who went to `from_pretrained` directly."""
     paths = [Path(os.path.abspath(file)) for file in files]
@@ -98,32 +112,56 @@ class _Quantizer(HfQuantizer):
     def __init__(self, quantization_config: FuseQuantConfig, **options: Any) -> None:
         super().__init__(quantization_config, **options)
         self.options = quantization_config
+        self.ranks = quantization_config._placing.ranks
         self.device_map: Any = None
+        self.model: Any = None  # while it loads
         self.renamed: dict[str, str] = {}
         self.claimed: dict[str, str] = {}
         self.tasks: dict[str, _Task] = {}
+        self.stand_ins: dict[str, list[str]] = {}  # each one's keys
 
     def is_serializable(self) -> bool:
         return False
 
+    def update_device_map(self, device_map: Any) -> Any:
+        self.device_map = copy.copy(device_map)  # to be edited, where the caller's must not be
+        return self.device_map
+
     def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
-        self.device_map = device_map
-        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
-        if hasattr(self, "plan") and self.plan.sites and ("disk" in places or ("cpu" in places and len(places) > 1)):
-            raise FuseQuantError("device_map offloads layers, which packed weights don't support; use a smaller recipe")
+        """transformers calls this again with the map that it has made of "auto"."""
+        if self.model is not None:
+            self.device_map = device_map
+            self._check_places()
+
+    def _check_places(self) -> None:
+        device_map = self.device_map or {"": "cpu"}
+        keep_whole(device_map, self.stand_ins)
+        if not self.is_distributed:
+            made = {*self.tasks, *(key for keys in self.stand_ins.values() for key in keys)}
+            check_fit(self.model, device_map, made, self.options._placing, self._sizer, self.options.recipe)
+
+    def _sizer(self) -> Sizer:
+        config = copy.deepcopy(self.model.config)
+        vars(config).pop("quantization_config", None)
+        stock = meta_model(self.checkpoint.origin, config, self.dtype)
+        return Sizer(stock, lambda name: self.contents.scheme_of(name, None))
 
     def _device(self, key: str) -> torch.device:
         return torch.device(get_device(self.device_map or {"": "cpu"}, key, valid_torch_device=True))
 
     def _add_task(self, key: str, entries: Iterable[Entry], task: _Task) -> None:
         self.claimed |= {entry.name: key for entry in entries}
-        self.tasks[key] = task
+        self.tasks[key] = task if self.ranks is None else functools.partial(_in_step, self.ranks, task)
 
     def _filled(self, site: Site, key: str) -> Mapping[str, Tensor]:
-        return self.packer.filled(site, self._device(key), self.dtype).state_dict(prefix=f"{site.name}.")
+        device = self._device(key)
+        # An offloaded layer is packed where it will run, which is much faster.
+        is_offloaded = self.device_map and get_device(self.device_map, key) in ("cpu", "disk")
+        module = self.packer.filled(site, main_device(self.device_map) if is_offloaded else device, self.dtype)
+        return module.to(device).state_dict(prefix=f"{site.name}.")
 
-    def _assembled(self, matrices: list[Matrix], like: Tensor, dtype: torch.dtype) -> Mapping[str, Tensor]:
-        values = torch.empty_like(like, dtype=dtype, device=self._device(matrices[0].key))
+    def _assembled(self, matrices: list[Matrix], like: Tensor) -> Mapping[str, Tensor]:
+        values = torch.empty_like(like, device=self._device(matrices[0].key))
         for matrix in matrices:
             values[matrix.where] = decoded(self.contents.matrices[matrix.name].read(), matrix)
         return {matrices[0].key: values}
@@ -136,29 +174,40 @@ class _Quantizer(HfQuantizer):
                 continue
             module = self.packer.empty(site, torch.device("meta"), self.dtype)
             model.set_submodule(site.name, module)
-            key = next(iter(module.state_dict(prefix=f"{site.name}.")))
+            if self.may_dispatch:
+                expose_as_parameters(module)
+            key, *_ = self.stand_ins[site.name] = list(module.state_dict(prefix=f"{site.name}."))
             entries += [contents.tensors[bias] for bias in site.biases(module)]
             self._add_task(key, entries, functools.partial(self._filled, site, key))
 
     def _route_the_rest(self, model: Any) -> None:
         """What no site took stays as it is, or is stacked and decoded."""
-        contents, by_key, dtypes = self.contents, defaultdict(list), model._get_dtype_plan(self.dtype)
+        contents, by_key = self.contents, defaultdict(list)
         for matrix in stock_matrices(model):
             by_key[matrix.key].append(matrix)
         for key, matrices in by_key.items():
             entries = [entry for matrix in matrices for entry in contents.matrices[matrix.name].entries()]
             if key in contents.tied:
                 continue
-            if len({entry.name for entry in entries}) == 1:
+            if len({entry.name for entry in entries}) == 1 and not (self.ranks and matrices[0].where):
                 self.renamed[entries[0].name] = key
             else:
-                like = model.get_parameter(key)
-                dtype = next((dtypes[pattern] for pattern in dtypes if re.search(pattern, key)), like.dtype)
-                self._add_task(key, entries, functools.partial(self._assembled, matrices, like, dtype))
+                self._add_task(key, entries, functools.partial(self._assembled, matrices, model.get_parameter(key)))
         self.renamed |= {entry.name: key for key, entry in contents.tensors.items() if entry.name not in self.claimed}
         known = {*self.renamed, *self.claimed, *contents.unexpected}
         self.renamed |= {name: _UNUSED for name in self.checkpoint.entries if name not in known}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _UNUSED}
+
+    def _share_experts(self, model: Any, ranks: Ranks) -> None:
+        """The plan was made for all experts, so that every rank has the same."""
+        check_split(model, ranks.count)
+        plan = self.plan
+        summary = repr((plan.bytes_before, str(plan), list(plan.sites), self.dtype, ranks.device.type))
+        ranks.meet(zlib.crc32(summary.encode()), "the ranks differ in their model, recipe, dtype or kind of device")
+        for name, stock in routed_experts(model).items():
+            shrink(stock, ranks)
+            if name in plan.sites:
+                plan.sites[name].skeleton = skeleton(stock)
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
         self.dtype, given = model.config.dtype, self.options._checkpoint
@@ -170,12 +219,25 @@ class _Quantizer(HfQuantizer):
         self.packer = Packer(plan, self.contents)
         # transformers ties a head after loading, and needs the stock module for it.
         self.tied_head = plan.sites[plan.head] if plan.head and model.all_tied_weights_keys else None
-        self.validate_environment(device_map=self.device_map)
         self.is_distributed = bool(getattr(model.config, "distributed_config", None))
         if self.is_distributed and (plan.sites or any(stored.format for stored in self.contents.matrices.values())):
-            raise FuseQuantError("packed weights can't be split by a distributed_config; use device_map")
+            raise FuseQuantError(
+                "this distributed_config can't split packed weights; use fusequant.load with expert_parallel=True, "
+                "or a device_map"
+            )
+        if self.ranks:
+            self._share_experts(model, self.ranks)
+        keep_precision(model, self.dtype)
+        is_automatic = isinstance(self.device_map, str)
+        places = set() if is_automatic else set((self.device_map or {}).values())
+        self.may_dispatch = is_automatic or len(places) > 1 or "disk" in places
         self._place_stand_ins(model)
         self._route_the_rest(model)
+        self.model, self.unsplit = model, model._no_split_modules
+        if is_automatic:
+            model._no_split_modules = {*self.unsplit, *(type(model.get_submodule(n)).__name__ for n in self.stand_ins)}
+        else:
+            self._check_places()
 
     def update_weight_conversions(self, weight_conversions: Any, model: Any = None) -> Any:
         if self.is_distributed:
@@ -192,8 +254,12 @@ class _Quantizer(HfQuantizer):
             vars(module).pop("is_quantized", None)
             vars(getattr(module, "config", module)).pop("_is_quantized", None)
         repair_norms(model)
-        plan = self.plan
+        plan, self.model, model._no_split_modules = self.plan, None, self.unsplit
         self.tasks.clear()  # they refer back to this quantizer
+        for name in self.stand_ins if self.may_dispatch else ():
+            adopt(name, model.get_submodule(name))
+        if self.ranks:
+            keep_in_step(model, self.ranks)
         if not plan.sites:
             return
         # Weights are tied only now, so the plan counted a tied head twice.
@@ -202,8 +268,10 @@ class _Quantizer(HfQuantizer):
         packed = sum(tensor_bytes(model.get_submodule(site.name).requires_grad_(False)) for site in swapped)
         plan.bytes_before = tensor_bytes(model) - packed + unpacked * self.dtype.itemsize
         if head := self.tied_head:
-            device = model.get_submodule(head.name).weight.device
-            model.set_submodule(head.name, self.packer.filled(head, device, self.dtype).eval())
+            stock = model.get_submodule(head.name)
+            module = self.packer.filled(head, execution_device(stock) or stock.weight.device, self.dtype).eval()
+            model.set_submodule(head.name, placed_like(head.name, module, stock))
+            release(model, [stock])
         for name in plan.sites:
             for weight in model.get_submodule(name)._weights():
                 weight.tensors()  # lays it out for its back end now, and not in the first call

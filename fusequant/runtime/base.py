@@ -43,10 +43,13 @@ class QuantModule(nn.Module):
         experts = getattr(self, "num_experts", 0)
         return layer_obstacle(self.scheme.weights, self.scheme.activations, widths, experts, dtype)
 
-    def _backend(self, dtype: torch.dtype) -> backends.Choice:
-        """Also lays the weights out for it, so that a model is ready once its report is made."""
+    def _backend(self, dtype: torch.dtype, device: torch.device | None = None) -> backends.Choice:
+        """Also lays the weights out for it, so that a model is ready once its report is made.
+
+        `device` is where an offloaded layer runs.
+        """
         held = [(weight, Weight.of(*weight.tensors(), weight.format)) for weight in self._weights()]
-        choice = backends.choose(held[0][1].data.device, self._obstacle(dtype))
+        choice = backends.choose(device or held[0][1].data.device, self._obstacle(dtype))
         if choice.name != "ascend" or choice.fallback:
             return choice
         activations = self.scheme.activations

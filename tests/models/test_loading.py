@@ -148,7 +148,7 @@ def test_a_checkpoint_s_own_code_never_runs(folder):
     [
         ("runs no code", {"trust_remote_code": True}),
         ("never unpickles", {"use_safetensors": False}),
-        ("offloads", {"device_map": {"model": "cpu", "lm_head": "disk"}}),
+        ("pass an offload_folder", {"device_map": {"model": "disk", "lm_head": "cpu"}}),
         ("no_such_option", {"no_such_option": 1}),
     ],
 )

@@ -1,0 +1,118 @@
+import json
+
+import pytest
+import torch
+from transformers import DeepseekV2Config
+
+import fusequant as fq
+from fusequant.bench.model import V2_LITE
+from fusequant.models.reports import tensor_bytes
+from tests.models import published
+from tests.models.devices import families, on_ranks
+from tests.models.tiny import WHOLE_RUNS, tiny_model
+from tests.support import run
+
+
+def plan(capsys, folder, *flags, memory="1GB"):
+    code, output, notes = run(capsys, "plan", str(folder), "--memory", memory, "--json", *map(str, flags))
+    assert output, notes
+    result = json.loads(output)
+    assert code == (not result["fits"])
+    return result
+
+
+def cached_bytes(value, seen):
+    if isinstance(value, torch.Tensor):
+        return 0 if id(value) in seen or value.ndim < 2 else seen.add(id(value)) or value.nbytes
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return sum(cached_bytes(part, seen) for part in parts)
+
+
+@pytest.mark.parametrize("family", families("deepseek_v32", "deepseek_v4", "granitemoe"))
+@torch.no_grad()
+def test_weights_and_cache_are_those_of_the_loaded_model(capsys, family, tmp_path):
+    tiny_model(family, max_position_embeddings=512).save_pretrained(tmp_path)
+    model = fq.load(tmp_path, "nvfp4")
+    (tmp_path / "model.safetensors").unlink()
+    (device,) = plan(capsys, tmp_path, "--recipe", "nvfp4", "--tokens", 255, "--batch", 2)["devices"]
+    assert device["weight_bytes"] == tensor_bytes(model)
+    cache = model(torch.zeros(2, 255, dtype=torch.long), use_cache=True).past_key_values
+    measured = cached_bytes([vars(layer) for layer in cache.layers], set())
+    # DeepSeek-V4's unfinished runs vary with the length and the release of transformers. The plan counts the most.
+    assert measured <= device["cache_bytes"] <= measured * (1.15 if family == "deepseek_v4" else 1)
+
+
+@pytest.mark.parametrize("name", ["deepseek ue8m0", "modelopt mxfp8", "compressed mxfp4", "v4", "ours"])
+def test_a_quantized_checkpoint_s_formats_come_from_its_config(capsys, name, tmp_path):
+    if name == "v4":
+        published.publish(tmp_path, published.v4_fp8, published.UE8M0, "deepseek_v4", published.v4_fp4)
+        published.edit_config(tmp_path, expert_dtype="fp4")
+    elif name == "ours":
+        fq.patch(model := tiny_model("granitemoe"), fq.Recipe("fp8", experts="nvfp4", skip="layers.0", head=True))
+        fq.save(model, tmp_path)
+    else:
+        published.publish(tmp_path, *published.FORMATS[name][:2], **WHOLE_RUNS)
+    report, result = fq.report(fq.load(tmp_path)), plan(capsys, tmp_path)
+    assert (result["recipe"], result["weight_bytes"]) == (report.recipe, report.bytes_after)
+
+
+def _held(rank, folder):
+    return tensor_bytes(fq.load(folder, "fp8", expert_parallel=True, device_map="cpu"))
+
+
+def test_each_rank_holds_what_was_planned(capsys, tmp_path):
+    tiny_model("deepseek_v3").save_pretrained(tmp_path)
+    planned = [device["weight_bytes"] for device in plan(capsys, tmp_path, "--devices", 2)["devices"]]
+    assert planned == on_ranks(2, _held, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def v2_lite(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("config")
+    DeepseekV2Config(**V2_LITE).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("recipe", "gigabytes"), [("fp8", 16.1), ("mxfp4", 8.97), ("nvfp4", 9.44)])
+def test_v2_lite_is_as_measured_on_a_gpu(capsys, v2_lite, recipe, gigabytes):
+    result = plan(capsys, v2_lite, "--recipe", recipe, memory="80GiB")
+    assert result["weight_bytes"] == pytest.approx(gigabytes * 1e9, rel=0.005)
+
+
+@pytest.mark.parametrize("split", [pytest.param("experts", marks=pytest.mark.exhaustive), "layers"])
+def test_what_would_work_does(capsys, v2_lite, split):
+    def planned(*flags):
+        return plan(capsys, v2_lite, "--split", split, *flags, memory="7gb")
+
+    short = planned("--devices", 2)
+    assert not short["fits"] and short["remedies"][0].startswith("the recipe nvfp4")
+    assert planned("--devices", 2, "--recipe", "nvfp4")["fits"]
+    fewest = int(next(remedy for remedy in short["remedies"] if remedy.endswith(split)).split()[0])
+    enough = planned("--devices", fewest)
+    assert enough["fits"] and fewest == {"experts": 4, "layers": 3}[split]
+    if split == "layers":
+        assert sum(device["weight_bytes"] for device in enough["devices"]) == enough["weight_bytes"]
+        assert sum(device["cache_bytes"] for device in enough["devices"]) == 27 * 8192 * 576 * 2
+
+
+def test_the_table(capsys, v2_lite):
+    code, output, _ = run(capsys, "plan", str(v2_lite), "--devices", "4", "--memory", "8GB")
+    assert code == 0 and "It fits" in output
+    assert output.splitlines()[3].split() == ["0-3", "5.34", "GB", "254.80", "MB", "2.40", "GB"]
+
+
+@pytest.mark.parametrize(
+    ("message", "flags"),
+    [
+        ("64 experts don't divide over 3 ranks; these would: 1, 2, 4, 8, 16, 32, 64", ("--devices", "3")),
+        ("such as 80GiB; not '80'", ("--memory", "80")),
+        ("not 'infGB'", ("--memory", "infGB")),
+        ("more than zero", ("--memory", "0GB")),
+        ("unknown recipe 'fp9'", ("--recipe", "fp9")),
+        ("--devices", ("--devices", "0")),
+        ("--split", ("--split", "heads")),
+    ],
+)
+def test_a_mistake_gets_a_message(capsys, v2_lite, message, flags):
+    code, output, notes = run(capsys, "plan", str(v2_lite), "--memory", "8GB", *flags)
+    assert code != 0 and not output and message in notes
