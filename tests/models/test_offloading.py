@@ -76,6 +76,16 @@ def test_a_quantized_checkpoint_goes_to_disk_packed(tmp_path):
     assert not any(offload.iterdir()) and not (tmp_path / "saved").exists()
 
 
+def test_layers_wait_in_cpu_memory_for_another_device(folder):
+    whole = fq.load(folder, "fp8")
+    # accelerate takes any place but the strings "cpu" and "disk" for an accelerator.
+    resident = (f"model.{name}" for name in ("embed_tokens", "norm", "layers.0", "layers.1", "layers.3"))
+    device_map = dict.fromkeys(resident, torch.device("cpu")) | {"model.layers.2": "cpu", "lm_head": "cpu"}
+    model = fq.load(folder, "fp8", device_map=device_map)
+    assert torch.equal(logits(model), logits(whole))
+    assert [resident_bytes(layer.mlp.experts) > 0 for layer in model.model.layers[1:]] == [True, False, True]
+
+
 def test_auto_plans_on_packed_sizes(folder, tmp_path):
     whole = fq.load(folder, "nvfp4")
     size = fq.report(whole).bytes_after
