@@ -75,6 +75,7 @@ def _gemm_checks(device: str, arch: str) -> Iterator[tuple[str, Callable[[], str
     for recipe, scheme in SCHEMES.items():
         base = Problem(scheme.weights, scheme.activations, torch.bfloat16, (2, 384, 2048))
         grouped = base._replace(shape=(3, 2, 384, 1024), experts=3)
+        base = base._replace(shape=(2, 384, 4096)) if recipe == "fp8" else base  # wide enough to split
         layers = {"dense": [base], "grouped": [grouped, grouped._replace(shape=(3, 1024, 384), source="swiglu")]}
         for kind, problems in layers.items():
             for engine in BACKENDS[FAMILIES[arch]].LAYERS.engines(problems, arch):

@@ -16,7 +16,10 @@ class Update(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """`scoring` is "softmax" or "sigmoid". Only the `top_groups` whose best `group_top` scores sum highest compete."""
+    """`scoring` is "softmax", "sigmoid" or "sqrtsoftplus".
+
+    Only the `top_groups` whose best `group_top` scores sum highest compete.
+    """
 
     scoring: str
     top_k: int
@@ -25,7 +28,15 @@ class Routing(NamedTuple):
     group_top: int = 1
     normalized: bool = False
     factor: float = 1.0
-    rounded: bool = False  # logits and weights pass through the model's dtype
+    rounded: bool = False  # logits, weights and the steps of sqrtsoftplus pass through the model's dtype
+
+
+class Mixing(NamedTuple):
+    """A residual of several `streams`, whose mix takes `rounds` of Sinkhorn's normalization."""
+
+    streams: int
+    rounds: int
+    eps: float
 
 
 class Head(NamedTuple):

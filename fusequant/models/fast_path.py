@@ -13,6 +13,7 @@ from transformers.generation import GenerationMode
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.cuda import compiler, steps
 from fusequant.kernels.forcing import say_once
+from fusequant.kernels.steps import Mixing
 from fusequant.models.describing import Undescribable, describe
 from fusequant.models.sampling import sample
 from fusequant.runtime.base import QuantModule
@@ -63,7 +64,8 @@ def _fingerprint(modules: list[Any], decoder: Decoder) -> Any:
     tensors = [(tensor.data_ptr(), tensor.dtype) for tensor in held if tensor is not None]
     routings = [layer.feed_forward.router and layer.feed_forward.router.routing for layer in decoder.layers]
     settings = [(id(module), vars(module).get("clamp")) for module in modules]
-    return tensors, routings, settings, len(decoder.layers), decoder[5:]
+    numbers = [value for value in vars(decoder).values() if isinstance(value, float | Mixing)]
+    return tensors, routings, settings, len(decoder.layers), numbers
 
 
 def steps_for(modules: list[Any], dtype: torch.dtype) -> Any:
@@ -82,7 +84,7 @@ def _compile(decoder: Decoder, backend: Any) -> None:
             raise Undescribable(str(error)) from error
 
 
-def _check_options(model: Any, ids: Tensor, options: dict[str, Any]) -> None:
+def _check_options(model: Any, options: dict[str, Any]) -> None:
     settings = {name: value for name, value in options.items() if name not in _HANDLED and value is not None}
     config, others = model._prepare_generation_config(options.get("generation_config"), **settings)
     unusual = [name for name, value in others.items() if value is not None and value is not False]
@@ -93,10 +95,8 @@ def _check_options(model: Any, ids: Tensor, options: dict[str, Any]) -> None:
         unusual.append(mode.value)
     if unusual:
         raise Undescribable(f"the call asks for {unusual[0]}")
-    if (sparse_from := getattr(model.config, "index_topk", None)) is not None:
-        new = config.max_new_tokens or (config.max_length or 20)
-        if config.return_dict_in_generate or ids.shape[1] + new > sparse_from:
-            raise Undescribable(f"it needs the indexer: beyond {sparse_from} tokens, or for a returned cache")
+    if config.return_dict_in_generate and hasattr(model.config, "index_topk"):
+        raise Undescribable("the call asks for the cache, which has an indexer's keys")
 
 
 def _padding(mask: Tensor | None) -> Tensor | None:
@@ -114,7 +114,7 @@ def generate(model: Any, ids: Tensor, options: dict[str, Any]) -> Any:
         options = options | {"cache_implementation": None}
     decoder, modules = describe(model), list(model.modules())
     backend = steps_for(modules, decoder.embedding.dtype)
-    _check_options(model, ids, options)
+    _check_options(model, options)
     sessions = _sessions.setdefault(model, _Sessions())
     streamer = options.get("streamer")
 

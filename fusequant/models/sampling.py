@@ -31,9 +31,10 @@ class _Report:
 
 
 def _with_cache(output: dict[str, Any], cache: Any, decoder: Decoder, session: Session, length: int) -> Any:
-    for index, (layer, rows) in enumerate(zip(decoder.layers, session.caches, strict=True)):
+    for index, (layer, (rows,)) in enumerate(zip(decoder.layers, session.caches, strict=True)):
         if cache is not None:
-            cache.update(*rows[:, :, :length].clone().tensor_split([layer.attention.key_width], -1), index)
+            key_width = layer.attention.key_width  # type: ignore[union-attr]
+            cache.update(*rows[:, :, :length].clone().tensor_split([key_width], -1), index)
     name = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
     return GenerateDecoderOnlyOutput(**output, **{name: cache})
 

@@ -10,6 +10,7 @@ import fusequant as fq
 from fusequant.kernels import blackwell, hopper
 from fusequant.kernels.cuda import compiler
 from fusequant.kernels.cuda import routes as routing
+from fusequant.kernels.cuda.engines.base import Problem
 from fusequant.kernels.formats import Format, Quantized
 from fusequant.kernels.reference.casts import dequantize, quantize
 from fusequant.kernels.reference.fused import activate
@@ -122,6 +123,18 @@ def test_linear_at_real_sizes(tokens, outputs, width):
         assert_rows_close(actual, layer(x).double().cpu(), ONE_PRODUCT)
 
 
+@pytest.mark.parametrize("tokens", [9, 64, 129])
+def test_a_narrow_weight_splits_k(kernel_device, tokens):
+    layer, x = fq.nn.QuantLinear(4240, 331, True), activations(tokens, 4240).clamp(-99, 99)
+    layer.weight.codes[:], layer.weight.scales[:] = uneven_weights(331, 4240)
+    layer.bias.data.normal_()
+    problem = Problem(WEIGHTS, ACTIVATIONS, x.dtype, (331, 4240), with_bias=True)
+    offered = hopper.engines.engines([problem], "sm_90a")
+    assert hopper.engines.pick(offered, problem, tokens, 132) in hopper.engines.FP8_SPLIT
+    actual, expected = on_both(kernel_device, layer, x)
+    assert_rows_close(actual, expected.double(), ONE_PRODUCT)
+
+
 @pytest.mark.parametrize(("scale", "bias", "clamp"), [("fp32", False, None), ("pow2", True, 1.0)])
 def test_mlp(kernel_device, scale, bias, clamp):
     scheme = fq.Scheme(WEIGHTS._replace(scale=scale), ACTIVATIONS._replace(scale=scale))
@@ -201,6 +214,18 @@ def test_every_token_to_the_last_expert_or_to_none(kernel_device, index):
         assert relative_error(actual, expected) < TWO_PRODUCTS
     else:
         assert not actual.any() and not expected.any()
+
+
+@pytest.mark.parametrize(("recipe", "index_dtype"), [("fp8", torch.int64), ("mxfp4", torch.int32)])
+def test_few_routes_go_unsorted(kernel_device, recipe, index_dtype, monkeypatch):
+    monkeypatch.setattr(routing, "sort", lambda *_, **__: pytest.fail("sorted them"))
+    layer = fq.nn.QuantExperts.from_weights(torch.randn(5, 320, 288) / 8, torch.randn(5, 288, 160), recipe, clamp=2.0)
+    indices = torch.tensor([[4, -1, 5, 0], [0, 7, 2**30, 4], [9, 1, -3, 2]], dtype=index_dtype).T
+    x, weights = torch.randn(4, 289).bfloat16()[:, 1:], torch.rand(4, 3)
+    weights[2] = torch.nan  # of routes to no expert
+    actual, expected = on_both(kernel_device, layer, x, indices, weights)
+    assert_rows_close(actual, expected.double(), ONE_PRODUCT)
+    assert not actual[2].any()
 
 
 def test_a_nan_token_spoils_no_other(kernel_device):

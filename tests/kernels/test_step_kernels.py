@@ -7,7 +7,7 @@ import fusequant as fq
 from fusequant.kernels.cuda import steps
 from fusequant.kernels.formats import NVFP4
 from fusequant.kernels.reference import steps as reference
-from fusequant.kernels.steps import Head, Place, Projection, Rotary, Routing, Update
+from fusequant.kernels.steps import Head, Mixing, Place, Projection, Rotary, Routing, Update
 from fusequant.runtime.recipes import SCHEMES
 from fusequant.runtime.weights import PackedWeight
 from tests.kernels.test_layer_kernels import ONE_PRODUCT, assert_rows_close
@@ -50,16 +50,22 @@ def test_add_norm(kernel_device, width, router_dtype):
     [
         (256, Routing("sigmoid", 8, 8, 4, 2, True, 2.5)),
         (160, Routing("softmax", 6, 8, 3, factor=16.0)),
+        (384, Routing("sqrtsoftplus", 6, normalized=True, factor=1.5, rounded=True)),
         (40, Routing("softmax", 8, normalized=True, rounded=True)),
     ],
     ids=str,
 )
 def test_route(kernel_device, experts, routing):
-    logits, bias = torch.randn(9, experts) * 2, torch.randn(experts) / 5 if routing.scoring == "sigmoid" else None
-    logits[1], logits[2] = 0, torch.nan
+    logits, bias = torch.randn(9, experts) * 2, torch.randn(experts) / 5 if routing.scoring != "softmax" else None
+    logits[1], logits[2], logits[3] = 0, torch.nan, logits[3] * (20 if routing.scoring == "sqrtsoftplus" else 1)
     (indices, weights), expected = on_both(kernel_device, "route", logits, bias, routing, BF16)
     assert torch.equal(indices, expected[0])
     torch.testing.assert_close(weights, expected[1], rtol=2**-7 if routing.rounded else 1e-5, atol=0, equal_nan=True)
+
+
+def test_weigh_streams(kernel_device):
+    arguments = torch.randn(35, 24) * 3, torch.randn(24), torch.tensor([0.5, 2.0, 20.0]), Mixing(4, 20, 1e-6)
+    torch.testing.assert_close(*on_both(kernel_device, "weigh_streams", *arguments), rtol=1e-4, atol=1e-6)
 
 
 def place_at(length, starts, rotated=2):

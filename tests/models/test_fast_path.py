@@ -15,19 +15,34 @@ from fusequant.runtime.decoding import sessions
 from tests.models.tiny import FAMILIES, IDS, WHOLE_RUNS, tiny_model
 from tests.support import RECIPES, relative_error
 
-FAST = [family for family in FAMILIES if family != "deepseek_v4"]
 MASK = (torch.arange(12) >= torch.tensor([[0], [5]])).long()
 GREEDY = {"do_sample": False, "pad_token_id": 0, "attention_mask": MASK}
 SIZES = WHOLE_RUNS | {"num_experts_per_tok": 4, "num_key_value_heads": 2}  # every expert, so that no route can flip
 
+SPARSE = {
+    "deepseek_v4": {
+        "num_key_value_heads": 1,
+        "num_hidden_layers": 3,
+        "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention", "sliding_attention"],
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+        "compress_rates": {"heavily_compressed_attention": 10, "compressed_sparse_attention": 4},
+        "partial_rotary_factor": 0.5,
+        "index_n_heads": 32,
+    },
+}
+
 
 def patched(device, family="deepseek_v3", recipe="fp8", **sizes):
     own = {"num_key_value_heads": 4} if family.startswith("deepseek") else {}
-    model = tiny_model(family, **SIZES | own | sizes)
+    model = tiny_model(family, **SIZES | own | SPARSE.get(family, {}) | sizes)
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.data.uniform_(0.5, 1.5)
-        elif "self_attn" in name and "o_proj" not in name and parameter.ndim == 2:
+        elif name.endswith(("sinks", "position_bias", "base")):
+            parameter.data.normal_()
+        elif name.endswith("fn"):
+            parameter.data *= 3
+        elif "self_attn" in name and ".o_" not in name and parameter.ndim == 2:
             parameter.data *= 4  # so that attention looks somewhere, and a wrong angle shows
     fq.patch(model.to(device), recipe)
     return model
@@ -47,22 +62,22 @@ def generate(device, monkeypatch):
 
 @torch.no_grad()
 def teacher_forced(model, sequences, mask, count):
-    mask = torch.cat([mask, mask.new_ones(len(mask), count)], 1).to(sequences.device)
-    return model(sequences, mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits[:, -count - 1 : -1]
+    """Each row without its padding, which some releases of transformers let into DeepSeek-V4's groups."""
+    rows = (row[None, int((own == 0).sum()) :] for row, own in zip(sequences, mask, strict=True))
+    return torch.cat([model(row).logits[:, -count - 1 : -1] for row in rows])
+
+
+def both_logits(generate, model, rows, count, ids=IDS, mask=MASK):
+    options, seen = {"max_new_tokens": count, "do_sample": True, "attention_mask": mask[rows]}, []
+    sequences = generate(model, ids[rows], logits_processor=[lambda _, s: seen.append(s.clone()) or s], **options)
+    return torch.stack(seen, 1), teacher_forced(model, sequences, mask[rows], count)
 
 
 def assert_agrees(generate, model, rows, tolerance, count=64):
-    options = {"max_new_tokens": count, "do_sample": True, "return_dict_in_generate": True, "output_logits": True}
-    seen = []
-    if model.config.model_type == "deepseek_v32":
-        options |= {"return_dict_in_generate": False, "logits_processor": [lambda _, s: seen.append(s.clone()) or s]}
-    out = generate(model, IDS[rows], attention_mask=MASK[rows], **options)
-    sequences, logits = (out, seen) if seen else (out.sequences, out.logits)
-    error = relative_error(torch.stack(logits, 1), teacher_forced(model, sequences, MASK[rows], count))
-    assert error < tolerance
+    assert relative_error(*both_logits(generate, model, rows, count)) < tolerance
 
 
-@pytest.mark.parametrize("family", FAST)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_logits_agree_with_the_plain_model_over_64_steps(device, generate, family):
     """Without activation casts only roundings differ. Each cast turns one into a step of 2^-3."""
     sizes = (
@@ -72,6 +87,25 @@ def test_logits_agree_with_the_plain_model_over_64_steps(device, generate, famil
     if device.type == "cuda":
         for rows in ([0], [0, 1, 1]):
             assert_agrees(generate, patched(device, family, **sizes), rows, 0.08)
+
+
+@pytest.mark.parametrize(("family", "top_k"), [("deepseek_v32", 16), ("deepseek_v4", 4)])
+def test_the_indexer_chooses_the_plain_model_s_keys(device, generate, family, top_k, monkeypatch):
+    """BF16 swaps keys that nearly tie. So the reference runs in FP32, and the kernels in a model of one layer, where
+    a swap spoils only its own step. The caches grow meanwhile."""
+    monkeypatch.setattr(sessions, "_LEAST_SLOTS", 16)
+    monkeypatch.setattr("fusequant.models.sampling._MOST_RESERVED", 1)
+    monkeypatch.setattr("fusequant.runtime.decoding.indexing._MOST_SCORES", 4000)
+    if device.type == "cpu":
+        monkeypatch.setattr("fusequant.models.describing._check_untouched", lambda *_: None)
+        model = patched(device, family, "nvfp4", index_topk=top_k).float()
+    else:
+        kinds = {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]} if "4" in family else {}
+        model = patched(device, family, "nvfp4", index_topk=top_k, num_hidden_layers=1, **kinds)
+    ids, mask = torch.randint(259, (2, 31)), (torch.arange(31) >= torch.tensor([[0], [22]])).long()
+    actual, expected = both_logits(generate, model, [0, 1], 40, ids, mask)
+    errors = (actual - expected).norm(dim=-1) / expected.float().norm(dim=-1)
+    assert errors.max() < 1e-4 if device.type == "cpu" else errors.quantile(0.7, 1).max() < 0.02
 
 
 @pytest.mark.parametrize(
@@ -87,6 +121,7 @@ def test_every_recipe(device, generate, recipe):
     [
         ("deepseek_v2", {"topk_method": "group_limited_greedy", "routed_scaling_factor": 3.0}),
         ("deepseek_v3", {}),
+        ("deepseek_v4", {}),
         ("glm4_moe", {"norm_topk_prob": False}),
         ("qwen3_moe", {"norm_topk_prob": True}),
         ("granitemoe", {"num_local_experts": 16}),
@@ -97,7 +132,7 @@ def test_routes_are_the_stock_router_s(family, sizes):
         "cpu", family, **{"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3} | sizes
     )
     block = getattr(model.model.layers[1], "mlp", None) or model.model.layers[1].block_sparse_moe
-    weight, bias, routing = describe(model).layers[1].feed_forward.router
+    weight, bias, routing, _ = describe(model).layers[1].feed_forward.router
     if bias is not None:
         bias.normal_(0, 0.05)
     x = torch.randn(40, 160).bfloat16()
@@ -202,8 +237,7 @@ def test_caches_grow_and_are_reused_and_follow_the_model(device, generate, monke
         ("beam_search", "llama", {"num_beams": 2}),
         ("output_hidden_states", "llama", {"output_hidden_states": True}),
         ("position_ids", "llama", {"position_ids": torch.arange(12)[None]}),
-        ("indexer", "deepseek_v32", {"max_new_tokens": 90}),
-        ("DeepseekV4", "deepseek_v4", {}),
+        ("indexer", "deepseek_v32", {"return_dict_in_generate": True}),
     ],
 )
 def test_what_it_cannot_do_is_declined_with_a_reason(device, generate, reason, family, options):

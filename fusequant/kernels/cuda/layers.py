@@ -9,6 +9,7 @@ from torch import Tensor
 from fusequant.kernels import forcing, reference, replay, settings
 from fusequant.kernels.cuda import compiler, routes
 from fusequant.kernels.cuda.engines.base import Engine, Job, Problem
+from fusequant.kernels.cuda.engines.unsorted import Unsorted
 from fusequant.kernels.cuda.specs import WEIGHT_NAMES
 from fusequant.kernels.formats import Format, Quantized, Weight, input_scale_of
 from fusequant.kernels.reference.layers import activated_linear
@@ -36,8 +37,10 @@ def sort_for(engine: Engine, problem: Problem, indices: Tensor) -> routes.Routes
     return routes.sort(indices, problem.experts, engine.tile_rows, inverse=problem.weights in WEIGHT_NAMES)
 
 
-def run_experts(engine: Engine, first: Job, second: Job, indices: Tensor, weights: Tensor) -> Tensor:
+def run_experts(engine: Engine | Unsorted, first: Job, second: Job, indices: Tensor, weights: Tensor) -> Tensor:
     """`second` lacks its input, and both lack their routes."""
+    if isinstance(engine, Unsorted):
+        return engine.experts(first, second, indices, weights)
     sorted_routes = sort_for(engine, first.problem, indices)
     hidden = engine.multiply(first._replace(routes=sorted_routes))
     rows = engine.multiply(second._replace(x=hidden, routes=sorted_routes))
@@ -134,5 +137,5 @@ class Layers:
 
 def narrowest(engines: Sequence[Engine], problem: Problem, rows: int) -> Engine:
     """The first of the narrowest tiles that hold all tokens, or nearly every expert's rows, or else of the widest."""
-    needed = rows / problem.experts + 2 * (rows / problem.experts) ** 0.5 if problem.experts else rows
+    needed = rows / problem.experts + 1.5 * (rows / problem.experts) ** 0.5 if problem.experts else rows
     return min(engines, key=lambda engine: (engine.tile_rows < needed, abs(engine.tile_rows - needed)))

@@ -49,9 +49,9 @@ def tiles_of(ends: Tensor, rows: int, tile_rows: int) -> Tensor:
     return tiles
 
 
-def combine(rows: Tensor, route_rows: Tensor, weights: Tensor) -> Tensor:
+def combine(rows: Tensor, route_rows: Tensor, weights: Tensor, experts: int = 0) -> Tensor:
+    """With a number of `experts`, the rows are in the order of the routes, and `route_rows` holds their indices."""
     out = scratch(rows.new_empty((route_rows.shape[0], rows.shape[1])))
-    launch(
-        ("cuda.programs.routing:combine", rows.dtype, weights.dtype, tilings.COMBINE), rows, route_rows, weights, out
-    )
+    choices = rows.dtype, weights.dtype, tilings.COMBINE, route_rows.dtype if experts else None
+    launch(("cuda.programs.routing:combine", *choices), rows, route_rows, weights, out, experts)
     return out

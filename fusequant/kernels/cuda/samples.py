@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusequant.kernels import layouts, reference
 from fusequant.kernels.cuda.engines.base import Engine, Job, Problem
+from fusequant.kernels.cuda.engines.unsorted import Unsorted
 from fusequant.kernels.cuda.layers import sort_for
 from fusequant.kernels.cuda.routes import combine, most_tiles
 from fusequant.kernels.formats import FLOAT_DTYPES, Format, Quantized, Weight, logical_shape
@@ -104,6 +105,9 @@ def _grouped_results(engine: Engine, problems: Sequence[Problem], generator: tor
     x, fmt = random_values(generator, _TOKENS, first.width).to(first.dtype), first.activations
     weights, indices = (random_values(generator, _TOKENS, _EXPERTS) / 8).sigmoid().topk(2)
     gate_up, down = random_weight(first, generator), random_weight(second, generator)
+    if isinstance(engine, Unsorted):
+        actual = engine.experts(Job(first, x, gate_up), Job(second, x, down), indices, weights)
+        return [(actual, reference.experts(x, indices, weights, gate_up, down, fmt, None))]
     sorted_routes = sort_for(engine, first, indices)
     hidden = engine.multiply(Job(first, x, gate_up, routes=sorted_routes))
     rows = engine.multiply(Job(second, hidden, down, routes=sorted_routes))

@@ -86,6 +86,7 @@ class SkinnyTiling(NamedTuple):
     row_warps: int
     depth: int
     blocks_per_sm: int
+    prefetch: bool = False
 
     @property
     def weight_rows(self) -> int:
@@ -130,6 +131,7 @@ class Thin(NamedTuple):
     source: torch.dtype
     dtype: torch.dtype
     gated: bool
+    index_dtype: torch.dtype
     warps: int
     depth: int
     blocks_per_sm: int

@@ -13,7 +13,8 @@ from fusequant.kernels.cuda import tilings
 from fusequant.kernels.cuda.compiler import launch
 from fusequant.kernels.cuda.specs import MOST_SHARES, Operand, Thin, ThinPart
 from fusequant.kernels.formats import Quantized, ceil_div
-from fusequant.kernels.steps import Place, Projection, Rotary, Routing, Update
+from fusequant.kernels.replay import scratch
+from fusequant.kernels.steps import Mixing, Place, Projection, Rotary, Routing, Update
 
 _MOST_FUSED_LOGITS = 2048  # beyond these, repeating the norm costs more than a GEMM's launch
 
@@ -42,6 +43,13 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing, dtype: torch.dt
     program = "cuda.programs.steps.router:route", routing, logits.shape[1], bias is not None, dtype
     launch(program, logits, None if bias is None else bias.float(), indices, weights)
     return indices, weights
+
+
+def weigh_streams(logits: Tensor, bias: Tensor, scales: Tensor, mixing: Mixing) -> tuple[Tensor, Tensor, Tensor]:
+    out, count = torch.empty_like(logits), mixing.streams
+    launch(("cuda.programs.steps.streams:weigh_streams", mixing), logits, bias, scales, out)
+    merge, spread, mix = out.split([count, count, count * count], 1)
+    return merge, spread, mix.unflatten(1, (count, count))
 
 
 def rotate_and_store(
@@ -118,16 +126,17 @@ def project(
     for x, weight, activations, bias, routed in projections:
         data, sf = (part.view(-1, *part.shape[-2:]) for part in weight)
         rows = indices.numel() if routed and indices is not None else len(x)
-        results.append(x.new_empty((rows, data.shape[1]), dtype=torch.float32 if gated else dtype))
+        results.append(scratch(x.new_empty((rows, data.shape[1]), dtype=torch.float32 if gated else dtype)))
         parts.append(ThinPart(weight.format, activations, bias is not None, routed))
         outer = None if weight.tensor_scale is None else weight.tensor_scale.view(-1)
         arguments += x, data, sf, outer, None if bias is None else bias.to(dtype), results[-1]
     # Each token's share of the tiles decides, so that a new batch size compiles nothing.
     tiles = sum(len(out) * ceil_div(out.shape[1], 16 if gated else 32) for out in results) // min(map(len, results))
-    thin = Thin(tuple(parts), projections[0].x.dtype, dtype, gated, *tilings.for_thin(tiles, indices is not None))
+    tiling, index_dtype = tilings.for_thin(tiles, indices is not None), getattr(indices, "dtype", torch.int64)
+    thin = Thin(tuple(parts), projections[0].x.dtype, dtype, gated, index_dtype, *tiling)
     launch(
         ("cuda.programs.steps.thin:thin_gemm", thin),
         *arguments, *[None] * (18 - len(arguments)),
-        None if indices is None else indices.view(-1), math.inf if clamp is None else clamp,
+        indices, math.inf if clamp is None else clamp,
     )  # fmt: skip
     return results

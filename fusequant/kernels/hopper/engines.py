@@ -1,17 +1,20 @@
 """Hopper's engines, and the rule that picks one."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from fusequant.kernels.cuda.engines.base import Engine, Problem
 from fusequant.kernels.cuda.engines.decoding import SKINNY_DENSE, SKINNY_GROUPED, Decoding
-from fusequant.kernels.cuda.engines.fp8 import BlockFP8, CastingFP8
+from fusequant.kernels.cuda.engines.fp8 import BlockFP8, CastingFP8, SplitFP8
+from fusequant.kernels.cuda.engines.unsorted import Unsorted
 from fusequant.kernels.cuda.layers import narrowest
 from fusequant.kernels.cuda.specs import WEIGHT_NAMES, GemmTiling, SkinnyTiling
 from fusequant.kernels.formats import MXFP4, Format, ceil_div
 from fusequant.kernels.hopper import cublas
 
 _SHARED_BYTES = 225 * 1024
-_MOST_CASTING_WEIGHTS = 16 << 20
+_MOST_CASTING_WEIGHTS = 1536 * 7168
+_LEAST_SPLIT_WIDTH, _MOST_SPLIT_COLUMNS = 4096, 66 * 64
 
 FP8_DENSE = (
     BlockFP8(GemmTiling(8, 1, 1, 11, 2, 2)),
@@ -21,6 +24,8 @@ FP8_DENSE = (
     BlockFP8(GemmTiling(128, 2, 1, 6, 1, 2)),
     BlockFP8(GemmTiling(128, 2, 2, 4)),
 )
+FP8_SPLIT = SplitFP8(FP8_DENSE[2].tiling), SplitFP8(GemmTiling(128, 1, 1, 8, 1, 2))
+UNSORTED = Unsorted(16)
 # For weights with at most a tile for each multiprocessor, and for taller ones.
 CASTING = CastingFP8(SkinnyTiling(8, 1, 16, 1, 1, 1)), CastingFP8(SkinnyTiling(8, 1, 8, 1, 1, 2))
 FP8_GROUPED = (
@@ -56,7 +61,7 @@ def _for_few_fp8_tokens(problem: Problem) -> Engine:
     return FP8_DENSE[0] if problem.source == "swiglu" else CASTING[1]  # every tile would repeat the exponentials
 
 
-def engines(problems: Sequence[Problem], arch: str) -> Sequence[Engine]:
+def _sorting_or_dense(problems: Sequence[Problem]) -> Sequence[Engine]:
     problem = problems[0]
     is_fp8 = problem.activations == Format("e4m3", (1, 128), "pow2") and problem.source != "swizzled"
     if problem.weights == MXFP4 and is_fp8 and all(each.width % 128 == 0 for each in problems):
@@ -65,28 +70,41 @@ def engines(problems: Sequence[Problem], arch: str) -> Sequence[Engine]:
         return DECODING_GROUPED if problem.experts else CAST_DENSE if problem.activations else DECODING_DENSE
     if problem.experts:
         return FP8_GROUPED
-    return (_for_few_fp8_tokens(problem), *FP8_DENSE[1:], *([cublas.Cublas()] if cublas.fits(problem) else []))
+    splits = FP8_SPLIT if problem.width >= _LEAST_SPLIT_WIDTH and problem.columns <= _MOST_SPLIT_COLUMNS else ()
+    return (_for_few_fp8_tokens(problem), *FP8_DENSE[1:], *splits, *[cublas.Cublas()] * cublas.fits(problem))
 
 
-def _dense_fp8(with_cublas: bool, tokens: int, columns: int, multiprocessors: int) -> Engine:
+def engines(problems: Sequence[Problem], arch: str) -> Sequence[Any]:
+    takes_routes_unsorted = bool(problems[0].experts) and all(map(Unsorted.fits, problems))
+    return (*_sorting_or_dense(problems), *[UNSORTED] * takes_routes_unsorted)
+
+
+def _dense_fp8(offered: Sequence[Engine], problem: Problem, tokens: int, multiprocessors: int) -> Engine:
     """The narrowest tile with which the GPU finishes in one wave: a tile's time grows with its width."""
 
-    def count(engine: BlockFP8) -> int:
-        return ceil_div(tokens, engine.tile_rows) * ceil_div(columns, engine.tiling.weight_rows)
+    def load(engine: BlockFP8) -> float:
+        tiles = ceil_div(tokens, engine.tile_rows) * ceil_div(problem.columns, engine.tiling.weight_rows)
+        return tiles / multiprocessors
 
-    if with_cublas and tokens > 64 and count(FP8_DENSE[4]) > multiprocessors // 2:
+    split, most_load = (FP8_SPLIT[0], 3 / 8) if tokens <= 64 else (FP8_SPLIT[1], 1 / 2)
+    if split in offered and load(split) <= most_load:
+        return split
+    least_load = 3 / 8 if problem.width >= _LEAST_SPLIT_WIDTH else 1 / 2
+    if cublas.Cublas() in offered and tokens > 64 and load(FP8_DENSE[4]) > least_load:
         return cublas.Cublas()
-    for engine in FP8_DENSE[1:4]:
-        if tokens <= engine.tile_rows or count(engine) <= multiprocessors * (2 if engine.tile_rows == 64 else 1):
+    for engine, most_load in zip(FP8_DENSE[1:4], (1, 2, 2), strict=True):
+        if tokens <= engine.tile_rows or load(engine) <= most_load:
             return engine
-    return FP8_DENSE[4] if count(FP8_DENSE[4]) <= multiprocessors else FP8_DENSE[5]
+    return FP8_DENSE[4] if load(FP8_DENSE[4]) <= 1 else FP8_DENSE[5]
 
 
-def pick(offered: Sequence[Engine], problem: Problem, rows: int, multiprocessors: int) -> Engine:
+def pick(offered: Sequence[Any], problem: Problem, rows: int, multiprocessors: int) -> Any:
+    if offered[-1] == UNSORTED:
+        return UNSORTED if rows <= UNSORTED.most_routes else narrowest(offered[:-1], problem, rows)
     if problem.experts or rows <= 8:
         return narrowest(offered, problem, rows)
     if problem.weights not in WEIGHT_NAMES:
-        return _dense_fp8(cublas.Cublas() in offered, rows, problem.columns, multiprocessors)
+        return _dense_fp8(offered, problem, rows, multiprocessors)
     if rows > 64 and ceil_div(rows, 128) * ceil_div(problem.columns, 128) > multiprocessors:
         return offered[-1]
     return narrowest(offered, problem, rows)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusequant.kernels.formats import Quantized
 from fusequant.kernels.reference import casts, fused, layers
-from fusequant.kernels.steps import Head, Place, Projection, Rotary, Routing, Update
+from fusequant.kernels.steps import Head, Mixing, Place, Projection, Rotary, Routing, Update
 
 
 def add_norm(
@@ -30,10 +30,22 @@ def _best(scores: Tensor, count: int) -> Tensor:
     return scores.nan_to_num(-math.inf, math.inf, -math.inf).sort(dim=-1, descending=True, stable=True)[1][..., :count]
 
 
+def scores_of(logits: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
+    logits = logits.to(dtype) if routing.rounded else logits
+    if routing.scoring == "sqrtsoftplus":
+        return F.softplus(logits).sqrt().float()
+    return logits.float().softmax(-1) if routing.scoring == "softmax" else logits.float().sigmoid()
+
+
+def route_weights(scores: Tensor, indices: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
+    weights = scores.gather(1, indices)
+    weights = (weights / (weights.sum(-1, keepdim=True) + 1e-20) if routing.normalized else weights) * routing.factor
+    return weights.to(dtype).float() if routing.rounded else weights
+
+
 def route(logits: Tensor, bias: Tensor | None, routing: Routing, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Each token's experts, best first, and their FP32 weights. `bias` counts only in the choice."""
-    logits = logits.to(dtype).float() if routing.rounded else logits
-    scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+    scores = scores_of(logits, routing, dtype)
     choice = scores if bias is None else scores + bias
     if routing.top_groups < routing.groups:
         grouped = choice.unflatten(1, (routing.groups, -1))
@@ -41,9 +53,18 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing, dtype: torch.dt
         competes = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, True)
         choice = grouped.where(competes[..., None], -math.inf).flatten(1)
     indices = _best(choice, routing.top_k)
-    weights = scores.gather(1, indices)
-    weights = (weights / (weights.sum(-1, keepdim=True) + 1e-20) if routing.normalized else weights) * routing.factor
-    return indices, weights.to(dtype).float() if routing.rounded else weights
+    return indices, route_weights(scores, indices, routing, dtype)
+
+
+def weigh_streams(logits: Tensor, bias: Tensor, scales: Tensor, mixing: Mixing) -> tuple[Tensor, Tensor, Tensor]:
+    """Each stream's share of a block's input, its share of the block's result, and their [from, to] mix."""
+    count, eps = mixing.streams, mixing.eps
+    sizes = [count, count, count * count]
+    merge, spread, mix = map(torch.addcmul, bias.split(sizes), logits.split(sizes, 1), scales)
+    mix = mix.unflatten(1, (count, count)).softmax(2) + eps
+    for side in [1] + [2, 1] * (mixing.rounds - 1):
+        mix = mix / (mix.sum(side, keepdim=True) + eps)
+    return merge.sigmoid() + eps, 2 * spread.sigmoid(), mix
 
 
 def _normed(rows: Tensor, head: Head, weight: Tensor | None, eps: float) -> Tensor:

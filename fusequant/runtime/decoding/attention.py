@@ -1,8 +1,10 @@
-"""The two kinds of attention, over a cache of [batch, heads, slots, width].
+"""Grouped and latent attention, over a cache of [batch, heads, slots, width].
 
 A prompt goes through PyTorch's attention. Each later token goes through the back end's, which reads the cache in place.
 """
 
+import functools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusequant.kernels.steps import Place, Rotary, Update
+from fusequant.runtime.decoding import indexing
 from fusequant.runtime.decoding.projecting import Projector
 from fusequant.runtime.linear import QuantLinear
+
+Cache = tuple[Tensor, ...]  # a layer's; each grows along its last dimension but one
 
 
 class Norm(NamedTuple):
@@ -19,21 +24,32 @@ class Norm(NamedTuple):
     eps: float
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     """What every layer of one forward pass shares. A prompt without padding has no `mask`."""
 
+    tokens: Tensor
     projector: Projector
     place: Place
     is_prompt: bool
     mask: Tensor | None = None
 
+    @functools.cached_property
+    def slots(self) -> Tensor:
+        return self.place.length + torch.arange(self.tokens.shape[1], device=self.tokens.device)
 
-def _attend_to_prompt(call: Call, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    @functools.cached_property
+    def positions(self) -> Tensor:
+        """Negative for padding."""
+        return self.slots - self.place.starts[:, None]
+
+
+def _attend_to_prompt(mask: Tensor | None, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """From and to [batch, tokens, heads, width], but for keys and values that have their heads second."""
-    if call.mask is not None and (group := queries.shape[2] // keys.shape[1]) > 1:
+    if mask is not None and (group := queries.shape[2] // keys.shape[1]) > 1:
         keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
-    options: Any = {"is_causal": call.mask is None, "scale": scale, "enable_gqa": queries.shape[2] > keys.shape[1]}
-    return F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values, call.mask, **options).transpose(1, 2)
+    options: Any = {"is_causal": mask is None, "scale": scale, "enable_gqa": queries.shape[2] > keys.shape[1]}
+    return F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values, mask, **options).transpose(1, 2)
 
 
 class GroupedAttention(NamedTuple):
@@ -46,25 +62,62 @@ class GroupedAttention(NamedTuple):
     key_heads: int
     scale: float
 
-    @property
-    def row_width(self) -> int:
-        return 2 * self.rotary.key.width
+    def empty_cache(self, like: Tensor, batch: int, slots: int) -> Cache:
+        return (like.new_empty(batch, self.key_heads, slots, 2 * self.key_width),)
 
     @property
     def key_width(self) -> int:
         return self.rotary.key.width
 
-    def __call__(self, x: Tensor, cache: Tensor, call: Call) -> Tensor:
-        steps, projected = call.projector.steps, call.projector.linears(x, *self.projections)
+    def __call__(self, x: Tensor, caches: Cache, call: Call) -> Tensor:
+        (cache,), steps, projected = caches, call.projector.steps, call.projector.linears(x, *self.projections)
         weights, eps = ([norm.weight for norm in self.norms], self.norms[0].eps) if self.norms else ([None, None], 0.0)
         queries, _ = steps.rotate_and_store(projected, weights, eps, None, self.rotary, call.place, cache)
         if call.is_prompt:
             queries = queries.unflatten(0, (len(cache), -1))
             keys, values = cache[:, :, : queries.shape[1]].chunk(2, -1)
-            mixed = _attend_to_prompt(call, queries, keys, values, self.scale).reshape(len(x), -1)
+            mixed = _attend_to_prompt(call.mask, queries, keys, values, self.scale).reshape(len(x), -1)
         else:
             mixed = steps.attend(queries, cache, call.place, self.scale, self.key_width)
         return call.projector.linears(mixed, self.output)[0]
+
+
+def _turned_halves(rows: Tensor, angles: Tensor) -> Tensor:
+    (cos, sin), half = angles.chunk(2, -1), angles.shape[-1] // 2
+    a, b, rest = rows.tensor_split([half, 2 * half], -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).to(rows.dtype)
+
+
+class TokenIndexer(NamedTuple):
+    """DeepSeek-V3.2's. It has keys of its own, and lets each token see the `top_k` best."""
+
+    queries: nn.Module
+    keys: nn.Module
+    key_norm: nn.LayerNorm
+    head_weights: nn.Linear
+    top_k: int
+
+    def __call__(self, x: Tensor, low_rank: Tensor, keys: Tensor, call: Call) -> Tensor | None:
+        """A prompt's mask, or a later token's choice. It is None while every key is seen."""
+        shape, angles = call.tokens.shape, call.place.angles[call.positions.clamp(min=0)]
+        new = self.key_norm(call.projector.linears(x, self.keys)[0]).view(*shape, -1)
+        keys.index_copy_(1, call.slots, _turned_halves(new, angles))
+        keys = keys[:, : shape[1]] if call.is_prompt else keys
+        if keys.shape[1] <= self.top_k:
+            return None
+        weights = self.head_weights(x.to(self.head_weights.weight.dtype)).view(*shape, -1)
+        queries = call.projector.linears(low_rank, self.queries)[0].view(*weights.shape, -1)
+        queries, slots, parts = (
+            _turned_halves(queries, angles[:, :, None]),
+            torch.arange(keys.shape[1], device=x.device),
+            [],
+        )
+        for part in indexing.query_slices(shape[1], shape[0] * weights.shape[2] * keys.shape[1]):
+            own = call.slots[part, None]
+            allowed = (slots <= own) & (slots >= call.place.starts[:, None, None]) | (slots == own)
+            chosen = indexing.best_keys(queries[:, part], weights[:, part], keys, allowed, self.top_k)
+            parts.append(indexing.as_mask(chosen, keys.shape[1]) if call.is_prompt else chosen)
+        return torch.cat(parts, 1)
 
 
 class LatentAttention(NamedTuple):
@@ -81,39 +134,48 @@ class LatentAttention(NamedTuple):
     rotary: Rotary
     value_width: int
     scale: float
-    key_heads: int = 1
+    indexer: TokenIndexer | None = None
 
-    @property
-    def row_width(self) -> int:
-        return self.rotary.key.width
+    def empty_cache(self, like: Tensor, batch: int, slots: int) -> Cache:
+        latents = like.new_empty(batch, 1, slots, self.rotary.key.width)
+        return (
+            (latents, like.new_zeros(batch, slots, len(self.indexer.key_norm.weight))) if self.indexer else (latents,)
+        )
 
     @property
     def key_width(self) -> int:
         """Of the first of the two tensors that transformers caches."""
         return self.rotary.key.normed
 
-    def _prompt(self, queries: Tensor, latents: Tensor, cache: Tensor, call: Call) -> Tensor:
+    def _prompt(self, queries: Tensor, latents: Tensor, cache: Tensor, mask: Tensor | None) -> Tensor:
         queries, own = queries.unflatten(0, (len(cache), -1)), self.rotary.query.rotated_from
         expanded = self.expansion(latents).view(*queries.shape[:3], -1).transpose(1, 2)
         shared = cache[:, :, : queries.shape[1], self.key_width :].expand(-1, queries.shape[2], -1, -1)
         # Flash attention wants values as wide as keys, so they bring some of the keys' columns along.
         values = expanded[..., -max(self.value_width, min(queries.shape[3], expanded.shape[3])) :]
-        mixed = _attend_to_prompt(call, queries, torch.cat([expanded[..., :own], shared], -1), values, self.scale)
+        mixed = _attend_to_prompt(mask, queries, torch.cat([expanded[..., :own], shared], -1), values, self.scale)
         return mixed[..., -self.value_width :].reshape(len(latents), -1)
 
-    def __call__(self, x: Tensor, cache: Tensor, call: Call) -> Tensor:
+    def __call__(self, x: Tensor, caches: Cache, call: Call) -> Tensor:
         projector, steps, packed = call.projector, call.projector.steps, isinstance(self.expansion, QuantLinear)
-        q, kv = projector.linears(x, *self.projections)
+        (q, kv), cache, place, chosen = projector.linears(x, *self.projections), caches[0], call.place, None
         if self.low_rank_query:
             norm, second = self.low_rank_query
-            (q,) = projector.linears(steps.add_norm(q, Update(), 1.0, *norm)[1], second)
-        weight = self.expansion.weight.part() if packed else self.expansion.weight
+            low_rank = steps.add_norm(q, Update(), 1.0, *norm)[1]
+            (q,), chosen = (
+                projector.linears(low_rank, second),
+                self.indexer and self.indexer(x, low_rank, caches[1], call),
+            )
         given = self.expansion.weight.input_scale if packed else None
         norms = None, self.norm.weight
-        queries, latents = steps.rotate_and_store((q, kv), norms, self.norm.eps, given, self.rotary, call.place, cache)
+        queries, latents = steps.rotate_and_store((q, kv), norms, self.norm.eps, given, self.rotary, place, cache)
         if call.is_prompt:
-            mixed = self._prompt(queries, latents, cache, call)
+            mixed = self._prompt(queries, latents, cache, call.mask if chosen is None else chosen[:, None])
         else:
+            if chosen is not None:
+                cache, last = indexing.chosen_rows(cache[:, 0], chosen)[:, None], chosen.shape[2] - 1
+                place = Place(torch.full_like(place.length, last), (chosen < 0).sum((1, 2)).int(), place.angles)
+            weight = self.expansion.weight.part() if packed else self.expansion.weight
             queries = steps.absorb_queries(queries, weight, self.rotary.query.rotated_from)
-            mixed = steps.attend(queries, cache, call.place, self.scale, self.value_width, weight)
+            mixed = steps.attend(queries, cache, place, self.scale, self.value_width, weight)
         return projector.linears(mixed, self.output)[0]

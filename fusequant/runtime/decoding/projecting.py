@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusequant.kernels.reference.steps import route_weights, scores_of
 from fusequant.kernels.steps import Projection, Routing, Update
 from fusequant.runtime.base import QuantModule
 from fusequant.runtime.experts import QuantExperts
@@ -16,9 +17,12 @@ THIN_TOKENS = 2
 
 
 class Router(NamedTuple):
+    """With a `table`, a token's id names its experts, and the scores only weigh them."""
+
     weight: Tensor
     bias: Tensor | None
     routing: Routing
+    table: Tensor | None = None
 
 
 class FeedForward(NamedTuple):
@@ -82,7 +86,7 @@ class Projector:
         )
         return self.steps.project(projections("down", hidden), x.dtype, indices)
 
-    def feed_forward(self, x: Tensor, block: FeedForward, logits: Tensor | None) -> Update:
+    def feed_forward(self, x: Tensor, block: FeedForward, logits: Any, tokens: Tensor) -> Update:
         mlp, experts, router = block
         modules: list[Any] = [module for module in (mlp, experts) if module is not None]
         is_thin = isinstance(mlp, QuantMLP | None) and _is_thin(modules, x) and modules[0].clamp == modules[-1].clamp
@@ -90,7 +94,10 @@ class Projector:
             return Update(tuple(self._thin_mlps(x, modules, None)) if is_thin else (modules[0](x),))
 
         def routes() -> tuple[Tensor, Tensor]:
-            return self.steps.route(logits, router.bias, router.routing, x.dtype)
+            if router.table is None:
+                return self.steps.route(logits, router.bias, router.routing, x.dtype)
+            indices, scores = router.table[tokens.flatten()].long(), scores_of(logits, router.routing, x.dtype)
+            return indices, route_weights(scores, indices, router.routing, x.dtype)
 
         if is_thin:
             indices, weights = routes()

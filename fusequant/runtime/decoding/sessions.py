@@ -1,5 +1,6 @@
 """A batch's caches, and the CUDA graph of its decode step."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusequant.kernels.cuda import compiler
 from fusequant.kernels.steps import Place
-from fusequant.runtime.decoding.attention import Call
+from fusequant.runtime.decoding.attention import Cache, Call
 from fusequant.runtime.decoding.decoder import Decoder
 from fusequant.runtime.decoding.projecting import THIN_TOKENS, Projector
 
@@ -27,7 +28,7 @@ class Session:
         self.steps, self.batch, self.slots, self.length = steps, batch, 0, 0
         self.tokens = decoder.embedding.new_zeros((batch, 1), dtype=torch.int64)
         self.place = Place(*(self.tokens.new_zeros(size, dtype=torch.int32) for size in (1, batch, 0)))
-        self.caches: list[Tensor] = []
+        self.caches: list[Cache] = []
         self._graph: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
 
     def reserve(self, decoder: Decoder, slots: int) -> None:
@@ -37,8 +38,8 @@ class Session:
         slots = -(-max(slots, self.slots * 3 // 2) // _LEAST_SLOTS) * _LEAST_SLOTS
         self._graph, self.slots, filled, self.caches = None, 0, self.caches if self.length else [], []
         self.caches = decoder.empty_caches(self.batch, slots)
-        for cache, old in zip(self.caches, filled, strict=False):
-            cache[:, :, : self.length] = old[:, :, : self.length]
+        for new, old in zip(itertools.chain(*self.caches), itertools.chain(*filled), strict=False):
+            new[..., : old.shape[-2], :] = old
         self.place, self.slots = self.place._replace(angles=decoder.angles(slots)), slots
 
     def prefill(self, decoder: Decoder, tokens: Tensor, starts: Tensor | None = None, room: int = 0) -> Tensor:
@@ -54,12 +55,12 @@ class Session:
             # Padding sees itself, so that it stays finite.
             mask = ((slot <= slot[:, None]) & (slot >= starts[:, None, None]) | (slot == slot[:, None]))[:, None]
         with sdpa_kernel(_PROMPT_ATTENTION):
-            logits = decoder(tokens, self.caches, Call(Projector(self.steps), self.place, True, mask))
+            logits = decoder(self.caches, Call(tokens, Projector(self.steps), self.place, True, mask))
         self.length = count
         return logits
 
     def _forward(self, decoder: Decoder, side: torch.Stream | None = None) -> Tensor:
-        return decoder(self.tokens, self.caches, Call(Projector(self.steps, side), self.place, False))
+        return decoder(self.caches, Call(self.tokens, Projector(self.steps, side), self.place, False))
 
     def _capture(self, decoder: Decoder) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()

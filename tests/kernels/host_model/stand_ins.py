@@ -87,11 +87,16 @@ def producer(spec, x, x_sf, weight, row_tokens, tiles, input_scales, row_experts
         flat[swizzled_offsets(128 * tile + torch.arange(len(stored[rows])), stored.shape[1])] = stored[rows]
 
 
-def fp8_gemm(tiling, dtype, grouped, with_bias, x, x_sf, w, w_sf, bias, tiles, out, parts, blocks):
+def fp8_gemm(tiling, dtype, grouped, with_bias, *arguments):
+    *split, x, x_sf, w, w_sf, bias, tiles, out, parts, _ = arguments
+    shares = out.split(len(x))
+    assert len(shares) <= (x_sf.shape[1] if split else 1)
     for _, expert, rows in _groups(tiles, len(x), tiling.tokens):
         chosen = slice(expert * parts, (expert + 1) * parts)
-        product = accumulator.product(x[rows], x_sf[rows], w[chosen], w_sf[chosen])
-        out[rows] = product if bias is None else product + bias.float()
+        for i, share in enumerate(shares):
+            own = x_sf[rows] * (torch.arange(x_sf.shape[1]) % len(shares) == i)
+            product = accumulator.product(x[rows], own, w[chosen], w_sf[chosen])
+            share[rows] = product if bias is None else product + bias.float()
 
 
 def casting_gemm(tiling, fmt, dtype, swiglu, with_bias, x, w, w_sf, bias, out, limit):
@@ -142,7 +147,9 @@ def thin_gemm(thin, *arguments):
         w, w_sf = (tensor.view(*shape, *tensor.shape[1:]) for tensor in (w, w_sf))
         weight = Quantized(w, w_sf, part.weights, None if outer is None else outer.view(shape))
         projection = Projection(x, weight, part.activations, bias, part.routed)
-        out[:] = steps.project([projection], thin.dtype, indices, thin.gated, limit)[0]
+        live = ((indices >= 0) & (indices < len(w))).flatten() if part.routed else slice(None)
+        known = indices.clamp(0, len(w) - 1) if part.routed else None
+        out[live] = steps.project([projection], thin.dtype, known, thin.gated, limit)[0][live]
 
 
 def attention_shares(dtype, width, key_width, values_from, value_width, queries, cache, length, starts, *arguments):

@@ -172,15 +172,27 @@ def dispatch(dtype: torch.dtype, target: Operand, tiling: Tiling) -> Any:
     return dispatch
 
 
-def combine(dtype: torch.dtype, weight_dtype: torch.dtype, tiling: Tiling) -> Any:
-    """Sum each token's rows in FP32, in slot order, times their routing weights."""
+@T.macro
+def _own_rows(rows: Any, indices: Any, experts: Any, token: Any, first: Any) -> None:
+    tokens, top_k = indices.shape
+    for i in T.unroll(_SLOTS_AT_ONCE):
+        index = T.if_then_else(token < tokens and first + i < top_k, indices[token, first + i], -1)
+        rows[i] = T.if_then_else(index >= 0 and index < experts, token * top_k + first + i, -1)
+
+
+def combine(dtype: torch.dtype, weight_dtype: torch.dtype, tiling: Tiling, index_dtype: torch.dtype | None) -> Any:
+    """Sum each token's rows in FP32, in slot order, times their routing weights.
+
+    With an `index_dtype` the rows were never sorted, and `route_rows` holds each route's expert instead.
+    """
 
     @T.prim_func
     def combine(
         y: matrix("y", dtype),
-        route_rows: matrix("route_rows", torch.int32),
+        route_rows: matrix("route_rows", index_dtype or torch.int32, any_strides=True),
         weights: matrix("weights", weight_dtype, any_strides=True),
         out: matrix("out", dtype),
+        experts: T.int32,
     ) -> None:
         tokens, width = out.shape
         with launch(tiling, tokens, width):
@@ -194,7 +206,10 @@ def combine(dtype: torch.dtype, weight_dtype: torch.dtype, tiling: Tiling) -> An
             for j in T.unroll(tiling.chunk):
                 total[j] = 0.0
             for first in T.serial(0, route_rows.shape[1], _SLOTS_AT_ONCE):
-                _load_rows(rows, route_rows, token, first)
+                if index_dtype is None:
+                    _load_rows(rows, route_rows, token, first)
+                else:
+                    _own_rows(rows, route_rows, experts, token, first)
                 for i in T.unroll(_SLOTS_AT_ONCE):
                     chunks.load(i, y, T.max(rows[i], 0), column, width, rows[i] >= 0)
                     factors[i] = T.if_then_else(rows[i] >= 0, T.float32(weights[token, first + i]), T.float32(0))

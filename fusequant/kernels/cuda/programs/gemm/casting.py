@@ -61,6 +61,11 @@ def casting_gemm(tiling: SkinnyTiling, activations: Format, dtype: torch.dtype, 
             for slab in T.unroll(tiling.slabs):
                 extern("add_fp8_block", held(total, slab * 4), held(rows, slab * 16), held(codes), x_scale, w_scale)
 
+    @T.macro
+    def add_all(x: Any, w: Any, w_sf: Any, limit: Any, work: Work, total: Any) -> None:
+        for i in T.unroll(T.ceildiv(work.k_count, tiling.k_warps), unroll_factor=1):
+            add_block(x, w, w_sf, limit, work, i * tiling.k_warps + T.get_thread_binding() // 32, total)
+
     @T.prim_func
     def casting_gemm(
         x: matrix("x", dtype),
@@ -74,6 +79,6 @@ def casting_gemm(tiling: SkinnyTiling, activations: Format, dtype: torch.dtype, 
             T.import_source(_HEADER)
             result = Result(out, dtype, outputs, bias if with_bias else None)
             clamp = limit if swiglu else None
-            skinny.run(tiling, None, matrices, width, result, lambda *step: add_block(x, w, w_sf, clamp, *step))
+            skinny.run(tiling, None, matrices, width, result, lambda *step: add_all(x, w, w_sf, clamp, *step))
 
     return casting_gemm

@@ -1,11 +1,5 @@
 // MXFP4 to E4M3 under a base exponent, which is exact for blocks up to `span - 1` below it. Needs decoding.cuh.
 namespace fq {
-// Hides an index from the compiler, which would otherwise keep a 64-bit pointer for each load of a loop, and spill.
-FQ_DEVICE uint32_t opaque(uint32_t index) {
-  asm volatile("" : "+r"(index));
-  return index;
-}
-
 FQ_DEVICE void fetch_blocks(uint32_t *codes, int *exponents, const void *all_codes, const uint8_t *all_exponents,
                             const int *blocks, int stage) {
   FQ_EACH(r, 4) {

@@ -13,6 +13,7 @@ import torch
 
 from fusequant.kernels.cuda.programs.chunks import KINDS, extern, held, matrix, pinned, vector
 from fusequant.kernels.cuda.programs.gemm.pipeline import HEADER, Work, divide
+from fusequant.kernels.cuda.programs.gemm.streams import Streams
 from fusequant.kernels.cuda.programs.gemm.totals import Result
 from fusequant.kernels.cuda.programs.gemm.weights import Weights
 from fusequant.kernels.cuda.specs import Product, SkinnyTiling
@@ -25,37 +26,38 @@ def clear(registers: Any, count: int) -> None:
 
 
 @T.macro
-def _add_blocks(tiling: SkinnyTiling, weights: Weights, kind: str, x: Any, work: Work, first: Any, total: Any) -> None:
-    """Add `depth` blocks of 128 along K. All their loads start before any is used."""
-    lane, warp = T.get_thread_binding() % 32, T.get_thread_binding() // 32
-    rows, eights = 2 * tiling.slabs, tiling.tokens // 8
-    codes = T.alloc_local((tiling.depth * rows * weights.words,), T.uint32)
-    scales = T.alloc_local((tiling.depth, rows), T.uint32)
-    values = T.alloc_local((tiling.depth * eights * 16,), T.uint32)
-    a = T.alloc_local((16,), T.uint32)
-    clear(codes, tiling.depth * rows * weights.words)
-    clear(values, tiling.depth * eights * 16)
-    for d in T.unroll(tiling.depth):
-        run = pinned((first + d * tiling.k_warps) * 4 + lane % 4)
-        for r in T.unroll(rows):
-            row = pinned(T.min(work.weight_row + (warp // tiling.k_warps * rows + r) * 8 + lane // 4, weights.rows - 1))
-            if weights.holds(run):
-                weights.stream(held(codes, (d * rows + r) * weights.words), work.matrix, row, run)
-            scales[d, r] = weights.scale_bytes(work.matrix, row, run)
-        for j in T.unroll(eights):
-            token = j * 8 + lane // 4
-            if weights.holds(run) and token < work.token_count:
-                x_row = pinned(work.first_token + token)
-                extern("load<64>", held(values, (d * eights + j) * 16), T.address_of(x[x_row, run * 32]))
-    for d in T.unroll(tiling.depth):
-        if weights.holds((first + d * tiling.k_warps) * 4):
-            for slab in T.unroll(tiling.slabs):
-                for half in T.unroll(2):
-                    word = (d * rows + 2 * slab) * weights.words
-                    weights.decode(kind, held(a), held(codes, word), held(scales, d, 2 * slab), half)
-                    for j in T.unroll(eights):
-                        sums, tokens = (slab * eights + j) * 4, (d * eights + j) * 16
-                        extern(f"multiply_plain<fq::{kind}>", held(total, sums), held(a), held(values, tokens), half)
+def _prefetch(tiling: SkinnyTiling, weights: Weights, work: Work, first_block: Any) -> None:
+    """The thread block's next round, which keeps the memory busy while its warps decode."""
+    thread, lines = T.get_thread_binding(), tiling.k_warps * tiling.depth * weights.words // 8
+    for i in T.unroll(T.ceildiv(lines * tiling.weight_rows, tiling.threads)):
+        line = i * tiling.threads + thread
+        row = pinned(T.min(work.weight_row + line // lines, weights.rows - 1))
+        byte = pinned(first_block * 16 * weights.words + line % lines * 128)
+        if byte < weights.codes.shape[2]:
+            extern("prefetch", weights.code_at(work.matrix, row, byte))
+
+
+@T.macro
+def _add_all(tiling: SkinnyTiling, weights: Weights, kind: str, x: Any, work: Work, total: Any) -> None:
+    """Each round adds `depth` blocks of 128 along K. All their loads start before any is used."""
+    lane, warp, eights = T.get_thread_binding() % 32, T.get_thread_binding() // 32, tiling.tokens // 8
+    streams, step = Streams(weights, work.matrix, tiling.slabs, tiling.depth), tiling.k_warps * tiling.depth
+    values = T.alloc_local((tiling.depth, eights * 16), T.uint32)
+    for slab in T.unroll(tiling.slabs):
+        streams.point(slab, work.weight_row + (warp // tiling.k_warps * tiling.slabs + slab) * 16)
+    for i in T.unroll(T.ceildiv(work.k_count, step), unroll_factor=1):
+        first = pinned(i * step + warp % tiling.k_warps)
+        for d in T.unroll(tiling.depth):
+            run = streams.run(first + d * tiling.k_warps)
+            streams.fetch(d, run)
+            for j in T.unroll(eights):
+                x_row = pinned(work.first_token + T.min(j * 8 + lane // 4, work.token_count - 1))
+                extern("load<64>", held(values, d, j * 16), T.address_of(x[x_row, run * 32]))
+        if tiling.prefetch:
+            _prefetch(tiling, weights, work, (i + 1) * step)
+        for d in T.unroll(tiling.depth):
+            if first + d * tiling.k_warps < work.k_count:
+                streams.multiply(d, first + d * tiling.k_warps, kind, eights, held(total), held(values, d, 0))
 
 
 @T.macro
@@ -87,18 +89,13 @@ def grid(tiling: SkinnyTiling, outputs: Any, parts: Any, token_tiles: Any) -> An
 
 @T.macro
 def run(
-    tiling: SkinnyTiling,
-    tiles: Any,
-    parts: Any,
-    width: Any,
-    result: Result,
-    add_blocks: Callable[[Work, Any, Any], None],
+    tiling: SkinnyTiling, tiles: Any, parts: Any, width: Any, result: Result, add_all: Callable[[Work, Any], None]
 ) -> None:
-    """A kernel's body. `add_blocks(work, first, total)` adds `depth` blocks from `first` on, `k_warps` apart."""
+    """A kernel's body. `add_all(work, total)` adds this warp's blocks of K, which lie `k_warps` apart."""
     T.annotate_min_blocks_per_sm(tiling.blocks_per_sm)
     total = T.alloc_local((tiling.slabs * tiling.tokens // 2,), T.float32)
     part, in_part = divide(T.get_block_binding(0), T.ceildiv(result.outputs, tiling.weight_rows))
-    token_tile, k_blocks, step = T.get_block_binding(1), T.ceildiv(width, 128), tiling.k_warps * tiling.depth
+    token_tile, k_blocks = T.get_block_binding(1), T.ceildiv(width, 128)
     T.pdl_trigger()
     T.pdl_sync()
     if tiles is None:
@@ -111,8 +108,7 @@ def run(
         stacked, first_row = pinned(expert * parts + part), in_part * tiling.weight_rows
         work = Work(stacked, first_row, part * result.outputs, first, count, token_tile, first, 0, k_blocks)
         clear(total, tiling.slabs * tiling.tokens // 2)
-        for i in T.unroll(T.ceildiv(k_blocks, step), unroll_factor=1):
-            add_blocks(work, i * step + T.get_thread_binding() // 32 % tiling.k_warps, total)
+        add_all(work, total)
         _store(tiling, work, total, result)
 
 
@@ -137,7 +133,7 @@ def skinny_gemm(tiling: SkinnyTiling, product: Product) -> Any:
             T.import_source(HEADER)
             weights = Weights(product.weights, w, w_sf)
             result = weights.result(product, out, bias, tensor_scales, row_scales)
-            add_blocks = functools.partial(_add_blocks, tiling, weights, kind, x)
-            run(tiling, tiles if product.grouped else None, parts, x.shape[1], result, add_blocks)
+            add_all = functools.partial(_add_all, tiling, weights, kind, x)
+            run(tiling, tiles if product.grouped else None, parts, x.shape[1], result, add_all)
 
     return skinny_gemm

@@ -41,8 +41,8 @@ class Weights:
             _GAINS.get((self.name, product.operand), 1.0) if decoded else 1.0,
         )
 
-    def stream(self, to: Any, matrix: Any, row: Any, run: Any) -> Any:
-        return extern(f"stream<fq::{self.name}>", to, T.address_of(self.codes[matrix, row, run * 4 * self.words]))
+    def code_at(self, matrix: Any, row: Any, byte: Any) -> Any:
+        return T.address_of(self.codes[matrix, row, byte])
 
     def holds(self, run: Any) -> Any:
         return run * self.scales_a_run < self.scales.shape[2]

@@ -74,6 +74,9 @@ def route(routing: Routing, experts: int, with_bias: bool, dtype: torch.dtype) -
                 common[0] = score[0]
                 scaling.block_reduce(common, tiling, (1, WHOLE_ROW), scaling.add)
                 score[0] /= common[0]
+            elif routing.scoring == "sqrtsoftplus":
+                score[0] = rounded(T.if_then_else(score[0] > 20, score[0], T.log1p(T.exp(score[0]))))
+                score[0] = rounded(T.sqrt(score[0]))
             else:
                 score[0] = 1 / (1 + T.exp(-score[0]))
             if expert < experts:

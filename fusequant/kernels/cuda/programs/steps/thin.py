@@ -1,7 +1,8 @@
 """Up to three products in one launch, for a token or two, where each launch costs as much as reading its weights.
 
 A thread block takes one token or route, and two slabs of 16 weight rows: gate's and up's, or adjacent ones. Its warps
-share out K, cast their own part of the token, and add up in a fixed order. Routes need no sorting.
+share out K, cast their own part of the token, and add up in a fixed order. Routes need no sorting, and the row of one
+that names no expert is not written.
 """
 
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from fusequant.kernels.cuda.programs.chunks import KINDS, Chunks, extern, extern_value, held, matrix, pinned, vector
 from fusequant.kernels.cuda.programs.gemm import pipeline
 from fusequant.kernels.cuda.programs.gemm.skinny import clear
+from fusequant.kernels.cuda.programs.gemm.streams import Streams
 from fusequant.kernels.cuda.programs.gemm.weights import Weights
 from fusequant.kernels.cuda.programs.steps.rows import keep_shared_buffers_apart
 from fusequant.kernels.cuda.programs.swiglu import clamped, sigmoid
@@ -27,7 +29,7 @@ class _Part:
     def __init__(self, thin: Thin, spec: ThinPart, *tensors: Any) -> None:
         self.thin, self.spec, self.fmt = thin, spec, spec.weights
         self.x, self.codes, self.scales, self.tensor_scales, self.bias, self.out = tensors
-        self.decoded = Weights(self.fmt, self.codes, self.scales) if self.fmt in WEIGHT_NAMES else None
+        self.decoded: Any = Weights(self.fmt, self.codes, self.scales) if self.fmt in WEIGHT_NAMES else None
         self.words = self.fmt.data_columns(32) // 4
         self.depth = thin.depth * 8 // self.words
         self.operand = torch.float16 if self.decoded is None else torch.bfloat16 if spec.activations else thin.dtype
@@ -66,47 +68,60 @@ class _Part:
             column = thread // 32 * 128 // SCALE_DTYPES[self.fmt.scale].itemsize
             extern("prefetch", T.address_of(self.scales[matrix, row // self.fmt.block[0], column]))
 
+    def shared_token(self, exchange: Any, values: Any, x: Any) -> Any:
+        """Fills x with a block's operands. Its value is any scale that they lack."""
+        own, floor = T.address_of(exchange[T.get_thread_binding() // 32, 0]), T.float32(AMAX_FLOORS["e4m3"])
+        return extern_value("float32", self.share_token(), held(x), own, held(values), floor)
+
     @T.inline
-    def add_blocks(self, expert: Any, tile: Any, token: Any, first: Any, exchange: Any, total: Any) -> None:
-        """Add `depth` blocks of 128 along K. All their loads start before any is used."""
-        lane, warp, depth, words = T.get_thread_binding() % 32, T.get_thread_binding() // 32, self.depth, self.words
-        codes = T.alloc_local((depth * 4 * words,), T.uint32)
-        scales = T.alloc_local((depth, 4), T.uint32 if self.decoded is not None else T.float32)
-        inputs, values = Chunks(self.thin.source, 4, True, depth), T.alloc_local((4,), T.float32)
-        x, a = T.alloc_local((16,), T.uint32), T.alloc_local((16,), T.uint32)
-        clear(codes, depth * 4 * words)
-        for d in T.unroll(depth):
-            block = first + d * self.thin.warps
-            run = pinned(block * 4 + lane % 4)
-            for r in T.unroll(4):
-                matrix = self.matrix(expert, r // 2)
-                row = pinned(T.min(self.first_row(tile, r // 2) + r % 2 * 8 + lane // 4, self.outputs - 1))
-                if run * 32 < self.width:
-                    extern(
-                        f"stream<fq::{'mxfp8' if words == 8 else 'mxfp4'}>",
-                        held(codes, (d * 4 + r) * words), T.address_of(self.codes[matrix, row, run * 4 * words]),
-                    )  # fmt: skip
-                if self.decoded is not None:
-                    scales[d, r] = self.decoded.scale_bytes(matrix, row, run)
-                elif r % 2 == 0:
-                    scales[d, r] = self.scales[matrix, row // 128, T.min(block, self.scales.shape[2] - 1)]
-            inputs.load(d, self.x, token, block * 128 + lane * 4, self.width, True)
-        for d in T.unroll(depth):
-            if (first + d * self.thin.warps) * 128 < self.width:
-                inputs.unpack(d, values)
-                x_scale = extern_value(
-                    "float32", self.share_token(),
-                    held(x), T.address_of(exchange[warp, 0]), held(values), T.float32(AMAX_FLOORS["e4m3"]),
-                )  # fmt: skip
-                for slab in T.unroll(2):
-                    word = (d * 4 + 2 * slab) * words
-                    if self.decoded is not None:
-                        for half in T.unroll(2):
-                            kind = KINDS[self.operand][0]
-                            self.decoded.decode(kind, held(a), held(codes, word), held(scales, d, 2 * slab), half)
-                            extern(f"multiply_plain<fq::{kind}>", held(total, 4 * slab), held(a), held(x), half)
-                    else:
-                        scale = x_scale * scales[d, 2 * slab]
+    def add_decoded(self, expert: Any, tile: Any, token: Any, exchange: Any, total: Any) -> None:
+        """Each round adds `depth` blocks of 128 along K. All their loads start before any is used."""
+        thread, warps, depth = T.get_thread_binding(), self.thin.warps, self.depth
+        streams, inputs = (
+            Streams(self.decoded, self.matrix(expert, 0), 2, depth),
+            Chunks(self.thin.source, 4, True, depth),
+        )
+        values, x = T.alloc_local((4,), T.float32), T.alloc_local((16,), T.uint32)
+        for slab in T.unroll(2):
+            streams.point(slab, self.first_row(tile, slab), self.matrix(0, slab))
+        for i in T.unroll(T.ceildiv(T.ceildiv(self.width, 128), warps * depth), unroll_factor=1):
+            first = pinned(i * warps * depth + thread // 32)
+            for d in T.unroll(depth):
+                streams.fetch(d, streams.run(first + d * warps))
+                inputs.load(d, self.x, token, (first + d * warps) * 128 + thread % 32 * 4, self.width, True)
+            for d in T.unroll(depth):
+                if (first + d * warps) * 128 < self.width:
+                    inputs.unpack(d, values)
+                    T.evaluate(self.shared_token(exchange, values, x))
+                    streams.multiply(d, first + d * warps, KINDS[self.operand][0], 1, held(total), held(x))
+
+    @T.inline
+    def add_fp8(self, expert: Any, tile: Any, token: Any, exchange: Any, total: Any) -> None:
+        lane, warps, depth = T.get_thread_binding() % 32, self.thin.warps, self.depth
+        codes, scales = T.alloc_local((depth * 32,), T.uint32), T.alloc_local((depth, 2), T.float32)
+        inputs = Chunks(self.thin.source, 4, True, depth)
+        values, x = T.alloc_local((4,), T.float32), T.alloc_local((16,), T.uint32)
+        for i in T.unroll(T.ceildiv(T.ceildiv(self.width, 128), warps * depth), unroll_factor=1):
+            first = pinned(i * warps * depth + T.get_thread_binding() // 32)
+            clear(codes, depth * 32)
+            for d in T.unroll(depth):
+                block = first + d * warps
+                column = pinned(block * 128 + lane % 4 * 32)
+                for r in T.unroll(4):
+                    matrix = self.matrix(expert, r // 2)
+                    row = pinned(T.min(self.first_row(tile, r // 2) + r % 2 * 8 + lane // 4, self.outputs - 1))
+                    if column < self.width:
+                        source = T.address_of(self.codes[matrix, row, column])
+                        extern("stream<fq::mxfp8>", held(codes, (d * 4 + r) * 8), source)
+                    if r % 2 == 0:
+                        scales[d, r // 2] = self.scales[matrix, row // 128, T.min(block, self.scales.shape[2] - 1)]
+                inputs.load(d, self.x, token, block * 128 + lane * 4, self.width, True)
+            for d in T.unroll(depth):
+                if (first + d * warps) * 128 < self.width:
+                    inputs.unpack(d, values)
+                    x_scale = self.shared_token(exchange, values, x)
+                    for slab in T.unroll(2):
+                        word, scale = (d * 2 + slab) * 16, x_scale * scales[d, slab]
                         extern("add_e4m3_rows", held(total, 4 * slab), held(codes, word), held(x), scale)
 
     @T.inline
@@ -133,22 +148,24 @@ class _Part:
     def run(self, first_block: Any, indices: Any, limit: Any, exchange: Any, shares: Any) -> None:
         block, thread = T.get_block_binding(0) - first_block, T.get_thread_binding()
         if block >= 0 and block < self.blocks:
-            total, step = T.alloc_local((8,), T.float32), self.thin.warps * self.depth
+            total = T.alloc_local((8,), T.float32)
             tile, out_row = pipeline.divide(block, self.out.shape[0])
             token = pinned(T.truncdiv(out_row * self.x.shape[0], self.out.shape[0]))
             if not self.spec.routed:
                 self.prefetch(tile)
+            route = pipeline.divide(out_row, indices.shape[1]) if self.spec.routed else None
             T.pdl_sync()
-            expert = pinned(T.int32(indices[out_row])) if self.spec.routed else 0
-            clear(total, 8)
-            for i in T.unroll(T.ceildiv(T.ceildiv(self.width, 128), step), unroll_factor=1):
-                self.add_blocks(expert, tile, token, i * step + thread // 32, exchange, total)
-            if thread % 4 == 0:
-                for r in T.unroll(4):
-                    shares[thread // 32, r * 8 + thread % 32 // 4] = total[2 * r]
-            T.sync_threads()
-            if thread < 32:
-                self.finish(expert, tile, out_row, limit, shares)
+            index = indices[route] if self.spec.routed else 0
+            if not self.spec.routed or (index >= 0 and index < self.codes.shape[0] // (1 + self.thin.gated)):
+                expert = pinned(T.int32(index)) if self.spec.routed else 0
+                clear(total, 8)
+                (self.add_fp8 if self.decoded is None else self.add_decoded)(expert, tile, token, exchange, total)
+                if thread % 4 == 0:
+                    for r in T.unroll(4):
+                        shares[thread // 32, r * 8 + thread % 32 // 4] = total[2 * r]
+                T.sync_threads()
+                if thread < 32:
+                    self.finish(expert, tile, out_row, limit, shares)
 
 
 def _run_all(parts: list[_Part], *shared: Any) -> None:
@@ -182,7 +199,7 @@ def thin_gemm(thin: Thin) -> Any:
         x0: a[0], w0: a[1], sf0: a[2], outer0: a[3], bias0: a[4], out0: a[5],
         x1: b[0], w1: b[1], sf1: b[2], outer1: b[3], bias1: b[4], out1: b[5],
         x2: c[0], w2: c[1], sf2: c[2], outer2: c[3], bias2: c[4], out2: c[5],
-        indices: vector("indices", torch.int64), limit: T.float32,
+        indices: matrix("indices", thin.index_dtype, any_strides=True), limit: T.float32,
     ) -> None:  # fmt: skip
         keep_shared_buffers_apart()
         parts = described(

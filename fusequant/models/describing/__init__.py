@@ -1,0 +1,57 @@
+"""Describes a patched transformers model as a `Decoder`, or says why it is none."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusequant.models.describing.deepseek_v4 import stream_decoder
+from fusequant.models.describing.layers import GROUPED, LATENT, Undescribable, require, usual_decoder
+from fusequant.runtime.base import QuantModule
+from fusequant.runtime.decoding.decoder import Decoder
+
+__all__ = ["Undescribable", "describe"]
+_STREAMS = "DeepseekV4"
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    """transformers leaves idle hooks after a call that asked for hidden states, and ours repair its norms."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(
+        not getattr(hook, "__module__", "").startswith(("transformers.", "fusequant.models.marking")) for hook in hooks
+    )
+
+
+def _check_untouched(model: Any, prefix: str) -> None:
+    """The decoder calls few of the model's modules, and a graph calls none."""
+    embedding = model.get_input_embeddings().weight
+    require(embedding.dtype in (torch.bfloat16, torch.float16), f"it is in {embedding.dtype}")
+    require(embedding.shape[1] % 8 == 0, "its hidden size is no multiple of 8")
+    device, is_quantized = embedding.device, False
+    for name, module in model.named_modules():  # on every call, and so kept lean
+        kind, state = type(module), vars(module)
+        is_quantized |= isinstance(module, QuantModule)
+        if "forward" in state or ((module._forward_hooks or module._forward_pre_hooks) and _is_hooked(module)):
+            raise Undescribable(f"{name or 'the model'} has a hook")
+        if not kind.__module__.startswith(("torch.nn.modules", "transformers.", "fusequant.")):
+            raise Undescribable(f"{name} is a custom module")
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            if tensor is not None and tensor.device != device:
+                raise Undescribable("it is spread over several devices")
+        if name.endswith("norm") and "indexer" not in name:
+            is_own = kind.__name__ in (f"{prefix}RMSNorm", f"{prefix}UnweightedRMSNorm")
+            require(
+                is_own and (prefix == _STREAMS or module.weight.dtype == embedding.dtype), f"{name} is an unusual norm"
+            )
+    require(is_quantized, "it isn't quantized")
+
+
+def describe(model: Any) -> Decoder:
+    kind = type(model).__name__
+    prefix = kind.removesuffix("ForCausalLM")
+    require(prefix in (*LATENT, *GROUPED, _STREAMS), f"there is none for {kind}")
+    _check_untouched(model, prefix)
+    rope_type = model.model.rotary_emb.rope_type
+    rope_types = {*rope_type.values()} if isinstance(rope_type, dict) else {rope_type}
+    require(rope_types.isdisjoint(("dynamic", "longrope")), "its rotary angles change with the length")
+    return stream_decoder(model) if prefix == _STREAMS else usual_decoder(model, prefix)
