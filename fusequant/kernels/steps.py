@@ -6,6 +6,9 @@ from torch import Tensor
 
 from fusequant.kernels.formats import Format, Quantized
 
+# What `attend_to_prompt` takes: the widths of a head's own key, of its query and of its value.
+PROMPT_WIDTHS = (64, 64, 64), (128, 128, 128), (128, 192, 128)
+
 
 class Update(NamedTuple):
     """What a block adds to the residual: up to two `terms`, after any weighted sum of each token's `rows`."""

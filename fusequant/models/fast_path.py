@@ -112,7 +112,8 @@ def generate(model: Any, ids: Tensor, options: dict[str, Any]) -> Any:
     """Raises `Undescribable` before it has done anything that a caller would notice."""
     if options.get("cache_implementation") == "static":
         options = options | {"cache_implementation": None}
-    decoder, modules = describe(model), list(model.modules())
+    named = dict(model.named_modules())
+    decoder, modules = describe(model, named.items()), list(named.values())
     backend = steps_for(modules, decoder.embedding.dtype)
     _check_options(model, options)
     sessions = _sessions.setdefault(model, _Sessions())

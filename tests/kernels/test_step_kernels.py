@@ -7,7 +7,7 @@ import fusequant as fq
 from fusequant.kernels.cuda import steps
 from fusequant.kernels.formats import NVFP4
 from fusequant.kernels.reference import steps as reference
-from fusequant.kernels.steps import Head, Mixing, Place, Projection, Rotary, Routing, Update
+from fusequant.kernels.steps import PROMPT_WIDTHS, Head, Mixing, Place, Projection, Rotary, Routing, Update
 from fusequant.runtime.recipes import SCHEMES
 from fusequant.runtime.weights import PackedWeight
 from tests.kernels.test_layer_kernels import ONE_PRODUCT, assert_rows_close
@@ -102,6 +102,27 @@ def test_rotate_and_store(kernel_device, rotary, given):
     for ours, theirs in zip((*actual, caches[0][:, :, 4:7]), (*expected, caches[1][:, :, 4:7]), strict=True):
         assert ours is theirs is None or relative_error(ours, theirs) < 1e-3
     assert (caches[0][:, :, [0, 3, 7, 8]] == 7).all()
+
+
+@pytest.mark.parametrize(("own", "width", "value_width"), PROMPT_WIDTHS)
+def test_attention_over_a_prompt(kernel_device, own, width, value_width):
+    dtype = FP16 if own == 64 else BF16
+    for tokens, starts in [(1, [0]), (129, [128, 0]), (700, [0, 5, 256, 390])]:
+        queries, starts = (torch.randn(len(starts), tokens, 6, width) * 3).to(dtype), torch.tensor(starts).int()
+        cache = torch.randn(len(starts), 2, tokens + 3, width + value_width).to(dtype)
+        cache[:, :, tokens:] = torch.nan
+
+        def run(backend, queries, cache, starts, tokens=tokens):
+            keys, common, values = cache[:, :, :tokens].transpose(1, 2).tensor_split([own, width], -1)
+            return backend.attend_to_prompt(
+                queries, keys, common[:, :, :1] if width > own else None, values, starts, 0.1
+            )
+
+        with poisoned():
+            actual = run(steps, *moved((queries, cache, starts), kernel_device)).cpu()
+        live = torch.arange(tokens) >= starts[:, None]
+        assert actual.isfinite().all()
+        assert_rows_close(actual[live], run(reference, queries, cache, starts)[live].double(), 2 * ONE_PRODUCT)
 
 
 def cache_with_garbage(place, heads, width, dtype=BF16):

@@ -89,6 +89,17 @@ def test_logits_agree_with_the_plain_model_over_64_steps(device, generate, famil
             assert_agrees(generate, patched(device, family, **sizes), rows, 0.08)
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("deepseek_v2", {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}),
+        ("qwen3", {"head_dim": 64}),
+    ],
+)
+def test_heads_of_real_widths(device, generate, family, sizes):
+    assert_agrees(generate, patched(device, family, "nvfp4", **sizes), [0, 1], 0.02, 3)
+
+
 @pytest.mark.parametrize(("family", "top_k"), [("deepseek_v32", 16), ("deepseek_v4", 4)])
 def test_the_indexer_chooses_the_plain_model_s_keys(device, generate, family, top_k, monkeypatch):
     """BF16 swaps keys that nearly tie. So the reference runs in FP32, and the kernels in a model of one layer, where

@@ -84,6 +84,12 @@ def trace(program: Program) -> Any:
     return getattr(importlib.import_module(f"fusequant.kernels.{module}"), function)(*arguments)
 
 
+def pass_configs(function: Any) -> dict[str, Any]:
+    """TileLang would let ours override a program's own."""
+    own = function.attrs.get("tilelang_pass_configs", {})
+    return PASS_CONFIGS | {str(name): bool(value) for name, value in own.items()}
+
+
 def target(arch: str) -> dict[str, str]:
     return {"kind": "cuda", "arch": arch}
 
@@ -106,7 +112,8 @@ def build(programs: Sequence[Program], arch: str) -> list[Any]:
     import tilelang
 
     def compile_one(function: Any) -> Any:
-        return tilelang.compile(function, target=target(arch), execution_backend="tvm_ffi", pass_configs=PASS_CONFIGS)
+        options = {"target": target(arch), "execution_backend": "tvm_ffi", "pass_configs": pass_configs(function)}
+        return tilelang.compile(function, **options)
 
     functions = {program: trace(program) for program in programs if not cute_compiler.is_cute(program)}
     try:

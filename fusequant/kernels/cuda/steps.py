@@ -71,6 +71,16 @@ def rotate_and_store(
     return queries.view(len(q), -1, rotary.query.width), latents
 
 
+def attend_to_prompt(
+    queries: Tensor, keys: Tensor, common: Tensor | None, values: Tensor, starts: Tensor, scale: float
+) -> Tensor:
+    out, own = queries.new_empty((*queries.shape[:3], values.shape[3])), keys.shape[3]
+    sizes = own, queries.shape[3] - own, values.shape[3]
+    program = "cuda.programs.steps.prompt_attention:prompt_attention", out.dtype, *sizes, tilings.PROMPT
+    launch(program, queries, keys, keys if common is None else common, values, starts, out, scale)
+    return out
+
+
 def _matrix(weight: Tensor | Quantized) -> tuple[Operand, tuple[Any, ...], int, int]:
     """Its operand, its arguments, and its shape in values."""
     if isinstance(weight, Tensor):

@@ -110,6 +110,21 @@ def rotate_and_store(
     return queries, latent
 
 
+def attend_to_prompt(
+    queries: Tensor, keys: Tensor, common: Tensor | None, values: Tensor, starts: Tensor, scale: float
+) -> Tensor:
+    """All are [batch, tokens, heads, width]. Each key ends with the one head of `common`.
+
+    What the rows of padding get is finite, and means nothing.
+    """
+    keys = keys if common is None else torch.cat([keys, common.expand(-1, -1, keys.shape[2], -1)], -1)
+    slots = torch.arange(queries.shape[1], device=queries.device)
+    seen = (slots <= slots[:, None]) & (slots >= starts[:, None, None]) | (slots == slots[:, None])
+    q, k, v = (rows.transpose(1, 2).float() for rows in (queries, keys, values))
+    mixed = F.scaled_dot_product_attention(q, k, v, seen[:, None], scale=scale, enable_gqa=True)
+    return mixed.transpose(1, 2).to(queries.dtype)
+
+
 def _by_head(weight: Tensor | Quantized, heads: int) -> Tensor:
     return (weight.float() if isinstance(weight, Tensor) else casts.dequantize(weight)).unflatten(0, (heads, -1))
 

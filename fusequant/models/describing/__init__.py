@@ -1,5 +1,6 @@
 """Describes a patched transformers model as a `Decoder`, or says why it is none."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,35 +23,36 @@ def _is_hooked(module: nn.Module) -> bool:
     )
 
 
-def _check_untouched(model: Any, prefix: str) -> None:
+def _check_untouched(model: Any, modules: Iterable[tuple[str, Any]], prefix: str) -> None:
     """The decoder calls few of the model's modules, and a graph calls none."""
     embedding = model.get_input_embeddings().weight
     require(embedding.dtype in (torch.bfloat16, torch.float16), f"it is in {embedding.dtype}")
     require(embedding.shape[1] % 8 == 0, "its hidden size is no multiple of 8")
-    device, is_quantized = embedding.device, False
-    for name, module in model.named_modules():  # on every call, and so kept lean
+    kinds, devices = set(), set()
+    for name, module in modules:  # on every call, and so kept lean
         kind, state = type(module), vars(module)
-        is_quantized |= isinstance(module, QuantModule)
-        if "forward" in state or ((module._forward_hooks or module._forward_pre_hooks) and _is_hooked(module)):
+        if "forward" in state or ((state["_forward_hooks"] or state["_forward_pre_hooks"]) and _is_hooked(module)):
             raise Undescribable(f"{name or 'the model'} has a hook")
-        if not kind.__module__.startswith(("torch.nn.modules", "transformers.", "fusequant.")):
+        if kind not in kinds and not kind.__module__.startswith(("torch.nn.modules", "transformers.", "fusequant.")):
             raise Undescribable(f"{name} is a custom module")
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is not None and tensor.device != device:
-                raise Undescribable("it is spread over several devices")
+        kinds.add(kind)
+        for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
+            if tensor is not None:
+                devices.add(tensor.device)
         if name.endswith("norm") and "indexer" not in name:
             is_own = kind.__name__ in (f"{prefix}RMSNorm", f"{prefix}UnweightedRMSNorm")
             require(
                 is_own and (prefix == _STREAMS or module.weight.dtype == embedding.dtype), f"{name} is an unusual norm"
             )
-    require(is_quantized, "it isn't quantized")
+    require(len(devices) == 1, "it is spread over several devices")
+    require(any(issubclass(kind, QuantModule) for kind in kinds), "it isn't quantized")
 
 
-def describe(model: Any) -> Decoder:
+def describe(model: Any, named_modules: Iterable[tuple[str, Any]] | None = None) -> Decoder:
     kind = type(model).__name__
     prefix = kind.removesuffix("ForCausalLM")
     require(prefix in (*LATENT, *GROUPED, _STREAMS), f"there is none for {kind}")
-    _check_untouched(model, prefix)
+    _check_untouched(model, named_modules or model.named_modules(), prefix)
     rope_type = model.model.rotary_emb.rope_type
     rope_types = {*rope_type.values()} if isinstance(rope_type, dict) else {rope_type}
     require(rope_types.isdisjoint(("dynamic", "longrope")), "its rotary angles change with the length")

@@ -1,6 +1,6 @@
 """Grouped and latent attention, over a cache of [batch, heads, slots, width].
 
-A prompt goes through PyTorch's attention. Each later token goes through the back end's, which reads the cache in place.
+The back end's kernels read the cache in place. Only a prompt with unusual heads or an indexer's mask goes to PyTorch.
 """
 
 import functools
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusequant.kernels.steps import Place, Rotary, Update
+from fusequant.kernels.steps import PROMPT_WIDTHS, Place, Rotary, Update
 from fusequant.runtime.decoding import indexing
 from fusequant.runtime.decoding.projecting import Projector
 from fusequant.runtime.linear import QuantLinear
@@ -26,13 +26,13 @@ class Norm(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """What every layer of one forward pass shares. A prompt without padding has no `mask`."""
+    """What every layer of one forward pass shares."""
 
     tokens: Tensor
     projector: Projector
     place: Place
     is_prompt: bool
-    mask: Tensor | None = None
+    is_padded: bool = False
 
     @functools.cached_property
     def slots(self) -> Tensor:
@@ -43,13 +43,33 @@ class Call:
         """Negative for padding."""
         return self.slots - self.place.starts[:, None]
 
+    def allowed(self, keys: int, part: slice = slice(None)) -> Tensor:
+        """[batch, some tokens, keys]. Padding sees itself, so that it stays finite."""
+        slots, own = torch.arange(keys, device=self.tokens.device), self.slots[part, None]
+        return (slots <= own) & (slots >= self.place.starts[:, None, None]) | (slots == own)
 
-def _attend_to_prompt(mask: Tensor | None, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """From and to [batch, tokens, heads, width], but for keys and values that have their heads second."""
-    if mask is not None and (group := queries.shape[2] // keys.shape[1]) > 1:
-        keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
-    options: Any = {"is_causal": mask is None, "scale": scale, "enable_gqa": queries.shape[2] > keys.shape[1]}
-    return F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values, mask, **options).transpose(1, 2)
+    @functools.cached_property
+    def mask(self) -> Tensor | None:
+        return self.allowed(self.tokens.shape[1]) if self.is_padded else None
+
+
+def _attend_to_prompt(
+    call: Call, parts: tuple[Tensor, Tensor, Tensor | None, Tensor], scale: float, mask: Tensor | None = None
+) -> Tensor:
+    """`parts` are those of `steps.attend_to_prompt`. The result has a row for each token."""
+    queries, keys, common, values = parts
+    if mask is None and (keys.shape[3], queries.shape[3], values.shape[3]) in PROMPT_WIDTHS:
+        return call.projector.steps.attend_to_prompt(*parts, call.place.starts, scale).flatten(0, 1).flatten(1)
+    mask, group, width = call.mask if mask is None else mask, queries.shape[2] // keys.shape[2], values.shape[3]
+    keys = keys if common is None else torch.cat([keys, common.expand(-1, -1, keys.shape[2], -1)], -1)
+    if mask is None:  # flash attention wants values as wide as keys
+        values = F.pad(values, (0, max(0, keys.shape[3] - width)))
+    elif group > 1:
+        keys, values, group = keys.repeat_interleave(group, 2), values.repeat_interleave(group, 2), 1
+    options: Any = {"is_causal": True} if mask is None else {"attn_mask": mask[:, None]}
+    q, k, v = (rows.transpose(1, 2) for rows in (queries, keys, values))
+    mixed = F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=group > 1, **options)
+    return mixed[..., :width].transpose(1, 2).flatten(0, 1).flatten(1)
 
 
 class GroupedAttention(NamedTuple):
@@ -75,8 +95,8 @@ class GroupedAttention(NamedTuple):
         queries, _ = steps.rotate_and_store(projected, weights, eps, None, self.rotary, call.place, cache)
         if call.is_prompt:
             queries = queries.unflatten(0, (len(cache), -1))
-            keys, values = cache[:, :, : queries.shape[1]].chunk(2, -1)
-            mixed = _attend_to_prompt(call.mask, queries, keys, values, self.scale).reshape(len(x), -1)
+            keys, values = cache[:, :, : queries.shape[1]].transpose(1, 2).chunk(2, -1)
+            mixed = _attend_to_prompt(call, (queries, keys, None, values), self.scale)
         else:
             mixed = steps.attend(queries, cache, call.place, self.scale, self.key_width)
         return call.projector.linears(mixed, self.output)[0]
@@ -107,14 +127,9 @@ class TokenIndexer(NamedTuple):
             return None
         weights = self.head_weights(x.to(self.head_weights.weight.dtype)).view(*shape, -1)
         queries = call.projector.linears(low_rank, self.queries)[0].view(*weights.shape, -1)
-        queries, slots, parts = (
-            _turned_halves(queries, angles[:, :, None]),
-            torch.arange(keys.shape[1], device=x.device),
-            [],
-        )
+        queries, parts = _turned_halves(queries, angles[:, :, None]), []
         for part in indexing.query_slices(shape[1], shape[0] * weights.shape[2] * keys.shape[1]):
-            own = call.slots[part, None]
-            allowed = (slots <= own) & (slots >= call.place.starts[:, None, None]) | (slots == own)
+            allowed = call.allowed(keys.shape[1], part)
             chosen = indexing.best_keys(queries[:, part], weights[:, part], keys, allowed, self.top_k)
             parts.append(indexing.as_mask(chosen, keys.shape[1]) if call.is_prompt else chosen)
         return torch.cat(parts, 1)
@@ -147,14 +162,11 @@ class LatentAttention(NamedTuple):
         """Of the first of the two tensors that transformers caches."""
         return self.rotary.key.normed
 
-    def _prompt(self, queries: Tensor, latents: Tensor, cache: Tensor, mask: Tensor | None) -> Tensor:
+    def _prompt(self, queries: Tensor, latents: Tensor, cache: Tensor, call: Call, mask: Tensor | None) -> Tensor:
         queries, own = queries.unflatten(0, (len(cache), -1)), self.rotary.query.rotated_from
-        expanded = self.expansion(latents).view(*queries.shape[:3], -1).transpose(1, 2)
-        shared = cache[:, :, : queries.shape[1], self.key_width :].expand(-1, queries.shape[2], -1, -1)
-        # Flash attention wants values as wide as keys, so they bring some of the keys' columns along.
-        values = expanded[..., -max(self.value_width, min(queries.shape[3], expanded.shape[3])) :]
-        mixed = _attend_to_prompt(mask, queries, torch.cat([expanded[..., :own], shared], -1), values, self.scale)
-        return mixed[..., -self.value_width :].reshape(len(latents), -1)
+        keys, values = self.expansion(latents).view(*queries.shape[:3], -1).tensor_split([own], -1)
+        common = cache[:, :, : queries.shape[1], self.key_width :].transpose(1, 2)
+        return _attend_to_prompt(call, (queries, keys, common, values), self.scale, mask)
 
     def __call__(self, x: Tensor, caches: Cache, call: Call) -> Tensor:
         projector, steps, packed = call.projector, call.projector.steps, isinstance(self.expansion, QuantLinear)
@@ -170,7 +182,7 @@ class LatentAttention(NamedTuple):
         norms = None, self.norm.weight
         queries, latents = steps.rotate_and_store((q, kv), norms, self.norm.eps, given, self.rotary, place, cache)
         if call.is_prompt:
-            mixed = self._prompt(queries, latents, cache, call.mask if chosen is None else chosen[:, None])
+            mixed = self._prompt(queries, latents, cache, call, chosen)
         else:
             if chosen is not None:
                 cache, last = indexing.chosen_rows(cache[:, 0], chosen)[:, None], chosen.shape[2] - 1

@@ -44,18 +44,15 @@ class Session:
 
     def prefill(self, decoder: Decoder, tokens: Tensor, starts: Tensor | None = None, room: int = 0) -> Tensor:
         """Start again from these prompts. `starts` counts each one's padding, and `room` the tokens to expect."""
-        self.length, count, mask = 0, tokens.shape[1], None
+        self.length, count = 0, tokens.shape[1]
         self.reserve(decoder, count + room)
         self.place.length.zero_()
         if starts is None:
             self.place.starts.zero_()
         else:
             self.place.starts.copy_(starts)
-            slot = torch.arange(count, device=tokens.device)
-            # Padding sees itself, so that it stays finite.
-            mask = ((slot <= slot[:, None]) & (slot >= starts[:, None, None]) | (slot == slot[:, None]))[:, None]
         with sdpa_kernel(_PROMPT_ATTENTION):
-            logits = decoder(self.caches, Call(tokens, Projector(self.steps), self.place, True, mask))
+            logits = decoder(self.caches, Call(tokens, Projector(self.steps), self.place, True, starts is not None))
         self.length = count
         return logits
 

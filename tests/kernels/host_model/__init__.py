@@ -34,7 +34,7 @@ def lower(function, arch="sm_90a"):
     import tilelang
 
     target = tilelang.tvm.target.Target(compiler.target(arch))
-    with target, tilelang.transform.PassContext(opt_level=3, config=compiler.PASS_CONFIGS):
+    with target, tilelang.transform.PassContext(opt_level=3, config=compiler.pass_configs(function)):
         return tilelang.lower(function, target=target)
 
 

@@ -165,6 +165,11 @@ def attention_shares(dtype, width, key_width, values_from, value_width, queries,
             shares.view(-1, count, value_width)[heads, share] = scores.softmax(1) @ values
 
 
+def prompt_attention(dtype, own, shared, value_width, tiling, queries, keys, common, values, starts, out, scale):
+    assert all(stride % 8 == 0 for rows in (keys, common, values) for stride in rows.stride()[:3])  # for TMA
+    out[:] = steps.attend_to_prompt(queries, keys, common if shared else None, values, starts, scale)
+
+
 def warp_gemm(tiling, product, x, x_sf, *arguments):
     def tokens(tile, rows):
         return _from_swizzled(x[rows], x_sf, 128 * tile + torch.arange(len(x[rows])))
@@ -228,4 +233,5 @@ def two_level_grouped_mm(x, w, x_scales, x_recipe, w_scales, w_recipe, *swizzles
 def for_program(program):
     """The stand-in with its compile-time choices bound, or None if the host model runs the real source."""
     name = program[0].split(":")[1]
-    return functools.partial(globals()[name], *program[1:]) if name.endswith(("_gemm", "producer", "shares")) else None
+    has_one = name.endswith(("_gemm", "producer", "shares", "prompt_attention"))
+    return functools.partial(globals()[name], *program[1:]) if has_one else None
