@@ -1,12 +1,14 @@
 """Commands that quantize a model, and measure what that costs."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import fusequant as fq
+from fusequant.cli.placing import TIMEOUT_SECONDS, DeviceMap, MaxMemory, OffloadFolder, Timeout, placement
 from fusequant.cli.shared import RECIPES, Device, Model, app, note
 
 Experts = Annotated[str, typer.Option(help="Another recipe for the routed experts.")]
@@ -77,35 +79,39 @@ def evaluate(
     task_limit: Annotated[int | None, typer.Option(min=1, help="The most examples of each task.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     device: Device = "auto",
+    device_map: DeviceMap = None,
+    max_memory: MaxMemory = None,
+    offload_folder: OffloadFolder = None,
+    timeout: Timeout = TIMEOUT_SECONDS,
 ) -> None:
     """Measure perplexity, and the distance from the unquantized model."""
     choices = {"experts": experts, "skip": skip or (), "shared_scales": shared_scales}
     recipes = [_recipe(name, model, **choices) for name in dict.fromkeys(recipe or ["auto"])]
 
-    from fusequant.models import prompting
     from fusequant.models.evaluation import chart as charts
     from fusequant.models.evaluation import results, tables
 
     if chart is not None:
         charts.check_chart(chart)
-    found = fq.evaluate(
-        model,
-        [chosen if chosen.linears or chosen.experts else None for chosen in recipes],
-        text,
-        seq_len=seq_len,
-        max_tokens=max_tokens,
-        baseline=baseline,
-        calibrate=calibrate,
-        calibration_tokens=calibration_tokens,
-        by_layer=by_layer or chart is not None,
-        tasks=task or (),
-        task_limit=task_limit,
-        device_map=prompting.pick_device(device),
-    )
-    if found[0].baseline is None:
-        note("there is nothing to compare with; for KL and agreement, pass the original model as --baseline")
-    elif "float" not in found[0].baseline:
-        note(f"the baseline is in {found[0].baseline} itself, so these figures leave out what it lost already")
-    print(json.dumps(results.as_json(found), indent=2) if as_json else tables.as_tables(found), flush=True)
-    if chart is not None:
-        charts.draw_chart(found, model, chart)
+    with placement(device, device_map, max_memory, offload_folder, timeout) as options:
+        found = fq.evaluate(
+            model,
+            [chosen if chosen.linears or chosen.experts else None for chosen in recipes],
+            text,
+            seq_len=seq_len,
+            max_tokens=max_tokens,
+            baseline=baseline,
+            calibrate=calibrate,
+            calibration_tokens=calibration_tokens,
+            by_layer=by_layer or chart is not None,
+            tasks=task or (),
+            task_limit=task_limit,
+            **options,
+        )
+        if found[0].baseline is None:
+            note("there is nothing to compare with; for KL and agreement, pass the original model as --baseline")
+        elif "float" not in found[0].baseline:
+            note(f"the baseline is in {found[0].baseline} itself, so these figures leave out what it lost already")
+        print(json.dumps(results.as_json(found), indent=2) if as_json else tables.as_tables(found), flush=True)
+        if chart is not None and not (options.get("expert_parallel") and int(os.environ["RANK"])):
+            charts.draw_chart(found, model, chart)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import fusequant as fq
 from fusequant.models import calibration, evaluation
 from fusequant.models.evaluation import chart, products, scoring
+from tests.models.devices import on_ranks
 from tests.models.test_calibration import gain, small_model
 from tests.models.tiny import byte_tokenizer, logits
 from tests.support import relative_error, run
@@ -142,6 +143,24 @@ def test_the_commands_agree_on_a_calibrated_checkpoint(granite, text, sample, tm
     assert "nvfp4-a4 (baseline)" in table and "mxfp4, calibrated" in table
 
 
+def compared(folder, text, **options):
+    recipe = fq.Recipe("nvfp4", head=True)
+    (result,) = fq.evaluate(folder, recipe, text, **WINDOWS, by_layer=True, dtype=torch.float32, **options)
+    return [result.kl, result.perplexity, result.baseline_perplexity, *result.layers[1].values()]
+
+
+def compared_as_a_rank(rank, folder, text):
+    with pytest.raises(fq.FuseQuantError, match="in one process"):
+        fq.calibrate(fq.load(folder, expert_parallel=True, device_map="cpu"), "nvfp4", [[1, 2]])
+    return compared(folder, text, expert_parallel=True, device_map="cpu")
+
+
+def test_offloading_and_expert_parallelism_give_the_same_figures(granite, text, tmp_path):
+    expected = pytest.approx(compared(granite, text), 1e-2)
+    assert compared(granite, text, device_map={"": "disk"}, offload_folder=tmp_path / "offload") == expected
+    assert on_ranks(2, compared_as_a_rank, granite, text) == [expected] * 2
+
+
 @pytest.mark.gpu
 def test_calibration_and_evaluation_on_the_gpu(granite, text, sample, gpu):
     whole_runs = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "num_hidden_layers": 1}
@@ -241,7 +260,9 @@ def test_a_local_task_scores_as_the_models_likelihoods_say(granite, text, tmp_pa
     found = json.loads(printed)
     assert found["baseline_tasks"] == found["tasks"] == {"quiz": {"acc": 0.75, "acc_se": 0.25}}
     assert random.getstate() == state
-    table = run(capsys, "eval", granite, "--text", text, "--task", str(task), "--task-limit", "2")[1]
+    (device_map := tmp_path / "map.json").write_text('{"": "disk"}')
+    on_disk = "--device-map", str(device_map), "--offload-folder", str(tmp_path / "offload")
+    table = run(capsys, "eval", granite, "--text", text, "--task", str(task), "--task-limit", "2", *on_disk)[1]
     assert table.splitlines()[-1].split() == ["quiz:", "acc", *["1.000", "±", "0.000"] * 2]
     data.unlink()
     with pytest.raises(fq.FuseQuantError, match=r"lm-eval can't load .*quiz\.jsonl"):

@@ -20,6 +20,9 @@ from fusequant.models.reports import PatchReport
 from fusequant.models.texts import File
 from fusequant.runtime.base import QuantModule
 from fusequant.runtime.recipes import Recipe, Scheme, as_recipe
+from fusequant.runtime.shares import any_share
+
+ONE_PROCESS = "calibration needs every expert in one process; run `fusequant quantize --calibrate` without torchrun"
 
 
 def _check_model(model: Any) -> None:
@@ -29,6 +32,8 @@ def _check_model(model: Any) -> None:
         raise FuseQuantError("this model is already patched; reload it, or call fusequant.dequantize(model) first")
     if getattr(model, "hf_quantizer", None) is not None:
         raise FuseQuantError("this model is already quantized by another library; load its unquantized original")
+    if any_share(model):
+        raise FuseQuantError(ONE_PROCESS)
 
 
 def _check_weights(model: Any) -> None:
@@ -74,8 +79,7 @@ def calibrate(
     # A forced back end that can't run these raises here, while nothing has changed.
     for module in modules.values():
         module._backend(model.dtype)
-    for name, module in modules.items():
-        model.set_submodule(name, module)
+    patching._install(model, modules)
     repair_norms(model)
     mark(model, plan)
     return patching.report(model)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from fusequant.errors import FuseQuantError
-from fusequant.models.calibration import load_calibrated
+from fusequant.models.calibration import ONE_PROCESS, load_calibrated
 from fusequant.models.evaluation.harness import Harness, Metrics
 from fusequant.models.evaluation.results import Evaluation, mean_and_error, perplexity_and_error
 from fusequant.models.evaluation.scoring import Scorer, Scores
@@ -90,6 +90,8 @@ def evaluate(
         raise FuseQuantError("calibration needs a recipe to quantize with")
     if calibrate is not None and os.path.samefile(os.path.expanduser(calibrate), os.path.expanduser(text)):
         raise FuseQuantError(f"{text} can't be both calibrated on and scored, which would flatter it; use two files")
+    if calibrate is not None and options.get("expert_parallel"):
+        raise FuseQuantError(ONE_PROCESS)
     if baseline is not None:
         _check_baseline(TextReader(baseline, reader.seq_len, options), reader)
     original = baseline or (name_or_dir if any(chosen) else None)

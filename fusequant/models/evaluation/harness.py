@@ -12,6 +12,7 @@ import torch
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.evaluation.products import wide_products
+from fusequant.models.offloading import input_device
 from fusequant.models.texts import File, checked_count
 
 Metrics = dict[str, dict[str, float]]
@@ -66,11 +67,12 @@ class Harness:
     def score(self, model: Any) -> Metrics:
         if not self.tasks:
             return {}
-        with _contained(f"run {', '.join(self.tasks)}"), wide_products(model.device):
+        with _contained(f"run {', '.join(self.tasks)}"), wide_products(input_device(model)):
             from lm_eval import simple_evaluate
             from lm_eval.models.huggingface import HFLM
 
             wrapped = HFLM(model, backend="causal", tokenizer=self.tokenizer, batch_size=_BATCH)
+            wrapped._device = input_device(model)  # it takes `model.device`, which offloading makes the meta device
             found = simple_evaluate(
                 wrapped, tasks=list(self.tasks), limit=self.limit, task_manager=self.manager, log_samples=False
             )

@@ -12,6 +12,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.models.evaluation.layers import LayerWatch
 from fusequant.models.evaluation.products import wide_products
 from fusequant.models.evaluation.traces import Head, Trace
+from fusequant.models.offloading import input_device
 from fusequant.models.reports import progress
 
 _TOKENS_A_PASS = 2048
@@ -54,9 +55,7 @@ class Scorer:
     def score(self, model: Any, label: str, is_baseline: bool = False) -> Scores:
         scores, head, watch, start = Scores(), None, LayerWatch(self.trace, is_baseline), time.perf_counter()
         step = max(1, _LOGITS_AT_ONCE // model.config.vocab_size)
-        device = (
-            torch.device("cpu") if model.device.type == "meta" else model.device
-        )  # offloaded layers fetch their own inputs
+        device = input_device(model)
         with wide_products(device), watch.watching(model) if self.by_layer else contextlib.nullcontext():
             for watch.batch, ids in enumerate(progress(self.batches, f"Scoring {label}")):
                 output = model.base_model(input_ids=ids.to(device), use_cache=False, return_dict=True)

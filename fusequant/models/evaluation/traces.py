@@ -7,10 +7,10 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
-from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
+from fusequant.models.offloading import brought_in
 from fusequant.models.shadows import shadow
 
 
@@ -67,9 +67,7 @@ class Head:
 
     def __init__(self, model: Any, kind: type) -> None:
         layer = model.get_output_embeddings()
-        with contextlib.ExitStack() as present:
-            for module in layer.modules():
-                present.enter_context(align_module_device(module))
+        with brought_in([layer]):
             own = shadow(layer)
         for name, value in own._parameters.items():
             if hasattr(value, "full_tensor"):
@@ -77,7 +75,9 @@ class Head:
         self.device = next(iter(own.state_dict().values())).device
         self._model = shadow(model, {model.base_model: _Given(kind), layer: own})
         self._model.config = copy.deepcopy(model.config)
-        vars(self._model).pop("save_pretrained", None)  # a patched model's holds all its modules
+        # Methods that were set on the instance, such as a patched model's `save_pretrained`, hold all its modules.
+        for name in [name for name in vars(model) if callable(getattr(type(model), name, None))]:
+            vars(self._model).pop(name, None)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = self._model(inputs_embeds=hidden.to(self.device)[None], output_router_logits=False).logits[0]
