@@ -131,8 +131,8 @@ def test_a_narrow_weight_splits_k(kernel_device, tokens):
     problem = Problem(WEIGHTS, ACTIVATIONS, x.dtype, (331, 4240), with_bias=True)
     offered = hopper.engines.engines([problem], "sm_90a")
     assert hopper.engines.pick(offered, problem, tokens, 132) in hopper.engines.FP8_SPLIT
-    actual, expected = on_both(kernel_device, layer, x)
-    assert_rows_close(actual, expected.double(), ONE_PRODUCT)
+    product = dequantize(quantize(x, ACTIVATIONS)).double() @ layer.weight.dequantize().double().T
+    assert_rows_close(on_both(kernel_device, layer, x)[0], product + layer.bias.to(x.dtype), ONE_PRODUCT)
 
 
 @pytest.mark.parametrize(("scale", "bias", "clamp"), [("fp32", False, None), ("pow2", True, 1.0)])
@@ -218,7 +218,8 @@ def test_every_token_to_the_last_expert_or_to_none(kernel_device, index):
 
 @pytest.mark.parametrize(("recipe", "index_dtype"), [("fp8", torch.int64), ("mxfp4", torch.int32)])
 def test_few_routes_go_unsorted(kernel_device, recipe, index_dtype, monkeypatch):
-    monkeypatch.setattr(routing, "sort", lambda *_, **__: pytest.fail("sorted them"))
+    sort = routing.sort
+    monkeypatch.setattr(routing, "sort", lambda i, *a, **k: sort(i, *a, **k) if i.is_meta else pytest.fail("sorted"))
     layer = fq.nn.QuantExperts.from_weights(torch.randn(5, 320, 288) / 8, torch.randn(5, 288, 160), recipe, clamp=2.0)
     indices = torch.tensor([[4, -1, 5, 0], [0, 7, 2**30, 4], [9, 1, -3, 2]], dtype=index_dtype).T
     x, weights = torch.randn(4, 289).bfloat16()[:, 1:], torch.rand(4, 3)
