@@ -1,7 +1,7 @@
 """One rank's share of a layer's routed experts.
 
 Every rank sees every token and routes it alike. Each computes the routes to its own experts, and one all-reduce adds
-the results. Nothing here reads a tensor on the host.
+the results in FP32. Nothing here reads a tensor on the host.
 """
 
 from dataclasses import dataclass
@@ -44,14 +44,16 @@ def any_share(model: nn.Module) -> Share | None:
 
 
 def _own_routes(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> tuple[Tensor, ...]:
+    """Each route becomes a token with a weight of one, so that this rank's part of the sum is never rounded."""
     share: Share = getattr(experts, _ATTRIBUTE)
-    index = top_k_index - share.first
-    if isinstance(experts, QuantModule):  # it skips an index that names no expert
-        return hidden_states, index, top_k_weights
-    # transformers skips the index one past the last, except in its oldest eager code.
-    elsewhere = 0 if experts.config._experts_implementation in (None, "eager") else share.count
+    index = top_k_index.reshape(-1, 1) - share.first
     own = (index >= 0) & (index < share.count)
-    return hidden_states, index.where(own, elsewhere), top_k_weights.where(own, 0)
+    is_stock = not isinstance(experts, QuantModule)  # and so rounds each weighted row to its weight's dtype
+    experts._route_weights = (top_k_weights if is_stock else top_k_weights.float()).where(own.view_as(top_k_index), 0)
+    rows = hidden_states.unsqueeze(-2).expand(*top_k_index.shape, -1).reshape(-1, hidden_states.shape[-1])
+    # These skip the index one past the last, except for the eager code of older transformers.
+    is_eager = is_stock and experts.config._experts_implementation in (None, "eager")
+    return rows.contiguous(), index.where(own, 0 if is_eager else share.count), own.to(top_k_weights.dtype)
 
 
 def _before(experts: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -60,16 +62,18 @@ def _before(experts: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, part: Tensor, ranks: Ranks) -> Tensor:
-        return ranks.reduce(part.to(torch.float32, copy=True).contiguous()).to(part.dtype)
+    def forward(context: Any, rows: Tensor, weights: Tensor, ranks: Ranks) -> Tensor:
+        part = (rows.unflatten(0, weights.shape) * weights[..., None]).sum(-2, dtype=torch.float32)
+        return ranks.reduce(part).to(rows.dtype)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
         raise FuseQuantError("experts that are shared out over ranks have no gradient")
 
 
-def _after(experts: nn.Module, arguments: Any, part: Tensor) -> Tensor:
-    return _Sum.apply(part, getattr(experts, _ATTRIBUTE).ranks)
+def _after(experts: Any, arguments: Any, rows: Tensor) -> Tensor:
+    weights, experts._route_weights = experts._route_weights, None
+    return _Sum.apply(rows, weights, getattr(experts, _ATTRIBUTE).ranks)
 
 
 def hold_share(experts: nn.Module, share: Share) -> None:

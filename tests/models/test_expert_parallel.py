@@ -20,14 +20,14 @@ from tests.models.devices import expert_bytes, on_ranks
 from tests.models.tiny import IDS, WHOLE_RUNS, byte_tokenizer, logits, tiny_model
 from tests.support import relative_error, run
 
-# A rank rounds its part of the experts' sum to the model's dtype. In BF16, later casts can magnify that last bit.
-FP32_TOLERANCE, BF16_TOLERANCE = 1e-5, 0.08
+# Only the order of a sum in FP32 differs. But transformers' eager experts add up in the model's dtype.
+TOLERANCE, EAGER_BF16_TOLERANCE = 1e-5, 0.01
 SHARED = {"expert_parallel": True, "device_map": "cpu"}
 SAMPLING = {"do_sample": True, "max_new_tokens": 4}
 
 
 def saved(family):
-    return lambda folder: tiny_model(family).save_pretrained(folder)
+    return lambda folder: tiny_model(family, num_experts_per_tok=3).save_pretrained(folder)
 
 
 def v4_release(folder):
@@ -76,8 +76,10 @@ def test_ranks_give_one_process_s_logits_from_their_share(tmp_path, write, recip
         results = on_ranks(count, _measure, tmp_path, recipe, options)
         for held, read, in_bf16, in_fp32 in results:
             assert (held * count, read * count) == (whole_bytes, stored_bytes)
-            assert relative_error(in_bf16, expected) < BF16_TOLERANCE
-            assert relative_error(in_fp32, exact) < FP32_TOLERANCE
+            assert relative_error(in_bf16, expected) < (
+                EAGER_BF16_TOLERANCE if "eager" in options.values() else TOLERANCE
+            )
+            assert relative_error(in_fp32, exact) < TOLERANCE
             assert torch.equal(in_bf16, results[0][2])
 
 
@@ -141,8 +143,8 @@ def test_a_share_is_patched_and_dequantized_but_never_saved(folder, tmp_path):
     fq.dequantize(whole)
     for rank, (report, patched, decoded) in enumerate(on_ranks(2, _go_round, folder, tmp_path / "out")):
         assert f"rank {rank} of 2, with experts {2 * rank} to {2 * rank + 1} of 4" in report
-        assert relative_error(patched, packed) < FP32_TOLERANCE
-        assert relative_error(decoded, logits(whole)) < FP32_TOLERANCE
+        assert relative_error(patched, packed) < TOLERANCE
+        assert relative_error(decoded, logits(whole)) < TOLERANCE
     assert not any(tmp_path.iterdir())
 
 
