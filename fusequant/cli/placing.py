@@ -25,6 +25,11 @@ Timeout = Annotated[int, typer.Option(min=1, max=86400, help="Under torchrun, se
 TIMEOUT_SECONDS = 300
 
 
+def is_first_rank() -> bool:
+    """Also true without torchrun."""
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+
+
 def size_in_bytes(text: str, option: str) -> int:
     from accelerate.utils import convert_file_size_to_int  # type: ignore[import-untyped]
 
@@ -117,7 +122,7 @@ def _as_a_rank(name: str, max_memory: list[str], seconds: int) -> Iterator[dict[
     device = rank_device(None if name == "auto" else name)
     options = {"expert_parallel": True, "device_map": device, "max_memory": _limits(max_memory, device)}
     with contextlib.ExitStack() as stack:
-        if int(os.environ["RANK"]):
+        if not is_first_rank():
             stack.enter_context(_silenced())
         if dist.is_initialized():
             yield options

@@ -4,9 +4,10 @@ transformers' own plans shard parameters by name, as DTensors. They can't take p
 are buffers.
 """
 
-import copy
 import functools
 import math
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -87,16 +88,29 @@ def _take_first_ranks_generator(ranks: Ranks) -> None:
 
 
 def _logits_processors(model: Any, ranks: Ranks, generation_config: Any, *arguments: Any, **named: Any) -> Any:
-    processors = model._get_logits_processor(generation_config, *arguments, **named)
+    processors = type(model)._get_logits_processor(model, generation_config, *arguments, **named)
     if generation_config.do_sample:
         _take_first_ranks_generator(ranks)
     return type(processors)([*processors, _FirstRanksScores(ranks)])
 
 
 def _stopping_criteria(model: Any, ranks: Ranks, *arguments: Any, **named: Any) -> StoppingCriteriaList:
-    criteria = _StoppingTogether(model._get_stopping_criteria(*arguments, **named))
+    criteria = _StoppingTogether(type(model)._get_stopping_criteria(model, *arguments, **named))
     criteria.ranks = ranks
     return criteria
+
+
+class _Method:
+    """A bound method would keep the model alive in a cycle."""
+
+    def __init__(self, function: Callable[..., Any], model: Any, ranks: Ranks) -> None:
+        self.function, self.model, self.ranks = function, weakref.ref(model), ranks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Method, (self.function, self.model(), self.ranks)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self.function(self.model(), self.ranks, *arguments, **named)
 
 
 def refuse_saving(*arguments: Any, **named: Any) -> None:
@@ -108,8 +122,7 @@ def refuse_saving(*arguments: Any, **named: Any) -> None:
 
 def keep_in_step(model: Any, ranks: Ranks) -> None:
     """Make every rank choose the same tokens and stop together, by whichever way `generate` is reached."""
-    twin = copy.copy(model)  # a bound method would keep the model alive in a cycle
-    model._get_logits_processor = functools.partial(_logits_processors, twin, ranks)
-    model._get_stopping_criteria = functools.partial(_stopping_criteria, twin, ranks)
+    model._get_logits_processor = _Method(_logits_processors, model, ranks)
+    model._get_stopping_criteria = _Method(_stopping_criteria, model, ranks)
     model.get_input_embeddings().register_forward_pre_hook(functools.partial(_check_same_tokens, ranks))
     model.save_pretrained = refuse_saving

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 import fusequant as fq
 from fusequant.cli import main
+from fusequant.models import evaluation
 from fusequant.models.checkpoints.shards import Entry
 from fusequant.models.describing import Undescribable, describe
 from tests.models import published
@@ -127,6 +129,8 @@ def _go_round(rank, folder, out):
     refuses_saving()
     with pytest.raises(fq.FuseQuantError, match="no gradient"):
         model(IDS).logits.sum().backward()
+    with pytest.raises(fq.FuseQuantError, match="needs every expert in one process"):
+        fq.calibrate(model, "nvfp4", [IDS])
     report, patched = fq.patch(model, "nvfp4"), logits(model)
     assert report == fq.report(model)
     refuses_saving()
@@ -146,6 +150,29 @@ def test_a_share_is_patched_and_dequantized_but_never_saved(folder, tmp_path):
         assert relative_error(patched, packed) < TOLERANCE
         assert relative_error(decoded, logits(whole)) < TOLERANCE
     assert not any(tmp_path.iterdir())
+
+
+def _evaluate(rank, folder, text, options):
+    load, stacks = evaluation.load, []
+
+    def loading(*arguments, **named):
+        assert all(stack() is None for stack in stacks), "the baseline is still in memory"
+        model = load(*arguments, **named)
+        stacks.append(weakref.ref(model.model.layers[1].mlp.experts))
+        return model
+
+    evaluation.load = loading
+    (result,) = fq.evaluate(folder, "fp8", text, seq_len=32, max_tokens=64, by_layer=True, **options)
+    return [result.perplexity, result.baseline_perplexity, result.kl, result.layers[1]["snr_db"], len(stacks)]
+
+
+def test_ranks_evaluate_as_one_process_does(folder, tmp_path):
+    (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 3)
+    on_disk = {"device_map": {"": "disk"}, "offload_folder": tmp_path}
+    (expected,) = on_ranks(1, _evaluate, folder, text, {})
+    assert expected[2] > 0
+    for result in (*on_ranks(2, _evaluate, folder, text, SHARED), *on_ranks(1, _evaluate, folder, text, on_disk)):
+        assert result == pytest.approx(expected, rel=TOLERANCE)
 
 
 def _make_mistakes(rank, folder, spoiled, dense):
