@@ -86,7 +86,6 @@ class SkinnyTiling(NamedTuple):
     row_warps: int
     depth: int
     blocks_per_sm: int
-    prefetch: bool = False
 
     @property
     def weight_rows(self) -> int:

@@ -142,7 +142,8 @@ def project(
         arguments += x, data, sf, outer, None if bias is None else bias.to(dtype), results[-1]
     # Each token's share of the tiles decides, so that a new batch size compiles nothing.
     tiles = sum(len(out) * ceil_div(out.shape[1], 16 if gated else 32) for out in results) // min(map(len, results))
-    tiling, index_dtype = tilings.for_thin(tiles, indices is not None), getattr(indices, "dtype", torch.int64)
+    tiling = tilings.for_thin(tiles, indices is not None, parts[-1].weights.element == "e2m1")
+    index_dtype = torch.int64 if indices is None else indices.dtype
     thin = Thin(tuple(parts), projections[0].x.dtype, dtype, gated, index_dtype, *tiling)
     launch(
         ("cuda.programs.steps.thin:thin_gemm", thin),

@@ -26,18 +26,6 @@ def clear(registers: Any, count: int) -> None:
 
 
 @T.macro
-def _prefetch(tiling: SkinnyTiling, weights: Weights, work: Work, first_block: Any) -> None:
-    """The thread block's next round, which keeps the memory busy while its warps decode."""
-    thread, lines = T.get_thread_binding(), tiling.k_warps * tiling.depth * weights.words // 8
-    for i in T.unroll(T.ceildiv(lines * tiling.weight_rows, tiling.threads)):
-        line = i * tiling.threads + thread
-        row = pinned(T.min(work.weight_row + line // lines, weights.rows - 1))
-        byte = pinned(first_block * 16 * weights.words + line % lines * 128)
-        if byte < weights.codes.shape[2]:
-            extern("prefetch", weights.code_at(work.matrix, row, byte))
-
-
-@T.macro
 def _add_all(tiling: SkinnyTiling, weights: Weights, kind: str, x: Any, work: Work, total: Any) -> None:
     """Each round adds `depth` blocks of 128 along K. All their loads start before any is used."""
     lane, warp, eights = T.get_thread_binding() % 32, T.get_thread_binding() // 32, tiling.tokens // 8
@@ -53,8 +41,6 @@ def _add_all(tiling: SkinnyTiling, weights: Weights, kind: str, x: Any, work: Wo
             for j in T.unroll(eights):
                 x_row = pinned(work.first_token + T.min(j * 8 + lane // 4, work.token_count - 1))
                 extern("load<64>", held(values, d, j * 16), T.address_of(x[x_row, run * 32]))
-        if tiling.prefetch:
-            _prefetch(tiling, weights, work, (i + 1) * step)
         for d in T.unroll(tiling.depth):
             if first + d * tiling.k_warps < work.k_count:
                 streams.multiply(d, first + d * tiling.k_warps, kind, eights, held(total), held(values, d, 0))

@@ -36,7 +36,7 @@ class Streams:
         weights = self.weights
         return extern(
             f"fetch_runs<fq::{weights.name}, {self.rows}>", held(self.codes, d, 0), held(self.scales, d, 0),
-            weights.code_at(self.matrix, 0, 0), T.address_of(weights.scales[self.matrix, 0, 0]),
+            T.address_of(weights.codes[self.matrix, 0, 0]), T.address_of(weights.scales[self.matrix, 0, 0]),
             held(self.row_runs), run,
         )  # fmt: skip
 

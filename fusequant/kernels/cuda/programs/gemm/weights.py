@@ -41,9 +41,6 @@ class Weights:
             _GAINS.get((self.name, product.operand), 1.0) if decoded else 1.0,
         )
 
-    def code_at(self, matrix: Any, row: Any, byte: Any) -> Any:
-        return T.address_of(self.codes[matrix, row, byte])
-
     def holds(self, run: Any) -> Any:
         return run * self.scales_a_run < self.scales.shape[2]
 

@@ -111,8 +111,11 @@ class _Part:
                     matrix = self.matrix(expert, r // 2)
                     row = pinned(T.min(self.first_row(tile, r // 2) + r % 2 * 8 + lane // 4, self.outputs - 1))
                     if column < self.width:
-                        source = T.address_of(self.codes[matrix, row, column])
-                        extern("stream<fq::mxfp8>", held(codes, (d * 4 + r) * 8), source)
+                        extern(
+                            "stream<fq::mxfp8>",
+                            held(codes, (d * 4 + r) * 8),
+                            T.address_of(self.codes[matrix, row, column]),
+                        )
                     if r % 2 == 0:
                         scales[d, r // 2] = self.scales[matrix, row // 128, T.min(block, self.scales.shape[2] - 1)]
                 inputs.load(d, self.x, token, block * 128 + lane * 4, self.width, True)
