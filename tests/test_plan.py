@@ -1,14 +1,16 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import DeepseekV2Config
 
 import fusequant as fq
+from fusequant.bench.cpu import MODEL
 from fusequant.bench.model import V2_LITE
 from fusequant.models.reports import tensor_bytes
 from tests.models import published
-from tests.models.devices import families, on_ranks
+from tests.models.devices import downloaded, families, on_ranks
 from tests.models.tiny import WHOLE_RUNS, tiny_model
 from tests.support import run
 
@@ -116,3 +118,38 @@ def test_the_table(capsys, v2_lite):
 def test_a_mistake_gets_a_message(capsys, v2_lite, message, flags):
     code, output, notes = run(capsys, "plan", str(v2_lite), "--memory", "8GB", *flags)
     assert code != 0 and not output and message in notes
+
+
+@pytest.mark.hub
+def test_granite_is_as_measured(capsys):
+    folder = downloaded(MODEL, "config.json")
+    for recipe, gigabytes in {"none": 2.67, "fp8": 1.39, "mxfp8": 1.43, "mxfp4": 0.78, "nvfp4": 0.82}.items():
+        assert plan(capsys, folder, "--recipe", recipe)["weight_bytes"] == pytest.approx(gigabytes * 1e9, rel=0.01)
+
+
+_V4 = {"model_type": "deepseek_v4", "expert_dtype": "fp4", "quantization_config": published.UE8M0}
+# transformers' defaults are the dimensions of DeepSeek-V3 and of V4-Flash.
+RELEASES = {
+    "V3": {"model_type": "deepseek_v3", "quantization_config": published.FP8},
+    "V4-Flash": _V4 | {"compress_ratios": [0, 0, *[4, 128] * 20, 4]},
+    "V4-Pro": _V4
+    | {"compress_ratios": [128, 128, *[4, 128] * 29, 4], "num_hidden_layers": 61, "hidden_size": 7168}
+    | {"moe_intermediate_size": 3072, "n_routed_experts": 384, "num_attention_heads": 128, "q_lora_rank": 1536}
+    | {"o_groups": 16},
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "recipe"), [*((name, "auto") for name in RELEASES), ("V3", "nvfp4")])
+def test_the_manual_s_table(capsys, tmp_path, name, recipe):
+    (tmp_path / "config.json").write_text(json.dumps(RELEASES[name]))
+    cells = []
+    for memory in ("80GB", "141GB", "180GB"):
+        flags = "--recipe", recipe, "--tokens", 32768
+        remedies = plan(capsys, tmp_path, *flags, memory=memory)["remedies"]
+        ranks, devices = [int(remedy.split()[0]) for remedy in remedies if "such" in remedy] or (1, 1)
+        result = plan(capsys, tmp_path, *flags, "--devices", ranks, memory=memory)
+        cells.append(f"{ranks} × {result['devices'][0]['weight_bytes'] / 1e9:.1f} | {devices}")
+    sizes = f"{result['weight_bytes'] / 1e9:.1f} | {result['devices'][0]['cache_bytes'] / 1e9:.2f}"
+    row = " | ".join([f"| {name}", f"`{recipe}`", sizes, *cells]) + " |"
+    assert row in (Path(__file__).parents[1] / "docs" / "devices.md").read_text(encoding="utf-8")

@@ -22,7 +22,7 @@ MaxMemory = Annotated[
 ]
 OffloadFolder = Annotated[Path | None, typer.Option(help="Where layers go that fit in no memory.")]
 Timeout = Annotated[int, typer.Option(min=1, max=86400, help="Under torchrun, seconds to wait for another rank.")]
-TIMEOUT_SECONDS = 300
+TIMEOUT_SECONDS = 300  # as in runtime.ranks, which would bring torch into --help
 
 
 def is_first_rank() -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from huggingface_hub import snapshot_download
 
 from tests.models.tiny import FAMILIES
 
@@ -56,3 +57,10 @@ def families(*usual):
 
 def expert_bytes(model):
     return sum(value.nbytes for key, value in model.state_dict().items() if ".experts." in key)
+
+
+def downloaded(name, only=None):
+    try:
+        return snapshot_download(name, allow_patterns=only)
+    except OSError as error:
+        pytest.skip(f"{name} can't be downloaded: {error}")

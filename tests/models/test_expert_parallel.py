@@ -11,14 +11,17 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import AutoTokenizer, LogitsProcessorList, StoppingCriteriaList
+from transformers.distributed import DistributedConfig
 
 import fusequant as fq
+from fusequant.bench.cpu import MODEL
 from fusequant.cli import main
 from fusequant.models import evaluation
 from fusequant.models.checkpoints.shards import Entry
 from fusequant.models.describing import Undescribable, describe
 from tests.models import published
-from tests.models.devices import expert_bytes, on_ranks
+from tests.models.devices import downloaded, expert_bytes, on_ranks
 from tests.models.tiny import IDS, WHOLE_RUNS, byte_tokenizer, logits, tiny_model
 from tests.support import relative_error, run
 
@@ -95,8 +98,6 @@ def folder(tmp_path_factory):
 
 
 def _generate(rank, folder):
-    from transformers import LogitsProcessorList, StoppingCriteriaList
-
     model = fq.load(folder, "fp8", dtype=torch.float32, **SHARED)
     torch.manual_seed(7 + rank)
     sampled = fq.generate(model, IDS, **SAMPLING)
@@ -250,8 +251,6 @@ def test_only_the_first_rank_prints(capsys, folder):
 
 
 def _through_transformers(rank, folder):
-    from transformers.distributed import DistributedConfig
-
     config = DistributedConfig(tp_size=2, enable_expert_parallel=True)
     return fq.report(fq.load(folder, "fp8", distributed_config=config, device_map="cpu")).placement
 
@@ -272,3 +271,22 @@ def test_under_torchrun(capsys, folder):
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     assert (result.returncode, result.stdout) == run(capsys, *_asking(folder))[:2], result.stderr
     assert result.stderr.count("5 new tokens") == 1
+
+
+@torch.no_grad()
+def _granite(rank, folder, recipe, ids):
+    model = fq.load(folder, recipe, **SHARED)
+    return expert_bytes(model), model(ids).logits
+
+
+@pytest.mark.hub
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", ["fp8", None])
+@torch.no_grad()
+def test_granite_on_two_ranks(recipe):
+    folder = downloaded(MODEL)
+    ids = AutoTokenizer.from_pretrained(folder)("The sky is blue because air scatters", return_tensors="pt").input_ids
+    whole = fq.load(folder, recipe)
+    size, expected = expert_bytes(whole), whole(ids).logits
+    for held, actual in on_ranks(2, _granite, folder, recipe, ids, timeout=300):
+        assert 2 * held == size and relative_error(actual, expected) < TOLERANCE
