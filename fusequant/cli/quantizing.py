@@ -1,14 +1,21 @@
 """Commands that quantize a model, and measure what that costs."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import fusequant as fq
-from fusequant.cli.placing import TIMEOUT_SECONDS, DeviceMap, MaxMemory, OffloadFolder, Timeout, placement
+from fusequant.cli.placing import (
+    TIMEOUT_SECONDS,
+    DeviceMap,
+    MaxMemory,
+    OffloadFolder,
+    Timeout,
+    is_first_rank,
+    placement,
+)
 from fusequant.cli.shared import RECIPES, Device, Model, app, note
 
 Experts = Annotated[str, typer.Option(help="Another recipe for the routed experts.")]
@@ -113,5 +120,5 @@ def evaluate(
         elif "float" not in found[0].baseline:
             note(f"the baseline is in {found[0].baseline} itself, so these figures leave out what it lost already")
         print(json.dumps(results.as_json(found), indent=2) if as_json else tables.as_tables(found), flush=True)
-        if chart is not None and not (options.get("expert_parallel") and int(os.environ["RANK"])):
+        if chart is not None and is_first_rank():
             charts.draw_chart(found, model, chart)

@@ -8,6 +8,7 @@ import torch
 
 import fusequant as fq
 from fusequant.models.calibration import solving
+from fusequant.models.calibration.batches import regrouped
 from tests.models.tiny import FAMILIES, IDS, logits, snapshot, tiny_model
 from tests.support import assert_same_bytes, relative_error
 
@@ -105,6 +106,12 @@ def test_padding_and_grouping_change_nothing():
     fq.calibrate(twin, "mxfp4", [{"input_ids": torch.stack([long, short.roll(5)]), "attention_mask": mask}])
     assert snapshot(model)[1] == snapshot(twin)[1]
     assert all(module.training for module in twin.modules())
+
+
+def test_some_of_the_tokens_also_open_rows_of_their_own():
+    ids = torch.arange(192).view(2, 96)
+    rows, openings = regrouped([ids], small_model("llama"))
+    assert torch.equal(rows, ids) and torch.equal(openings, torch.arange(0, 192, 16)[:, None])
 
 
 def test_an_unvisited_expert_is_no_worse_than_rounded_plainly():

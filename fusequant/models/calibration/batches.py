@@ -10,6 +10,7 @@ from torch import Tensor
 from fusequant.errors import FuseQuantError
 
 _TOKENS_A_PASS = 1024
+_TOKENS_AN_OPENING = 16
 _EXPECTED = "token ids of shape (rows, length) or (length,), or a tokenizer's result"
 
 
@@ -29,6 +30,17 @@ def _rows(batch: Any, index: int) -> Iterator[Tensor]:
             yield row[keep]
 
 
+def _openings(tokens: Tensor) -> list[Tensor]:
+    """Some of the tokens, each as a row of its own.
+
+    A model makes its first token an attention sink, by activations unlike any others. A few long rows show too little
+    of those, and a text whose sink fails to form is ruined to its end.
+    """
+    distinct = tokens.unique()
+    count = min(len(distinct), len(tokens) // _TOKENS_AN_OPENING)
+    return [distinct[i * len(distinct) // count][None] for i in range(count)]
+
+
 def regrouped(batches: Iterable[Any], model: Any) -> list[Tensor]:
     """The longest come first."""
     if isinstance(batches, (Tensor, Mapping)):
@@ -44,5 +56,6 @@ def regrouped(batches: Iterable[Any], model: Any) -> list[Tensor]:
     for extreme in map(int, torch.cat(rows).aminmax()):
         if not 0 <= extreme < vocabulary:
             raise FuseQuantError(f"a batch holds the id {extreme}, but the model's ids are 0 to {vocabulary - 1}")
+    rows += _openings(torch.cat(rows))
     groups = (torch.stack(list(same)) for _, same in itertools.groupby(rows, len))
     return [batch for group in groups for batch in group.split(max(1, _TOKENS_A_PASS // group.shape[1]))]

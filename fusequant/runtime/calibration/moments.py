@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # The constants were chosen by the error of one Granite layer on text that its moments hadn't seen.
-_DRIFT_SHARE = 0.85  # undoing all of the drift would also fit its noise
+_DRIFT_SHARE = 0.35  # more suits text like the sample, but moves a weight further than plain rounding does
 _BORROWED_ROWS = 0.5  # of the prior, for each column
 _LEAST_DAMPING = 0.01
 _RELATIVE_DAMPING = 1e-3  # keeps FP32 able to factor the columns that are far louder than the rest
