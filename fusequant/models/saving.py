@@ -71,7 +71,9 @@ def _write_config(model: Any, plan: Plan, items: Iterable[Item], folder: Path) -
 
 def _plain(key: str, tensor: Tensor) -> Item:
     if tensor.is_meta:
-        raise FuseQuantError(f"{key} has no data: it is offloaded or on the meta device")
+        raise FuseQuantError(
+            f"{key} has no data: it is offloaded or on the meta device; load the model whole, or use fusequant quantize"
+        )
     return Item(key, tensor, lambda: tensor)
 
 

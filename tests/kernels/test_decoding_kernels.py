@@ -9,7 +9,7 @@ from fusequant.kernels.blackwell.engines import DECODING
 from fusequant.kernels.cuda import layers
 from fusequant.kernels.cuda.engines.base import Job, Problem
 from fusequant.kernels.formats import MXFP4, NVFP4, Quantized
-from fusequant.kernels.hopper.engines import CAST_DENSE, DECODING_DENSE, DECODING_GROUPED, MXFP4_IN_FP8
+from fusequant.kernels.hopper.engines import CAST_DENSE, DECODING_DENSE, DECODING_GROUPED, MXFP4_GROUPED, MXFP4_IN_FP8
 from fusequant.kernels.reference import scales
 from fusequant.kernels.reference.casts import dequantize, quantize
 from fusequant.runtime.recipes import SCHEMES
@@ -20,8 +20,9 @@ BF16 = torch.bfloat16
 RECIPES = ("nvfp4", "nvfp4-a4", "mxfp4", "mxfp8")
 
 
-def every_pair(engines):
-    pairs = [*((recipe, engine) for recipe in RECIPES for engine in (*engines, DECODING)), ("mxfp4", MXFP4_IN_FP8)]
+def every_pair(engines, *for_mxfp4):
+    pairs = [(recipe, engine) for recipe in RECIPES for engine in (*engines, DECODING)]
+    pairs += [("mxfp4", engine) for engine in (*for_mxfp4, MXFP4_IN_FP8)]
     names = [f"{recipe}-{e.tiling.weight_rows}x{e.tile_rows}-{type(e).__name__}" for recipe, e in pairs]
     return pytest.mark.parametrize(("recipe", "engine"), pairs, ids=names)
 
@@ -79,7 +80,7 @@ class TestEveryDenseTiling:
         assert torch.equal(actual, (decoded(weight).T * size).to(BF16))
 
 
-@every_pair(DECODING_GROUPED)
+@every_pair(DECODING_GROUPED, MXFP4_GROUPED[0])
 def test_every_grouped_tiling(kernel_device, recipe, engine):
     fq.ops.set_num_ai_cores(2)
     scheme, sizes = SCHEMES[recipe], torch.tensor([0, 1, 127, 129, 0, 16, 400, 3])

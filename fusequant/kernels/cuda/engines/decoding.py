@@ -83,4 +83,4 @@ class Decoding:
 
 # Any NVIDIA GPU with TMA runs these. Each back end picks those that beat its tiled GEMMs.
 SKINNY_DENSE = (Skinny(SkinnyTiling(8, 1, 8, 1, 4, 2)), Skinny(SkinnyTiling(16, 2, 16, 1, 1, 1)))
-SKINNY_GROUPED = (Skinny(SkinnyTiling(8, 4, 4, 1, 1, 4)), Skinny(SkinnyTiling(16, 4, 4, 1, 1, 3)))
+SKINNY_GROUPED = (Skinny(SkinnyTiling(8, 2, 4, 1, 1, 6)), Skinny(SkinnyTiling(16, 4, 4, 1, 1, 3)))

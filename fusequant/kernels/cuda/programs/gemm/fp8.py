@@ -112,6 +112,17 @@ def _consume(tiling: GemmTiling, ring: Ring, work: Work, group: Any, result: tot
     result.store(tiling, work, group, total)
 
 
+@T.macro
+def _prefetch_weights(schedule: pipeline.Schedule, w: Any) -> None:
+    """Ask L2 for this thread block's first stages, while the kernel before still prepares the tokens."""
+    tiling, work = schedule.tiling, schedule.work(T.get_block_binding(0), schedule.token_tiles())
+    for i in T.unroll(T.ceildiv(tiling.weight_rows * tiling.stages, tiling.threads)):
+        line = i * tiling.threads + T.get_thread_binding()
+        row, k = pinned(work.weight_row + line // tiling.stages), line % tiling.stages
+        if line < tiling.weight_rows * tiling.stages and row < w.shape[1] and k < work.k_count:
+            extern("prefetch", T.address_of(w[work.matrix, row, (work.first_k + k) * BLOCK]))
+
+
 def fp8_gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: bool, split: bool = False) -> Any:
     """When `split`, `out` holds several products, each of a share of K, for `finish` to add."""
     tokens, width, matrices, outputs = (T.dynamic(name) for name in ("tokens", "width", "matrices", "outputs"))
@@ -133,9 +144,12 @@ def fp8_gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: b
             ring = Ring(tiling, torch.float8_e4m3fn, torch.float8_e4m3fn, with_scales=True, swizzled_w=True)
             result = totals.Result(out, dtype, outputs, bias if with_bias else None)
             splits = pinned(T.truncdiv(out.shape[0], tokens)) if split else None
+            schedule = pipeline.Schedule(tiling, tiles if grouped else None, tokens, outputs, parts, k_blocks, splits)
+            if not grouped:
+                _prefetch_weights(schedule, w)
             pipeline.run(
                 ring,
-                pipeline.Schedule(tiling, tiles if grouped else None, tokens, outputs, parts, k_blocks, splits),
+                schedule,
                 blocks,
                 lambda work: pipeline.produce_codes(ring, work, x, w),
                 lambda work: _produce_scales(ring, work, x_sf, w_sf),
