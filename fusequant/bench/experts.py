@@ -47,10 +47,12 @@ def checked_result(layer: fq.nn.QuantExperts, routed: Routed) -> Tensor:
     return expected
 
 
-def peer_us(name: str, prepare: Callable[..., peers.Prepared], inputs: Sequence[Routed], expected: Tensor) -> float:
+def peer_clock(
+    name: str, prepare: Callable[..., peers.Prepared], inputs: Sequence[Routed], expected: Tensor
+) -> Callable[[], float]:
     calls = [(prepare(*routed),) for routed in inputs]
     check_close(name, calls[0][0](), expected, 0.03)
-    return graph_us(operator.call, calls, 5)
+    return functools.partial(graph_us, operator.call, calls, 5)
 
 
 def weight_rate(layer: fq.nn.QuantExperts, inputs: Sequence[Routed], microseconds: float) -> float:
@@ -73,7 +75,7 @@ def measure() -> list[dict[str, Any]]:
         row |= {"weights GB/s": weight_rate(ours, inputs, mine), "DeepGEMM": None, "× DeepGEMM": None}
         # Its contiguous layout pads each expert to 128 rows, so it is meant for many tokens.
         if tokens == TOKENS[-1] and peers.installed("deep_gemm") and peers.installed("tile_kernels"):
-            theirs = peer_us("DeepGEMM's layer", functools.partial(peers.deep_gemm_experts, ours), inputs, expected)
+            theirs = peer_clock("DeepGEMM", functools.partial(peers.deep_gemm_experts, ours), inputs, expected)()
             row |= {"DeepGEMM": theirs, "× DeepGEMM": theirs / mine}
         rows.append(row)
     return rows

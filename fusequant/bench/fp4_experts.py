@@ -5,8 +5,8 @@ from typing import Any
 
 import fusequant as fq
 from fusequant.bench import peers
-from fusequant.bench.experts import TOKENS, checked_result, peer_us, routed_tokens, stock_layer, weight_rate
-from fusequant.bench.timing import graph_us
+from fusequant.bench.experts import TOKENS, checked_result, peer_clock, routed_tokens, stock_layer, weight_rate
+from fusequant.bench.timing import best_in_turns, graph_us
 
 CHARTED = {"× humming": "FP4 experts / humming-kernels"}
 
@@ -26,15 +26,19 @@ def measure() -> list[dict[str, Any]]:
     fp8 = quantized(stock, "fp8")
     for recipe in peers.HUMMING_RECIPES:
         ours = quantized(stock, recipe)
+        layers = {recipe: ours, "fp8": fp8}
         humming = peers.installed("humming") and peers.HummingExperts(ours, recipe)
         for tokens in TOKENS:
             inputs = routed_tokens(tokens, stock.config)
             expected = checked_result(ours, inputs[0])
-            mine, in_fp8 = (graph_us(layer, inputs, 5) for layer in (ours, fp8))
-            theirs = humming and min(
-                peer_us(f"humming's {layout} layer", functools.partial(humming.prepared, layout), inputs, expected)
-                for layout in peers.HUMMING_LAYOUTS
-            )
+            clocks: dict[str, Any] = {
+                name: functools.partial(graph_us, layer, inputs, 5) for name, layer in layers.items()
+            }
+            for layout in peers.HUMMING_LAYOUTS if humming else ():
+                prepare = functools.partial(humming.prepared, layout)
+                clocks[layout] = peer_clock(f"humming's {layout} layer", prepare, inputs, expected)
+            times = best_in_turns(clocks)
+            mine, in_fp8, theirs = times.pop(recipe), times.pop("fp8"), min(times.values(), default=None)
             rows.append(
                 {"recipe": recipe, "tokens": tokens, "layer": mine, "weights GB/s": weight_rate(ours, inputs, mine)}
                 | {"fp8": in_fp8, "× fp8": in_fp8 / mine, "humming": theirs, "× humming": theirs and theirs / mine}

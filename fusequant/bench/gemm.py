@@ -1,5 +1,6 @@
 """Dense products at N = 4096, K = 7168, in µs. The layer casts its input; the FP8 GEMMs alone don't."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 import fusequant as fq
 from fusequant.bench import peers
 from fusequant.bench.comparing import check_close
-from fusequant.bench.timing import copies, graph_us
+from fusequant.bench.timing import best_in_turns, copies, graph_us
 from fusequant.kernels import settings
 from fusequant.kernels.cuda.engines.base import Job, Problem
 from fusequant.kernels.hopper import cublas, engines
@@ -51,10 +52,11 @@ def measure() -> list[dict[str, Any]]:
             "cuBLAS FP8": None if tokens % cublas.ROW_ALIGNMENT else cublas.gemm,
             "DeepGEMM": peers.installed("deep_gemm") and _deep_gemm,
         }
+        clocks = {}
         for name, gemm in gemms.items():
-            row[name] = None
             if gemm is not None:
                 check_close(name, gemm(cast, weights[0]), expected, 3e-3)
-                row[name] = min(graph_us(gemm, [(cast, weight) for weight in weights]) for _ in range(2))
+                clocks[name] = functools.partial(graph_us, gemm, [(cast, weight) for weight in weights])
+        row |= dict.fromkeys(gemms) | best_in_turns(clocks)
         rows.append(row | {"× DeepGEMM": row["DeepGEMM"] and row["DeepGEMM"] / row["our GEMM"]})
     return rows

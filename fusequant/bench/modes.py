@@ -9,7 +9,7 @@ from fusequant.bench.timing import step_rates
 from fusequant.models.reports import tensor_bytes
 
 
-def _in_turns(models: Sequence[Any], rounds: int, rates: Callable[[Any], list[float]]) -> list[float]:
+def _median_in_turns(models: Sequence[Any], rounds: int, rates: Callable[[Any], list[float]]) -> list[float]:
     """Each model's median rate. Taking turns spreads the host's slow spells over the models."""
     for model in models:
         rates(model)
@@ -21,8 +21,8 @@ def measure() -> list[dict[str, Any]]:
     stock, prompt = random_v2_lite(), prompt_of(1, 128)
     models = stock, patched_copy(stock, "fp8")
     figures = {
-        "eager decode, tokens/s": _in_turns(models, 21, lambda model: step_rates(model.generate, prompt, 18)),
-        "compiled decode, tokens/s": _in_turns(
+        "eager decode, tokens/s": _median_in_turns(models, 21, lambda model: step_rates(model.generate, prompt, 18)),
+        "compiled decode, tokens/s": _median_in_turns(
             models, 5, lambda model: step_rates(model.generate, prompt, 64, cache_implementation="static")
         ),
         "weights, GB": [tensor_bytes(model) / 1e9 for model in models],

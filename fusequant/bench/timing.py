@@ -4,7 +4,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,15 @@ def graph_us(function: Callable[..., Any], inputs: Inputs, repeats: int = 15) ->
         event.record()
     torch.cuda.synchronize()
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / len(results)
+
+
+def best_in_turns(clocks: Mapping[str, Callable[[], float]], rounds: int = 3) -> dict[str, float]:
+    """Each one's least time. A GPU slows down after heavy work, so none may always follow the same other."""
+    times: dict[str, list[float]] = {name: [] for name in clocks}
+    for turn in range(rounds):
+        for name in list(clocks)[:: -1 if turn % 2 else 1]:
+            times[name].append(clocks[name]())
+    return {name: min(own) for name, own in times.items()}
 
 
 def wall_us(function: Callable[..., Any], inputs: Inputs, repeats: int = 7) -> float:

@@ -145,7 +145,7 @@ def fp8_gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: b
             result = totals.Result(out, dtype, outputs, bias if with_bias else None)
             splits = pinned(T.truncdiv(out.shape[0], tokens)) if split else None
             schedule = pipeline.Schedule(tiling, tiles if grouped else None, tokens, outputs, parts, k_blocks, splits)
-            if not grouped:
+            if split:  # the products that don't split were slower with it
                 _prefetch_weights(schedule, w)
             pipeline.run(
                 ring,
