@@ -11,6 +11,14 @@ FQ_DEVICE void fetch_blocks(uint32_t *codes, int *exponents, const void *all_cod
 
 FQ_DEVICE float fetch_scale(const float *scales, int index) { return scales[opaque(index)]; }
 
+// Is `stage`, but only once the last loads have landed. Loads share a few counters, so a later wait for these would
+// also wait for the next stage's.
+FQ_DEVICE int once_fetched(int stage, const uint32_t *codes, const int *exponents, const float *scales) {
+  uint32_t bits = __float_as_uint(scales[0]) | __float_as_uint(scales[1]);
+  FQ_EACH(r, 4) bits |= codes[4 * r] | exponents[r];
+  return min(uint32_t(stage), bits | 1u << 30);
+}
+
 // Of the rows that start with `blocks` and have `words` times four exponents. Four neighbouring lanes share a row out.
 FQ_DEVICE void largest_exponents(int *largest, const uint8_t *exponents, const int *blocks, int words) {
   FQ_EACH(r, 4) largest[r] = 0;

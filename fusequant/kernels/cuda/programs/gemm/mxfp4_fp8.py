@@ -87,7 +87,11 @@ class _Decoder:
     @T.inline
     def fill(self, source: int, k: Any, drop: Any, gain: Any) -> None:
         ring, work = self.ring, self.work
-        self.fetch(1 - source, k + 1)
+        following = extern_value(
+            "int32", "once_fetched", k + 1,
+            held(self.codes, source, 0, 0), held(self.exponents, source, 0), held(self.x_scales, source, 0),
+        )  # fmt: skip
+        self.fetch(1 - source, following)
         stage = ring.claim()
         T.assume(self.slab >= 0 and self.slab < ring.slabs)
         if self.slab * _SLAB < work.token_count:
