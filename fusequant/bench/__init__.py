@@ -1,12 +1,14 @@
 """Benchmarks. Each checks its result first, and times its peers in the same run."""
 
+import contextlib
 import gc
 import importlib
 import importlib.util
 import json
 import platform
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +38,20 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
-def _write(results: dict[str, Any], folder: Path) -> None:
+@contextlib.contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise FuseQuantError(f"can't write the results to {folder}: {error.strerror}") from error
+
+
+def _write(results: dict[str, Any], folder: Path) -> None:
+    with _writing_to(folder):
         (folder / "bench.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
         if not (importlib.util.find_spec("matplotlib") and chart.draw(results, folder / "bench.png")):
             (folder / "bench.png").unlink(missing_ok=True)  # it would show another run
-    except OSError as error:
-        raise FuseQuantError(f"can't write the results to {folder}: {error.strerror}") from error
 
 
 def run(suites: Sequence[str], as_json: bool, out: Path | None = None) -> None:
@@ -65,7 +73,8 @@ def run(suites: Sequence[str], as_json: bool, out: Path | None = None) -> None:
     if out is not None:
         if not importlib.util.find_spec("matplotlib"):
             print("there will be no chart: `pip install 'fusequant[charts]'` adds matplotlib", file=sys.stderr)
-        _write(results, out)  # so that a bad folder shows before the long work
+        with _writing_to(out):  # so that a bad folder shows before the long work
+            tempfile.TemporaryFile(dir=out).close()
     if not as_json:
         print("; ".join(f"{key} {value}" for key, value in results.items() if value))
     for name in chosen:

@@ -29,16 +29,15 @@ def draw(results: Mapping[str, Any], path: Path) -> bool:
         return False
     heights = [len(bars) + 1 for _, bars in charted]
     figure = Figure((8, 0.8 + 0.24 * (sum(heights) + len(heights))), layout="constrained")
-    rows: Any = figure.subplots(len(charted), sharex=True, squeeze=False, height_ratios=heights)
+    rows: Any = figure.subplots(len(charted), squeeze=False, height_ratios=heights)
     for (axes,), (title, bars) in zip(rows, charted, strict=True):
         drawn = axes.barh(list(bars), list(bars.values()), color=[_WIN if r >= 1 else _LOSS for r in bars.values()])
-        axes.bar_label(drawn, fmt="%.2f×", padding=3, fontsize=8)
+        axes.bar_label(drawn, fmt="%.2f×", label_type="center", color="white", fontsize=8)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_title(title, loc="left", fontsize=10)
         axes.tick_params(labelsize=8)
-        axes.margins(x=0.08)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel(f"fusequant's speed over the peer's, on {results['gpu'] or results['cpu']}", fontsize=9)
+    figure.supxlabel(f"fusequant's speed over the peer's, on {results['gpu'] or 'a CPU'}", fontsize=9)
     figure.savefig(path, dpi=110)
     return True

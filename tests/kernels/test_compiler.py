@@ -59,12 +59,13 @@ def layer_programs(arch, recipes=SCHEMES):
 
 
 def gemms_of(weights):
-    """Each GEMM, with the targets that use it. Scaling rows in the epilogue doesn't make another kernel of one."""
+    """Each GEMM, with the targets that use it. What differs only in its epilogue counts as one."""
     found = {}
     for arch in FAMILIES:
         for program in layer_programs(arch, [name for name, scheme in SCHEMES.items() if scheme.weights == weights]):
             if program[0].endswith("_gemm"):
                 key = tuple(p._replace(with_row_scales=False) if hasattr(p, "operand") else p for p in program)
+                key = (program[0],) if program[0].endswith("thin_gemm") else key
                 found[key] = program, tuple(dict.fromkeys((*found.get(key, (None, ()))[1], arch)))
     return dict(found.values())
 
