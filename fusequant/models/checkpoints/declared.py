@@ -93,8 +93,9 @@ def _groups(config: Mapping[str, Any], where: str) -> Iterator[Group]:
     yield from (Group(*_MODELOPT[name]) for name in dict.fromkeys(algorithms) if name in _MODELOPT)
     if config.get("quant_method") == "fp8" and config.get("weight_block_size"):
         rows, columns = map(int, config["weight_block_size"])
-        dynamic = config.get("activation_scheme", "dynamic") == "dynamic"
-        yield Group(Format("e4m3", (rows, columns)), Format("e4m3", (1, columns)) if dynamic else "static FP8")
+        scheme = config.get("activation_scheme", "dynamic")
+        activations = Format("e4m3", (1, columns)) if scheme == "dynamic" else f"{scheme} FP8"
+        yield Group(Format("e4m3", (rows, columns)), activations)
 
 
 @dataclass
