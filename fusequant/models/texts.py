@@ -62,6 +62,8 @@ def _document(line: str, where: str, tokenizer: Any) -> str:
             raise FuseQuantError(f"the model's chat template can't take the messages in {where}: {error}") from error
     if not isinstance(record, dict) or not isinstance(text := record.get("text"), str):
         found = f"the fields {list(record)}" if isinstance(record, dict) else f"a {type(record).__name__}"
+        if isinstance(record, dict) and "text" in record:
+            found = f'{json.dumps(record["text"]):.40} in "text"'
         raise FuseQuantError(f'{where} must be an object with a string in "text" or a list in "messages", not {found}')
     if re.search("[\ud800-\udfff]", text):
         raise FuseQuantError(f"{where} holds half of a surrogate pair, which is no character")

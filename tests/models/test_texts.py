@@ -80,7 +80,7 @@ def test_calibration_windows_are_spread_over_the_file(reader, tmp_path):
         ("a.txt", "café".encode("cp1252") * 9, "save it as UTF-8"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2 of .* is not valid JSON"),
         ("a.jsonl", '{"body": "a"}', r"not the fields \['body'\]"),
-        ("a.jsonl", '{"text": null}', 'a string in "text"'),
+        ("a.jsonl", '{"text": null}', 'not null in "text"'),
         ("a.json", '[{"text": "a"}]', "not a list"),
         ("a.jsonl", r'{"text": "\ud83d"}', "surrogate"),
         ("a.jsonl", '{"messages": [{"role": "user"}]}', "chat template"),
