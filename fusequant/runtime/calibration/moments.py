@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# The constants were chosen by the error of one Granite layer on text that its moments hadn't seen.
+# The constants were chosen by the error of Granite layers on text that their moments had not seen.
 _DRIFT_SHARE = 0.35  # more suits text like the sample, but moves a weight further than plain rounding does
 _BORROWED_ROWS = 0.5  # of the prior, for each column
 _LEAST_DAMPING = 0.01
