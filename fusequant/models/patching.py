@@ -54,9 +54,7 @@ def _report(model: nn.Module, plan: Plan, swapped: dict[str, Swap]) -> PatchRepo
     return PatchReport(str(plan), swapped, dict(plan.skipped), *sizes, _placement(model, plan))
 
 
-def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> PatchReport:
-    """Quantize `model` in place. No other instance and no class changes, and after an error neither does this one."""
-    recipe = as_recipe(recipe)
+def check_patchable(model: Any) -> None:
     if not isinstance(model, PreTrainedModel):
         raise FuseQuantError(
             f"model must be a transformers model, not {type(model).__name__}; patch before wrapping it"
@@ -65,8 +63,23 @@ def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> Patc
         raise FuseQuantError("this model is already patched; reload it, or call fusequant.dequantize(model) first")
     if getattr(model, "hf_quantizer", None) is not None:
         raise FuseQuantError("this model is already quantized by another library; load its unquantized original")
-    plan = make_plan(model, recipe)
+
+
+def put_in_place(model: Any, plan: Plan, modules: dict[str, nn.Module]) -> PatchReport:
     plan.origin = Origin(model.name_or_path).lasting() if model.name_or_path else None
+    # A forced back end that can't run these raises here, while nothing has changed.
+    swapped = {name: _swap(module, model.dtype) for name, module in modules.items()}
+    _install(model, modules)
+    repair_norms(model)
+    mark(model, plan)
+    return _report(model, plan, swapped)
+
+
+def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> PatchReport:
+    """Quantize `model` in place. No other instance and no class changes, and after an error neither does this one."""
+    recipe = as_recipe(recipe)
+    check_patchable(model)
+    plan = make_plan(model, recipe)
     packer = Packer(plan, LiveWeights(model))
 
     def quantized(site: Site) -> nn.Module:
@@ -78,13 +91,7 @@ def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> Patc
         return placed_like(site.name, module, stock)
 
     remedy = "fusequant.load quantizes as it reads, and needs no such room"
-    modules = _build_all(plan, quantized, "Quantizing", remedy)
-    # A forced back end that can't run these raises here, while nothing has changed.
-    swapped = {name: _swap(module, model.dtype) for name, module in modules.items()}
-    _install(model, modules)
-    repair_norms(model)
-    mark(model, plan)
-    return _report(model, plan, swapped)
+    return put_in_place(model, plan, _build_all(plan, quantized, "Quantizing", remedy))
 
 
 def report(model: PreTrainedModel) -> PatchReport:

@@ -36,7 +36,7 @@ _TOKENIZER_FILES = (
 )  # fmt: skip
 
 
-def _shard_bytes(size: int | str) -> int:
+def shard_bytes(size: int | str) -> int:
     try:
         count = parse_size_to_int(size) if isinstance(size, str) else int(size)
     except (ValueError, TypeError, OverflowError):
@@ -100,7 +100,7 @@ def save(
     model: Any, directory: str | os.PathLike[str], *, tokenizer: Any = None, max_shard_size: int | str = "5GB"
 ) -> None:
     """Write a model from `patch` or `load`, packed. Without a `tokenizer`, its source's files are copied."""
-    plan, most_bytes = plan_of(model), _shard_bytes(max_shard_size)
+    plan, most_bytes = plan_of(model), shard_bytes(max_shard_size)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise FuseQuantError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
     items = list(_live_items(model, plan))
@@ -158,7 +158,7 @@ class _Converted:
 
 def convert(name_or_dir: str, directory: Path, recipe: Recipe, device: torch.device, max_shard_size: int | str) -> Plan:
     """What `load` and then `save` would write, a matrix at a time."""
-    most_bytes, origin = _shard_bytes(max_shard_size), Origin.checked(name_or_dir)
+    most_bytes, origin = shard_bytes(max_shard_size), Origin.checked(name_or_dir)
     with staged(directory, origin.folder) as folder:
         checkpoint = open_checkpoint(origin)
         config, _ = stock_config(origin, checkpoint.settings)

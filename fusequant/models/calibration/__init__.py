@@ -11,29 +11,15 @@ from fusequant.models import patching
 from fusequant.models.calibration.batches import regrouped
 from fusequant.models.calibration.solving import SiteSolver
 from fusequant.models.calibration.stepping import Stepper
-from fusequant.models.checkpoints.files import Origin
 from fusequant.models.loading import load
-from fusequant.models.marking import mark, repair_norms
 from fusequant.models.planning import PLAN_ATTRIBUTE, Plan, make_plan
 from fusequant.models.prompting import pick_device
 from fusequant.models.reports import PatchReport
 from fusequant.models.texts import File
-from fusequant.runtime.base import QuantModule
 from fusequant.runtime.recipes import Recipe, Scheme, as_recipe
 from fusequant.runtime.shares import any_share
 
 ONE_PROCESS = "calibration needs every expert in one process; run `fusequant quantize --calibrate` without torchrun"
-
-
-def _check_model(model: Any) -> None:
-    if not isinstance(model, PreTrainedModel):
-        raise FuseQuantError(f"model must be a transformers model, not {type(model).__name__}")
-    if any(isinstance(module, QuantModule) for module in model.modules()):
-        raise FuseQuantError("this model is already patched; reload it, or call fusequant.dequantize(model) first")
-    if getattr(model, "hf_quantizer", None) is not None:
-        raise FuseQuantError("this model is already quantized by another library; load its unquantized original")
-    if any_share(model):
-        raise FuseQuantError(ONE_PROCESS)
 
 
 def _check_weights(model: Any) -> None:
@@ -67,22 +53,17 @@ def calibrate(
     The work is done a layer at a time on `device`, by default the model's. After an error the model is unchanged.
     """
     recipe = as_recipe(recipe)
-    _check_model(model)
+    patching.check_patchable(model)
+    if any_share(model):
+        raise FuseQuantError(ONE_PROCESS)
     plan, rows = make_plan(model, recipe), regrouped(batches, model)
     _check_weights(model)
-    plan.origin = Origin(model.name_or_path).lasting() if model.name_or_path else None
     try:
         modules = _stand_ins(model, plan, rows, model.device if device is None else pick_device(str(device)))
     except torch.OutOfMemoryError as error:
         message = "out of memory: the model is unchanged. Use fewer tokens, or keep it on the CPU and pass device"
         raise FuseQuantError(message) from error.with_traceback(None)
-    # A forced back end that can't run these raises here, while nothing has changed.
-    for module in modules.values():
-        module._backend(model.dtype)
-    patching._install(model, modules)
-    repair_norms(model)
-    mark(model, plan)
-    return patching.report(model)
+    return patching.put_in_place(model, plan, modules)
 
 
 def load_calibrated(name: File, recipe: Recipe, batches: Any, device: torch.device | None, **options: Any) -> Any:

@@ -39,7 +39,7 @@ def convert(
     """The model stays in the CPU's memory, and visits `device` a layer at a time."""
     if not (recipe.linears or recipe.experts):
         raise FuseQuantError("calibration needs a recipe to quantize with")
-    most_bytes, reader = saving._shard_bytes(max_shard_size), TextReader(name_or_dir, seq_len)
+    most_bytes, reader = saving.shard_bytes(max_shard_size), TextReader(name_or_dir, seq_len)
     reader.check_recipe(recipe)
     windows = reader.spread(text, tokens)
     _check_target(directory, reader.origin.folder)
