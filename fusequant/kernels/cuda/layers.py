@@ -66,10 +66,11 @@ class Layers:
         """The first call compiles and checks every engine, so that no later token count has to."""
         problems, device = tuple(job.problem for job in jobs), jobs[0].weight.data.device
         arch = compiler.architecture(device)
-        engines, key = self.engines(problems, arch), (problems, arch, *(other.dtype for other in others))
+        engines = self.engines(problems, arch)
+        key = problems, arch, jobs[-1].clamp is None, *(other.dtype for other in others)
         with replay.unwatched():
             if key not in self._programs:
-                stand_ins = [Job(job.problem, *map(_on_meta, job[1:4])) for job in jobs]  # type: ignore[arg-type]
+                stand_ins = [Job(job.problem, *map(_on_meta, job[1:4]), job.clamp) for job in jobs]  # type: ignore
                 with compiler.listing(arch) as programs:
                     for engine in engines:
                         run(engine, *stand_ins, *map(_on_meta, others))
