@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -87,3 +88,17 @@ def test_the_script_generates_with_no_kernel_compiler(folder):
     result = subprocess.run([sys.executable, "-c", command, *arguments], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "3 new tokens" in result.stderr
+
+
+def test_torch_npu_without_cann_gets_a_message(tmp_path):
+    """PyTorch imports an installed torch_npu itself, and fails with it."""
+    (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
+    (installed := tmp_path / "torch_npu-0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: torch_npu\nVersion: 0\n")
+    (installed / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
+    path = os.pathsep.join(filter(None, (str(tmp_path), os.environ.get("PYTHONPATH"))))
+    environment = os.environ | {"PYTHONPATH": path, "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
+    command = sys.executable, "-m", "fusequant", "doctor"
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "libhccl.so" in result.stderr and "set_env.sh" in result.stderr

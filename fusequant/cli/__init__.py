@@ -34,7 +34,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         note(f"error: {error}")
         sys.exit(1)
     except RuntimeError as error:
-        if "out of memory" not in str(error):
+        if "backend extension: torch_npu" in str(error):  # raised by `import torch`, before any check of ours can run
+            remedy = "install CANN and source its set_env.sh, or uninstall torch-npu"
+            note(f"error: PyTorch can't import torch_npu ({error.__cause__}); {remedy}")
+        elif "out of memory" in str(error):
+            note(f"error: {str(error).splitlines()[0]}")
+        else:
             raise
-        note(f"error: {str(error).splitlines()[0]}")
         sys.exit(1)
