@@ -60,6 +60,7 @@ MISTAKES = [
     ("weight must have dtype", lambda: ops.rms_norm_and_per_token_cast(X, X[0].float(), 1e-6, "e4m3", 128)),
     ("residual", lambda: ops.rms_norm_and_per_token_cast(X, X[0], 1e-6, "e4m3", 128, X[1:])),
     ("eps", lambda: ops.rms_norm_and_per_token_cast(X, X[0], float("nan"), "e4m3", 128)),
+    ("swizzled scales", lambda: ops.cast_back(fq.nn.FP4Prologue("mxfp8", swizzled=True)(X), "fp32", (1, 32))),
     ("token_alignment", lambda: ops.set_token_alignment(0)),
     ("num_ai_cores", lambda: ops.set_num_ai_cores(10**6)),
     ("clamp_min_value", lambda: ops.set_amax_clamp_for_quant("e4m3", False, 0.0)),

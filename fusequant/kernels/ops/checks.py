@@ -98,6 +98,8 @@ def scales(name: str, sf: Any, dtypes: Sequence[torch.dtype], block: tuple[int, 
 def quantized(x: Any, block_name: str, block: Any) -> tuple[Tensor, Tensor, tuple[int, int]]:
     """Data, scales and block size of the argument `x`. A `Quantized` knows its block size."""
     data, sf = pair("x", x)
+    if isinstance(x, Quantized) and x.swizzled:
+        raise FuseQuantError("x has swizzled scales, which only a linear layer reads; cast it with swizzled=False")
     known = x.format.block if isinstance(x, Quantized) else None
     block = block_size(block_name, known if block is None else block)
     if known is not None and block != known:
