@@ -19,6 +19,28 @@ template <Kind K> FQ_DEVICE void transpose_fragment(uint32_t *words, const float
   words[1] = odd ? words[1] : received;
 }
 
+// A slab of a warp's totals. `out` is where this thread's four values of its first token go, of `count` from there on.
+// The stores are predicated by hand, since branches would make each fragment wait for the one before.
+template <Kind K, int Tokens> FQ_DEVICE void store_fragments(void *out, int row_stride, int count, const float *total) {
+  FQ_EACH(j, Tokens / 8) {
+    uint32_t words[2];
+    transpose_fragment<K>(words, total + 4 * j);
+    asm volatile("{ .reg .pred p; setp.gt.s32 p, %3, %4; @p st.global.v2.u32 [%0], {%1, %2}; }" ::"l"(
+                     static_cast<uint16_t *>(out) + int64_t(row_stride) * (8 * j)),
+                 "r"(words[0]), "r"(words[1]), "r"(count), "r"(8 * j));
+  }
+}
+
+// The same, a value at a time. `out` is where this thread's first goes, of `count` tokens and `rows` from there on.
+template <int Tokens, class Value>
+FQ_DEVICE void store_values(Value *out, int row_stride, int count, int rows, const float *total) {
+  FQ_EACH(j, Tokens / 4) {
+    int token = j / 2 * 8 + j % 2;
+    Value *row = out + int64_t(row_stride) * token;
+    FQ_EACH(r, 2) if (token < count && 8 * r < rows) row[8 * r] = Value(total[j / 2 * 4 + 2 * r + j % 2]);
+  }
+}
+
 // One warp's product of 16 weight rows and 8 tokens, over 32 bytes of K.
 template <Kind K> FQ_DEVICE void multiply(float *total, const uint32_t *a, uint32_t b0, uint32_t b1) {
 #define FQ_MMA(shape, type)                                                                                          \

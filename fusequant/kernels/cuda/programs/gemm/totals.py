@@ -9,7 +9,7 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from fusequant.kernels.cuda.programs.chunks import KINDS, extern, pinned
+from fusequant.kernels.cuda.programs.chunks import KINDS, extern, held, pinned
 from fusequant.kernels.cuda.programs.gemm.pipeline import Work
 from fusequant.kernels.cuda.specs import GemmTiling
 
@@ -58,8 +58,6 @@ class Result:
     @T.inline
     def store(self, tiling: GemmTiling, work: Work, group: Any, total: Any) -> None:
         lane = T.get_thread_binding() % 32
-        words = T.alloc_local((2,), T.uint32)
-        transpose = f"transpose_fragment<fq::{KINDS[self.dtype][0]}>"
         if self.gain != 1 or self.tensor_scales is not None or self.row_scales is not None:
             self._scale(tiling, work, total)
         for slab in T.unroll(tiling.slabs):
@@ -73,14 +71,15 @@ class Result:
                         total[slab, j // 2 * 4 + half * 2 + j % 2] += addend
             if self.dtype != torch.float32 and self.outputs % 4 == 0:
                 row = warp_row + lane % 2 * 8 + lane % 4 // 2 * 4
-                for j in T.unroll(tiling.tokens // 8):
-                    extern(transpose, T.access_ptr(words, "w"), T.access_ptr(total[slab, 4 * j], "r", 4))
-                    token = 8 * j + lane // 4
-                    if token < work.token_count and row < self.outputs:
-                        out_row, column = work.out_row + token, work.out_column + row
-                        extern("store<8>", T.address_of(self.out[out_row, column]), T.access_ptr(words, "r"))
+                extern(
+                    f"store_fragments<fq::{KINDS[self.dtype][0]}, {tiling.tokens}>",
+                    T.address_of(self.out[work.out_row + lane // 4, work.out_column + row]), self.out.strides[0],
+                    T.Select(row < self.outputs, work.token_count - lane // 4, 0), held(total, slab, 0),
+                )  # fmt: skip
             else:
-                for i in T.unroll(tiling.tokens // 2):
-                    row, token = warp_row + i // 2 % 2 * 8 + lane // 4, i // 4 * 8 + lane % 4 * 2 + i % 2
-                    if token < work.token_count and row < self.outputs:
-                        self.out[work.out_row + token, work.out_column + row] = total[slab, i]
+                row, token = warp_row + lane // 4, lane % 4 * 2
+                extern(
+                    f"store_values<{tiling.tokens}>",
+                    T.address_of(self.out[work.out_row + token, work.out_column + row]), self.out.strides[0],
+                    work.token_count - token, self.outputs - row, held(total, slab, 0),
+                )  # fmt: skip
