@@ -26,11 +26,14 @@ def clear(registers: Any, count: int) -> None:
 
 
 @T.macro
-def _add_all(tiling: SkinnyTiling, weights: Weights, kind: str, x: Any, work: Work, total: Any) -> None:
+def _add_all(tiling: SkinnyTiling, weights: Weights, product: Product, x: Any, work: Work, total: Any) -> None:
     """Each round adds `depth` blocks of 128 along K. All their loads start before any is used."""
     lane, warp, eights = T.get_thread_binding() % 32, T.get_thread_binding() // 32, tiling.tokens // 8
     streams, step = Streams(weights, work.matrix, tiling.slabs, tiling.depth), tiling.k_warps * tiling.depth
     values = T.alloc_local((tiling.depth, eights * 16), T.uint32)
+    kind = KINDS[product.operand][0]
+    if product.grouped and warp == 0:  # a round needs a few bytes of each row's scales, which memory serves slowly
+        weights.prefetch_scales(work.matrix, work.weight_row, tiling.weight_rows)
     for slab in T.unroll(tiling.slabs):
         streams.point(slab, work.weight_row + (warp // tiling.k_warps * tiling.slabs + slab) * 16)
     for i in T.unroll(T.ceildiv(work.k_count, step), unroll_factor=1):
@@ -99,7 +102,6 @@ def run(
 
 
 def skinny_gemm(tiling: SkinnyTiling, product: Product) -> Any:
-    kind = KINDS[product.operand][0]
     w_type, w_sf_type = Weights.types(product.weights)
 
     @T.prim_func
@@ -119,7 +121,7 @@ def skinny_gemm(tiling: SkinnyTiling, product: Product) -> Any:
             T.import_source(HEADER)
             weights = Weights(product.weights, w, w_sf)
             result = weights.result(product, out, bias, tensor_scales, row_scales)
-            add_all = functools.partial(_add_all, tiling, weights, kind, x)
+            add_all = functools.partial(_add_all, tiling, weights, product, x)
             run(tiling, tiles if product.grouped else None, parts, x.shape[1], result, add_all)
 
     return skinny_gemm
