@@ -41,7 +41,7 @@ ELEMENTWISE = [
     elementwise.norm_program(BF16, FP8, 7168, True, True),
     ("cuda.programs.routing:sort_routes", torch.int64, True),
     ("cuda.programs.routing:cut_tiles",),
-    ("cuda.programs.routing:dispatch", BF16, FP8, tilings.DISPATCH),
+    ("cuda.programs.routing:dispatch", BF16, FP8, tilings.DISPATCH, True),
     ("cuda.programs.routing:combine", BF16, FP32, tilings.COMBINE, None),
     ("cuda.programs.gemm.finish:finish", Finish(FP32, BF16, True, True, True, True), tilings.FINISH),
     ("blackwell.programs.scale_tiles:swizzle_scales", torch.uint8),

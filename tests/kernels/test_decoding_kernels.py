@@ -8,8 +8,9 @@ import fusequant as fq
 from fusequant.kernels.blackwell.engines import DECODING
 from fusequant.kernels.cuda import layers
 from fusequant.kernels.cuda.engines.base import Job, Problem
+from fusequant.kernels.cuda.engines.decoding import MXFP4InFP8
 from fusequant.kernels.formats import MXFP4, NVFP4, Quantized
-from fusequant.kernels.hopper.engines import CAST_DENSE, DECODING_DENSE, DECODING_GROUPED, MXFP4_GROUPED, MXFP4_IN_FP8
+from fusequant.kernels.hopper.engines import CAST_DENSE, DECODING_DENSE, DECODING_GROUPED, MXFP4_DENSE, MXFP4_GROUPED
 from fusequant.kernels.reference import scales
 from fusequant.kernels.reference.casts import dequantize, quantize
 from fusequant.runtime.recipes import SCHEMES
@@ -22,13 +23,13 @@ RECIPES = ("nvfp4", "nvfp4-a4", "mxfp4", "mxfp8")
 
 def every_pair(engines, *for_mxfp4):
     pairs = [(recipe, engine) for recipe in RECIPES for engine in (*engines, DECODING)]
-    pairs += [("mxfp4", engine) for engine in (*for_mxfp4, MXFP4_IN_FP8)]
+    pairs += [("mxfp4", engine) for engine in for_mxfp4]
     names = [f"{recipe}-{e.tiling.weight_rows}x{e.tile_rows}-{type(e).__name__}" for recipe, e in pairs]
     return pytest.mark.parametrize(("recipe", "engine"), pairs, ids=names)
 
 
 def fitted(width, engine):
-    return width + -width % 128 if engine == MXFP4_IN_FP8 else width
+    return width + -width % 128 if isinstance(engine, MXFP4InFP8) else width
 
 
 def uneven_weights(fmt, *shape, span=3):
@@ -57,7 +58,13 @@ def run(device, engine, scheme, x, weight, bias=None, sorted_routes=None):
         return engine.multiply(Job(problem, *moved((x, weight, bias), device), None, sorted_routes)).cpu()
 
 
-@every_pair((*DECODING_DENSE, CAST_DENSE[1]))
+def run_routed(device, engine, scheme, x, weight, expert_of_token):
+    problem = Problem(scheme.weights, scheme.activations, BF16, (), experts=len(weight.data))
+    sorted_routes = layers.sort_for(engine, problem, expert_of_token[:, None].to(device))
+    return run(device, engine, scheme, x, weight, None, sorted_routes)[sorted_routes.route_rows.cpu()[:, 0]]
+
+
+@every_pair((*DECODING_DENSE, CAST_DENSE[1]), MXFP4_DENSE[-1])
 class TestEveryDenseTiling:
     def test_ragged_sizes(self, kernel_device, recipe, engine):
         scheme = SCHEMES[recipe]
@@ -80,18 +87,31 @@ class TestEveryDenseTiling:
         assert torch.equal(actual, (decoded(weight).T * size).to(BF16))
 
 
-@every_pair(DECODING_GROUPED, MXFP4_GROUPED[0])
+@every_pair(DECODING_GROUPED, *MXFP4_GROUPED)
 def test_every_grouped_tiling(kernel_device, recipe, engine):
     fq.ops.set_num_ai_cores(2)
     scheme, sizes = SCHEMES[recipe], torch.tensor([0, 1, 127, 129, 0, 16, 400, 3])
     expert_of_token = torch.arange(8).repeat_interleave(sizes)[torch.randperm(sizes.sum())]
     width = fitted(352, engine)
     x, weight = activations(len(expert_of_token), width), uneven_weights(scheme.weights, 8, 2, 328, width)
-    problem = Problem(scheme.weights, scheme.activations, BF16, (), experts=8)
-    sorted_routes = layers.sort_for(engine, problem, expert_of_token[:, None].to(kernel_device))
-    actual = run(kernel_device, engine, scheme, x, weight, None, sorted_routes)[sorted_routes.route_rows.cpu()[:, 0]]
+    actual = run_routed(kernel_device, engine, scheme, x, weight, expert_of_token)
     by_expert = as_cast(x, scheme.activations) @ decoded(weight).flatten(1, 2).double().mT
     assert_rows_close(actual, by_expert[expert_of_token, torch.arange(len(x))], ONE_PRODUCT)
+
+
+@pytest.mark.parametrize("engine", MXFP4_GROUPED, ids=lambda engine: str(engine.tile_rows))
+@pytest.mark.parametrize("span", [3, 40])
+def test_an_identity_returns_mxfp4_experts_exactly(kernel_device, engine, span):
+    """A row is longer than the ring of scales. One is zero at first, and one has a NaN scale."""
+    fq.ops.set_num_ai_cores(2)
+    width = 2432
+    weight, expert_of_token = uneven_weights(MXFP4, 4, 2, 200, width, span=span), torch.randint(4, (width,))
+    weight.data[0, 0, 5, :96], weight.sf.view(torch.uint8)[0, 0, 5, :6] = 0, 0
+    weight.sf.view(torch.uint8)[1, 1, 7, 40] = 255
+    actual = run_routed(kernel_device, engine, SCHEMES["mxfp4"], torch.eye(width, dtype=BF16), weight, expert_of_token)
+    expected = decoded(weight).flatten(1, 2)[expert_of_token, :, torch.arange(width)].to(BF16)
+    expected[expert_of_token == 1, 207] = torch.nan
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +175,19 @@ class TestLayers:
             finally:
                 torch.cuda.set_sync_debug_mode("default")
             assert_same_bytes(later, first)
+
+
+def test_mxfp4_layers_on_the_fp8_cores(kernel_device):
+    scheme, engine = SCHEMES["mxfp4"], MXFP4_DENSE[-1]
+    experts = small_experts(scheme, 384, 256)
+    for tokens in (60, 150, 700):
+        x, (indices, weights) = torch.randn(tokens, 384).bfloat16(), routes(tokens, 3, 14)
+        assert relative_error(*on_both(kernel_device, experts, x, indices - 1, weights)) < TWO_PRODUCTS
+    weight, codes = uneven_weights(MXFP4, 200, 384), quantize(activations(300, 384), scheme.activations)
+    problem = Problem(MXFP4, scheme.activations, BF16, (200, 384), "linear")
+    with poisoned():
+        actual = engine.multiply(Job(problem, *moved((codes, weight), kernel_device))).cpu()
+    assert_rows_close(actual, dequantize(codes).double() @ decoded(weight).double().T, ONE_PRODUCT)
 
 
 def test_input_scales_serve_where_they_are_not_zero(kernel_device):

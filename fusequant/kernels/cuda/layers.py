@@ -9,6 +9,7 @@ from torch import Tensor
 from fusequant.kernels import forcing, reference, replay, settings
 from fusequant.kernels.cuda import compiler, routes
 from fusequant.kernels.cuda.engines.base import Engine, Job, Problem
+from fusequant.kernels.cuda.engines.decoding import MXFP4InFP8
 from fusequant.kernels.cuda.engines.unsorted import Unsorted
 from fusequant.kernels.cuda.specs import WEIGHT_NAMES
 from fusequant.kernels.formats import Format, Quantized, Weight, input_scale_of
@@ -33,8 +34,9 @@ def _on_meta(x: Tensor | Quantized | None) -> Tensor | Quantized | None:
 
 
 def sort_for(engine: Engine, problem: Problem, indices: Tensor) -> routes.Routes:
-    # The FP8 engine scatters tokens to their rows. The others gather them, and so need each row's token.
-    return routes.sort(indices, problem.experts, engine.tile_rows, inverse=problem.weights in WEIGHT_NAMES)
+    # Engines of FP8 tokens scatter them to their rows. The others gather them, and so need each row's token.
+    gathers = problem.weights in WEIGHT_NAMES and not isinstance(engine, MXFP4InFP8)
+    return routes.sort(indices, problem.experts, engine.tile_rows, inverse=gathers)
 
 
 def run_experts(engine: Engine | Unsorted, first: Job, second: Job, indices: Tensor, weights: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class Producer(NamedTuple):
     """`source` is read: "plain" values, their "swiglu" or "rms_norm", or codes with "linear" or "swizzled" scales.
 
     `target` is written: codes with "linear" or "swizzled" scales, or their values as `operand` in "plain" or
-    "arranged" order. Without a `format`, values are only rounded to `operand`.
+    "arranged" order, or "arranged_codes" with linear scales. Without a `format`, values are only rounded to `operand`.
     """
 
     dtype: torch.dtype

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusequant.kernels.cuda import tilings
+from fusequant.kernels.cuda import elementwise, tilings
 from fusequant.kernels.cuda.compiler import launch
+from fusequant.kernels.formats import AMAX_FLOORS, Quantized
 from fusequant.kernels.replay import scratch
 
 
@@ -47,6 +48,12 @@ def tiles_of(ends: Tensor, rows: int, tile_rows: int) -> Tensor:
     tiles = _integers(ends, 1 + most_tiles(rows, len(ends) + 1, tile_rows), 3)
     launch(("cuda.programs.routing:cut_tiles",), ends, tiles, rows, tile_rows)
     return tiles
+
+
+def dispatch(x: Tensor, route_rows: Tensor, out: Quantized, arranged: bool = False) -> None:
+    choices = x.dtype, elementwise.operand(out.data.dtype, out.format), tilings.DISPATCH, arranged
+    floor = AMAX_FLOORS[out.format.element]
+    launch(("cuda.programs.routing:dispatch", *choices), elementwise.realigned(x), route_rows, *out, floor)
 
 
 def combine(rows: Tensor, route_rows: Tensor, weights: Tensor, experts: int = 0) -> Tensor:

@@ -54,7 +54,8 @@ class GemmTiling(NamedTuple):
     """`consumers` warpgroups each multiply `slabs` times 64 weight rows by `tokens` tokens.
 
     Shared memory holds `stages` steps of 128 along K, and a consumer starts `in_flight` of them before it waits.
-    Without `wgmma`, which only Hopper has, each warp multiplies on its own.
+    Without `wgmma`, which only Hopper has, each warp multiplies on its own. With `pieces`, a WGMMA takes only a share
+    of the tokens, and `in_flight` counts those.
     """
 
     tokens: int
@@ -64,6 +65,11 @@ class GemmTiling(NamedTuple):
     blocks_per_sm: int = 1
     in_flight: int = 1
     wgmma: bool = True
+    pieces: int = 1
+
+    @property
+    def piece_tokens(self) -> int:
+        return self.tokens // self.pieces
 
     @property
     def weight_rows(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusequant.kernels.cuda.engines.base import Engine, Problem
-from fusequant.kernels.cuda.engines.decoding import SKINNY_DENSE, SKINNY_GROUPED, Decoding, Skinny
+from fusequant.kernels.cuda.engines.decoding import SKINNY_DENSE, SKINNY_GROUPED, Decoding, MXFP4InFP8, Skinny
 from fusequant.kernels.cuda.engines.fp8 import BlockFP8, CastingFP8, SplitFP8
 from fusequant.kernels.cuda.engines.unsorted import Unsorted
 from fusequant.kernels.cuda.layers import narrowest
@@ -49,9 +49,14 @@ DECODING_GROUPED = (
     Decoding(GemmTiling(64, 2, 2), _SHARED_BYTES),
     Decoding(GemmTiling(144, 2, 2), _SHARED_BYTES),
 )
-# Where the tensor cores set the time, MXFP4 takes the FP8 ones, which are twice as fast.
-MXFP4_IN_FP8 = BlockFP8(GemmTiling(256, 2, 1, 4), "cuda.programs.gemm.mxfp4_fp8:mxfp4_fp8_gemm")
-MXFP4_GROUPED = (Skinny(SkinnyTiling(8, 4, 4, 1, 1, 4)), *DECODING_GROUPED[1:-1], MXFP4_IN_FP8)
+# With many tokens, MXFP4 takes the FP8 tensor cores, which are twice as fast and need half as much decoding.
+MXFP4_DENSE = (*CAST_DENSE[:-1], MXFP4InFP8(GemmTiling(256, 2, 1, 4, in_flight=2, pieces=4)))
+MXFP4_GROUPED = (
+    Skinny(SkinnyTiling(8, 4, 4, 1, 1, 4)),
+    MXFP4InFP8(GemmTiling(32, 4, 1, 8)),
+    MXFP4InFP8(GemmTiling(64, 3, 1, 8)),
+    MXFP4InFP8(GemmTiling(144, 2, 2, 5, in_flight=2, pieces=3)),
+)
 
 
 def _for_few_fp8_tokens(problem: Problem) -> Engine:
@@ -66,7 +71,7 @@ def _sorting_or_dense(problems: Sequence[Problem]) -> Sequence[Engine]:
     problem = problems[0]
     is_fp8 = problem.activations == Format("e4m3", (1, 128), "pow2") and problem.source != "swizzled"
     if problem.weights == MXFP4 and is_fp8 and all(each.width % 128 == 0 for each in problems):
-        return MXFP4_GROUPED if problem.experts else (*CAST_DENSE[:-1], MXFP4_IN_FP8)
+        return MXFP4_GROUPED if problem.experts else MXFP4_DENSE
     if problem.weights in WEIGHT_NAMES:
         return DECODING_GROUPED if problem.experts else CAST_DENSE if problem.activations else DECODING_DENSE
     if problem.experts:

@@ -23,8 +23,13 @@ def arranged_order():
     return 32 * (p % 8 // 2) + 8 * (p // 32) + p % 32 // 8 + 4 * (p % 2)
 
 
+def arranged_code_order():
+    p = torch.arange(128)
+    return 32 * (p % 16 // 4) + 4 * (p // 16) + p % 4
+
+
 def _reordered(data, order):
-    bits = data.view(torch.int16)
+    bits = data.view(torch.int16 if data.itemsize == 2 else torch.uint8)
     return F.pad(bits, (0, -bits.shape[1] % 128)).unflatten(1, (-1, 128))[..., order].flatten(1).view(data.dtype)
 
 
@@ -76,7 +81,7 @@ def producer(spec, x, x_sf, weight, row_tokens, tiles, input_scales, row_experts
         values = (casts.dequantize(Quantized(*cast, fmt)) if fmt else values).to(spec.operand)
         data[:] = _reordered(values, arranged_order()) if spec.target == "arranged" else values
         return
-    data[:] = cast.data
+    data[:] = _reordered(cast.data, arranged_code_order()) if spec.target == "arranged_codes" else cast.data
     stored = scales.stored(scales.read(cast.sf, fmt.block, cast.sf.shape), fmt.block, sf.dtype)
     if spec.target != "swizzled":
         sf[:] = stored
@@ -135,7 +140,8 @@ def decoding_gemm(tiling, product, split, x, *arguments):
 
 def mxfp4_fp8_gemm(tiling, dtype, grouped, with_bias, x, x_sf, w, w_sf, bias, tiles, out, parts, blocks):
     assert x.shape[1] % 128 == 0
-    product, values = Product(MXFP4, x.dtype, dtype, grouped, with_bias), _decoded(x, x_sf, 128)
+    product = Product(MXFP4, x.dtype, dtype, grouped, with_bias)
+    values = _decoded(_reordered(x, arranged_code_order().argsort()), x_sf, 128)
     _multiply(tiling, product, lambda _, rows: values[rows], None, w, w_sf, None, bias, tiles, out, parts)
 
 

@@ -95,7 +95,7 @@ class _Row:
     def store_words(self, data: Any, column: Any, words: list[Any]) -> None:
         size = len(words) * 32 // CHUNK
         place = memory.address(data, self.row, Int64(column) * size >> 3)
-        if self.spec.target != "arranged":
+        if self.spec.target not in ("arranged", "arranged_codes"):
             memory.store(place, words, self._available(column, size), self.spec.aligned)
             return
         # See gemm/decoding.cuh. Each four words change places with those of the other three runs of the same 128.

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from fusequant.kernels.cuda.compiler import launch
 from fusequant.kernels.cuda.engines.base import Job, Problem, Tokens, finish, tokens_for
+from fusequant.kernels.cuda.routes import dispatch
 from fusequant.kernels.cuda.specs import GemmTiling, Product, SkinnyTiling
+from fusequant.kernels.formats import Quantized
 
 _MOST_STAGES = 8
 
@@ -76,6 +78,38 @@ class Decoding:
             problem.parts, splits, job.blocks(tiling, splits),
         )  # fmt: skip
         return finish(job, out) if self.split else out
+
+    def multiply(self, job: Job) -> Tensor:
+        return self.gemm(job, self.tokens(job))
+
+
+@dataclass(frozen=True)
+class MXFP4InFP8:
+    """For 1×128 E4M3 tokens, and widths that are multiples of 128. It casts a token once for all its routes."""
+
+    tiling: GemmTiling
+
+    @property
+    def tile_rows(self) -> int:
+        return self.tiling.tokens
+
+    def tokens(self, job: Job) -> Tokens:
+        x, fmt, width = job.x, job.problem.activations, job.problem.width
+        if job.routes is None or not job.gathers or not isinstance(x, Tensor) or fmt is None:
+            return tokens_for(job, "arranged_codes")
+        codes = job.empty(job.rows, width, dtype=torch.float8_e4m3fn)
+        cast = Quantized(codes, job.empty(*fmt.grid(job.rows, width), dtype=torch.float32), fmt)
+        dispatch(x, job.routes.route_rows, cast, arranged=True)
+        return Tokens(cast.data, cast.sf, None)
+
+    def gemm(self, job: Job, x: Tokens) -> Tensor:
+        problem, out = job.problem, job.empty_result()
+        choices = self.tiling, out.dtype, bool(problem.experts), problem.with_bias
+        launch(
+            ("cuda.programs.gemm.mxfp4_fp8:mxfp4_fp8_gemm", *choices),
+            x.data, x.sf, *job.weight_stack()[:2], job.bias, job.tiles, out, problem.parts, job.blocks(self.tiling),
+        )  # fmt: skip
+        return out
 
     def multiply(self, job: Job) -> Tensor:
         return self.gemm(job, self.tokens(job))

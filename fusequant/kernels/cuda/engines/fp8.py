@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusequant.kernels.cuda import elementwise, tilings
+from fusequant.kernels.cuda import elementwise, routes
 from fusequant.kernels.cuda.compiler import launch
 from fusequant.kernels.cuda.engines.base import Job, Problem, finish
 from fusequant.kernels.cuda.specs import GemmTiling, SkinnyTiling
@@ -15,6 +15,7 @@ from fusequant.kernels.options import SwiGLU
 from fusequant.kernels.replay import scratch
 
 _FLOOR = AMAX_FLOORS["e4m3"]
+_GEMM = "cuda.programs.gemm.fp8:fp8_gemm"
 
 
 def cast_tokens(job: Job, row_multiple: int = 1) -> Quantized:
@@ -31,15 +32,13 @@ def cast_tokens(job: Job, row_multiple: int = 1) -> Quantized:
     elif job.routes is None:
         elementwise.cast(elementwise.realigned(x), fmt, _FLOOR, *out)
     else:
-        program = "cuda.programs.routing:dispatch", x.dtype, elementwise.operand(out.data.dtype, fmt), tilings.DISPATCH
-        launch(program, elementwise.realigned(x), job.routes.route_rows, *out, _FLOOR)
+        routes.dispatch(x, job.routes.route_rows, out)
     return padded
 
 
 @dataclass(frozen=True)
 class BlockFP8:
     tiling: GemmTiling
-    program: str = "cuda.programs.gemm.fp8:fp8_gemm"
 
     @property
     def tile_rows(self) -> int:
@@ -50,7 +49,7 @@ class BlockFP8:
 
     def gemm(self, job: Job, x: Quantized) -> Tensor:
         problem, out = job.problem, job.empty_result()
-        program = self.program, self.tiling, out.dtype, bool(problem.experts), problem.with_bias
+        program = _GEMM, self.tiling, out.dtype, bool(problem.experts), problem.with_bias
         launch(program, *x, *job.weight_stack()[:2], job.bias, job.tiles, out, problem.parts, job.blocks(self.tiling))
         return out
 
@@ -66,7 +65,7 @@ class SplitFP8(BlockFP8):
         splits = job.splits(self.tiling)
         shares = job.empty(splits * job.rows, job.problem.columns, dtype=torch.float32)
         launch(
-            (self.program, self.tiling, torch.float32, False, False, True),
+            (_GEMM, self.tiling, torch.float32, False, False, True),
             *x, *job.weight_stack()[:2], None, None, shares, job.problem.parts, job.blocks(self.tiling, splits),
         )  # fmt: skip
         return finish(job, shares)

@@ -140,8 +140,21 @@ def cut_tiles() -> Any:
     return cut_tiles
 
 
-def dispatch(dtype: torch.dtype, target: Operand, tiling: Tiling) -> Any:
-    """Cast each token once, and write it to the row of each of its routes."""
+@T.macro
+def _arrange(words: Any, column: Any) -> Any:
+    """Among the four runs of a block, word i of run j becomes word j of run i. Returns where this thread's belong."""
+    received = T.alloc_local((1,), T.uint32)
+    for step in T.unroll(4):
+        bit = 1 + step // 2
+        low, upper = step % 2 * (3 - bit), column // 32 // bit % 2 == 1
+        received[0] = T.shfl_xor(T.Select(upper, words[0, low], words[0, low + bit]), 2 * bit)
+        words[0, low] = T.Select(upper, received[0], words[0, low])
+        words[0, low + bit] = T.Select(upper, words[0, low + bit], received[0])
+    return pinned(column // 128 * 128 + column // 16 % 2 * 64 + column // 32 % 4 * 16)
+
+
+def dispatch(dtype: torch.dtype, target: Operand, tiling: Tiling, arranged: bool = False) -> Any:
+    """Cast each token once, and write it to the row of each of its routes. `arranged` needs whole blocks of 128."""
 
     @T.prim_func
     def dispatch(
@@ -161,13 +174,14 @@ def dispatch(dtype: torch.dtype, target: Operand, tiling: Tiling) -> Any:
             inputs.load(0, x, token, column, width, token < tokens)
             inputs.unpack(0, values)
             scale = scaling.quantize_chunk(values, codes, tiling, target.format, floor)
+            place = _arrange(codes.registers, column) if arranged else column
             rows = T.alloc_local((_SLOTS_AT_ONCE,), T.int32)
             for first in T.serial(0, route_rows.shape[1], _SLOTS_AT_ONCE):
                 _load_rows(rows, route_rows, token, first)
                 for i in T.unroll(_SLOTS_AT_ONCE):
                     if rows[i] >= 0:
                         scaling.store_scale(sf, target, rows[i], column, data.shape[0], width, scale)
-                        codes.store(0, data, rows[i], column, width, True)
+                        codes.store(0, data, rows[i], place, width, True)
 
     return dispatch
 

@@ -1,11 +1,7 @@
 """MXFP4 weights against 1×128 E4M3 tokens, on Hopper's FP8 tensor cores.
 
-A warpgroup decodes each stage's weights to E4M3 in shared memory, under the largest exponent of their row. Tokens are
-the WGMMAs' rows, so a consumer thread needs only two of their scales a slab. Blocks too far below their row's largest
-to be exact are left to further passes over K, which trained weights hardly ever need.
-
-Each pass ends with a closing stage, whose scales hold each weight row's exponent as a factor, then whether a pass
-follows.
+Consumers decode the weights to E4M3 in registers, under a base exponent that follows the largest of each row so far.
+The tokens' codes are "arranged" to match, and their scales multiply each stage's product.
 """
 
 from functools import partial
@@ -14,229 +10,114 @@ from typing import Any
 
 import tilelang.language as T
 import torch
-from tilelang.layout import make_full_bank_swizzled_layout
 
-from fusequant.kernels.cuda.programs.chunks import KINDS, extern, extern_value, held, matrix, pinned, vector
-from fusequant.kernels.cuda.programs.gemm import pipeline
-from fusequant.kernels.cuda.programs.gemm.pipeline import BLOCK, Work
+from fusequant.kernels.cuda.programs.chunks import extern, held, matrix, pinned, vector
+from fusequant.kernels.cuda.programs.gemm import pipeline, totals
+from fusequant.kernels.cuda.programs.gemm.operands import load_rows
+from fusequant.kernels.cuda.programs.gemm.pipeline import BLOCK, Ring, Work
+from fusequant.kernels.cuda.programs.gemm.scale_ring import WARPS, ScaleRing
 from fusequant.kernels.cuda.programs.gemm.weights import Weights
 from fusequant.kernels.cuda.specs import GemmTiling
 from fusequant.kernels.formats import MXFP4
 
 _HEADER = pipeline.HEADER + Path(__file__).with_suffix(".cuh").read_text(encoding="utf-8")
-_SPAN = 12  # exponents under which every E2M1 value is a normal E4M3 one
-_SLAB, _STAGES_AHEAD = 64, 8
-
-
-class _Ring(pipeline.Stages):
-    def __init__(self, tiling: GemmTiling) -> None:
-        super().__init__(tiling.stages, readers=128 * tiling.consumers, writers=128)
-        self.tiling, self.slabs = tiling, tiling.tokens // _SLAB
-        self.w = T.alloc_shared((self.stages, BLOCK, BLOCK), T.float8_e4m3fn)
-        self.x = T.alloc_shared((self.stages * self.slabs, _SLAB, BLOCK), T.float8_e4m3fn)
-        self.scales = T.alloc_shared((self.stages, tiling.tokens), T.float32)
-        self.w_descriptor, self.x_descriptor = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
-        T.annotate_layout({tile: make_full_bank_swizzled_layout(tile) for tile in (self.w, self.x)})
-
-    @T.inline
-    def describe(self) -> None:
-        T.initialize_wgmma_descriptor(self.w_descriptor, T.address_of(self.w[0, 0, 0]), 1, 1, 64)
-        T.initialize_wgmma_descriptor(self.x_descriptor, T.address_of(self.x[0, 0, 0]), 1, 1, 64)
-
-
-def _weight_row(place: Any) -> Any:
-    """The weight row at a place in the tile. This order gives each consumer thread eight adjacent outputs."""
-    return place // 32 * 32 + place % 8 // 2 * 8 + place % 32 // 8 * 2 + place % 2
-
-
-class _Decoder:
-    """A thread decodes one block of four rows a stage, and fetches the next stage's before it starts."""
-
-    def __init__(self, ring: _Ring, weights: Weights, x: Any, x_sf: Any, work: Work) -> None:
-        self.ring, self.weights, self.x, self.x_sf, self.work = ring, weights, x, x_sf, work
-        self.thread = T.get_thread_binding() % 128
-        self.slab = pinned(T.shfl_sync(self.thread // 32, 0))  # whose tokens this warp copies
-        # The index of this thread's first block in each of its rows, and the row's largest exponent.
-        self.blocks, self.bases = T.alloc_local((4,), T.int32), T.alloc_local((4,), T.int32)
-        self.codes, self.exponents = T.alloc_local((2, 4, 4), T.uint32), T.alloc_local((2, 4), T.int32)
-        self.x_scales = T.alloc_local((2, ring.tiling.tokens // 128), T.float32)
-        self.left_over = T.alloc_local((1,), T.uint32)
-
-    def row(self, place: Any) -> Any:
-        return T.min(self.work.weight_row + _weight_row(place), self.weights.rows - 1)
-
-    @T.inline
-    def fetch(self, to: int, k: Any) -> None:
-        work, weights = self.work, self.weights
-        at = pinned(T.min(k, work.k_count - 1))
-        extern(
-            "fetch_blocks", held(self.codes, to, 0, 0), held(self.exponents, to, 0),
-            T.address_of(weights.codes[work.matrix, 0, 0]), T.address_of(weights.scales[work.matrix, 0, 0]),
-            held(self.blocks), at,
-        )  # fmt: skip
-        for i in T.unroll(self.x_scales.shape[1]):
-            token = pinned(work.first_token + T.min(i * 128 + self.thread, work.token_count - 1))
-            index = token * self.x_sf.strides[0] + at * self.x_sf.strides[1]
-            self.x_scales[to, i] = extern_value("float32", "fetch_scale", T.address_of(self.x_sf[0, 0]), index)
-
-    @T.inline
-    def prefetch(self, k: Any) -> None:
-        if k < self.work.k_count:
-            extern("prefetch", T.address_of(self.weights.codes[self.work.matrix, self.row(self.thread), k * 64]))
-
-    @T.inline
-    def fill(self, source: int, k: Any, drop: Any, gain: Any) -> None:
-        ring, work = self.ring, self.work
-        following = extern_value(
-            "int32", "once_fetched", k + 1,
-            held(self.codes, source, 0, 0), held(self.exponents, source, 0), held(self.x_scales, source, 0),
-        )  # fmt: skip
-        self.fetch(1 - source, following)
-        stage = ring.claim()
-        T.assume(self.slab >= 0 and self.slab < ring.slabs)
-        if self.slab * _SLAB < work.token_count:
-            token = work.first_token + self.slab * _SLAB
-            T.tma_copy(
-                self.x[token : token + _SLAB, k * BLOCK : (k + 1) * BLOCK],
-                ring.x[stage * ring.slabs + self.slab, :, :],
-                barrier=ring.full[stage],
-                leader_scope_threads=32,
-            )
-        for r in T.unroll(4):
-            self.left_over[0] |= extern_value(
-                "uint32", f"decode_block<{_SPAN}>", T.address_of(ring.w[stage, 0, 0]), r * 32 + self.thread // 4,
-                held(self.codes, source, r, 0), self.bases[r] - drop - self.exponents[source, r],
-            )  # fmt: skip
-        for i in T.unroll(self.x_scales.shape[1]):
-            ring.scales[stage, i * 128 + self.thread] = self.x_scales[source, i] * gain
-        extern("publish_to_async_units")
-        T.mbarrier_arrive(ring.full[stage])
-        ring.advance()
-
-    @T.inline
-    def close(self, again: Any) -> None:
-        stage = self.ring.claim()
-        if self.thread % 4 == 0:
-            for r in T.unroll(4):
-                factor = extern_value("float32", "e8m0_value", self.bases[r])
-                self.ring.scales[stage, _weight_row(r * 32 + self.thread // 4)] = factor
-        if self.thread == 0:
-            self.ring.scales[stage, BLOCK] = T.float32(again)
-        T.mbarrier_arrive(self.ring.full[stage])
-        self.ring.advance()
 
 
 @T.macro
-def _decode(ring: _Ring, weights: Weights, x: Any, x_sf: Any, work: Work) -> None:
-    decoder = _Decoder(ring, weights, x, x_sf, work)
-    for r in T.unroll(4):
-        decoder.blocks[r] = decoder.row(r * 32 + decoder.thread // 4) * 4 * work.k_count + decoder.thread % 4
-    for k in T.unroll(_STAGES_AHEAD // 2, unroll_factor=1):
-        decoder.prefetch(2 * k)
-    extern(
-        "largest_exponents",
-        held(decoder.bases), T.address_of(weights.scales[work.matrix, 0, 0]), held(decoder.blocks), work.k_count,
-    )  # fmt: skip
-    drop = T.alloc_var(T.int32, init=0)
-    gain = T.alloc_var(T.float32, init=2.0**-6)
-    again = T.alloc_var(T.bool, init=True)
-    while again:
-        decoder.left_over[0] = T.uint32(0)
-        decoder.fetch(0, 0)
-        for pair in T.unroll(T.ceildiv(work.k_count, 2), unroll_factor=1):
-            decoder.prefetch(2 * pair + _STAGES_AHEAD)
-            decoder.fill(0, 2 * pair, drop, gain)
-            if 2 * pair + 1 < work.k_count:
-                decoder.fill(1, 2 * pair + 1, drop, gain)
-        again = extern_value("bool", "any_in_warpgroup", decoder.left_over[0])
-        decoder.close(again)
-        drop += _SPAN
-        gain *= 2.0**-_SPAN
-
-
-def _first_token(ring: _Ring, group: Any, own_slab: Any) -> Any:
-    """Consumers take slabs in turn, so that they share a short tile evenly."""
-    return (own_slab * ring.tiling.consumers + group) * _SLAB
-
-
-def _token_in_slab(half: Any) -> Any:
-    return T.get_thread_binding() % 128 // 32 * 16 + half * 8 + T.get_thread_binding() % 32 // 4
-
-
-@T.macro
-def _add_slab(ring: _Ring, stage: Any, first: Any, total: Any, own_slab: int) -> None:
-    partial, scales = T.alloc_local((64,), T.float32), T.alloc_local((2,), T.float32)
-    for half in T.unroll(2):
-        scales[half] = ring.scales[stage, first + _token_in_slab(half)]
-    T.warpgroup_fence_operand(partial, 0, 64)
+def _start_piece(ring: Ring, a: Any, stage: Any, piece: range, product: Any) -> None:
+    T.warpgroup_fence_operand(product, 0, len(piece) // 2)
     T.warpgroup_arrive()
     for step in T.unroll(4):
         # Descriptors count in units of 16 bytes.
-        T.ptx_wgmma_ss(
-            "float32", "m64n128k32", True, True, "e4m3", "e4m3", "fp32",
-            ring.x_descriptor.data, (stage * ring.tiling.tokens + first) * 8 + step * 2,
-            ring.w_descriptor.data, stage * BLOCK * 8 + step * 2,
-            partial.data, 0, T.Select(step > 0, 1, 0), 1, 1,
+        T.ptx_wgmma_rs(
+            "float32", f"m64n{len(piece)}k32", True, "e4m3", "e4m3", "fp32", a.data, step * 4,
+            ring.x_descriptor.data, (stage * ring.tiling.tokens + piece.start) * 8 + step * 2,
+            product.data, 0, T.Select(step > 0, 1, 0), 1, 1,
         )  # fmt: skip
     T.warpgroup_commit_batch()
-    T.warpgroup_wait(0)
-    T.warpgroup_fence_operand(partial, 0, 64)
-    for i in T.unroll(64):
-        total[own_slab, i] += partial[i] * scales[i // 2 % 2]
+
+
+class _Sums:
+    """A thread's totals in units of their rows' bases, and whether any block lay too far below to be in them."""
+
+    def __init__(self, tiling: GemmTiling) -> None:
+        self.total, self.bases = totals.zeroed(tiling), T.alloc_local((tiling.slabs, 2), T.int32)
+        self.left_out = T.alloc_local((1,), T.uint32)
 
 
 @T.macro
-def _store(ring: _Ring, out: Any, bias: Any, outputs: Any, work: Work, group: Any, closing: Any, total: Any) -> None:
-    dtype = out.dtype.as_torch()
-    factors, values = T.alloc_local((8,), T.float32), T.alloc_local((8,), T.float32)
-    words = T.alloc_local((2 * dtype.itemsize,), T.uint32)
-    for eight in T.unroll(4):
-        in_tile = eight * 32 + T.get_thread_binding() % 4 * 8
-        column = pinned(work.weight_row + in_tile)
-        for i in T.vectorized(8):
-            factors[i] = ring.scales[closing, in_tile + i]
-        for j in T.unroll(2 * total.shape[0]):
-            token = _first_token(ring, group, j // 2) + _token_in_slab(j % 2)
-            for i in T.unroll(8):
-                values[i] = total[j // 2, eight * 16 + i // 2 * 4 + j % 2 * 2 + i % 2] * factors[i]
-                if bias is not None:
-                    values[i] += T.float32(bias[work.out_column + T.min(column + i, outputs - 1)])
-            if token < work.token_count and column < outputs:
-                row = pinned(work.out_row + token)
-                if outputs % 8 == 0:
-                    extern(f"pack<fq::{KINDS[dtype][0]}, 8>", held(words), held(values))
-                    extern(
-                        f"store<{8 * dtype.itemsize}>", T.address_of(out[row, work.out_column + column]), held(words)
-                    )
-                else:
-                    for i in T.unroll(8):
-                        if column + i < outputs:
-                            out[row, work.out_column + column + i] = values[i]
+def _add_piece(scales: ScaleRing, slot: Any, piece: range, product: Any, later: int, total: Any, slab: Any) -> None:
+    T.warpgroup_wait(later)
+    T.warpgroup_fence_operand(product, 0, len(piece) // 2)
+    extern(
+        f"add_scaled<{len(piece)}>",
+        held(total, slab, piece.start // 2), held(product), T.address_of(scales.x[slot, piece.start]),
+    )  # fmt: skip
+
+
+def _add_pieces(scales: ScaleRing, a: Any, stage: Any, slot: Any, tokens: int, total: Any, slab: Any) -> None:
+    """The tokens are multiplied in pieces, since the registers can't hold all their products beside the totals."""
+    ring, size, in_flight = scales.ring, scales.ring.tiling.piece_tokens, scales.ring.tiling.in_flight
+    pieces = [range(first, first + size) for first in range(0, tokens, size)]
+    products = [T.alloc_local((size // 2,), T.float32) for _ in pieces[:in_flight]]
+    for piece, product in zip(pieces, products, strict=False):
+        _start_piece(ring, a, stage, piece, product)
+    for i, piece in enumerate(pieces):
+        _add_piece(scales, slot, piece, products[i % in_flight], len(pieces[i + 1 : i + in_flight]), total, slab)
+        if i + in_flight < len(pieces):
+            _start_piece(ring, a, stage, pieces[i + in_flight], products[i % in_flight])
 
 
 @T.macro
-def _consume(ring: _Ring, out: Any, bias: Any, outputs: Any, work: Work, group: Any) -> None:
-    own_slabs = ring.slabs // ring.tiling.consumers
-    total = T.alloc_local((own_slabs, 64), T.float32)
-    for i in T.unroll(own_slabs * 64):
-        total[i // 64, i % 64] = 0.0
-    again = T.alloc_var(T.bool, init=True)
-    closing = T.alloc_var(T.int32)
-    while again:
-        for _ in T.unroll(work.k_count, unroll_factor=1):
-            stage = ring.await_filled()
-            ring.advance()
-            for own_slab in T.unroll(own_slabs, explicit=True):
-                if _first_token(ring, group, own_slab) < work.token_count:
-                    _add_slab(ring, stage, _first_token(ring, group, own_slab), total, own_slab)
-            T.mbarrier_arrive(ring.empty[stage])
-        closing = ring.await_filled()
+def _add_stages(scales: ScaleRing, work: Work, group: Any, tokens: int, sums: _Sums) -> None:
+    ring = scales.ring
+    rows, a = T.alloc_local((2, 4), T.uint32), T.alloc_local((16,), T.uint32)
+    for _ in T.unroll(work.k_count, unroll_factor=1):
+        stage, slot = ring.await_filled(), scales.take()
         ring.advance()
-        again = T.shfl_sync(ring.scales[closing, BLOCK], 0) != 0
-        if again:
-            T.mbarrier_arrive(ring.empty[closing])
-    _store(ring, out, bias, outputs, work, group, closing, total)
-    T.mbarrier_arrive(ring.empty[closing])
+        for slab in T.unroll(ring.tiling.slabs, explicit=True):
+            row = totals.tile_row(ring.tiling, group, slab)
+            load_rows(ring, scales.weights, stage, row, rows)
+            extern(
+                f"decode_near_blocks<{tokens}>", held(a), held(sums.total, slab, 0), held(sums.bases, slab, 0),
+                held(sums.left_out), held(rows), T.address_of(scales.w[slot, row + T.get_thread_binding() % 32 // 4]),
+            )  # fmt: skip
+            T.warpgroup_fence_operand(a, 0, 16)
+            _add_pieces(scales, a, stage, slot, tokens, sums.total, slab)
+        T.mbarrier_arrive(ring.empty[stage])
+
+
+@T.macro
+def _add_far_blocks(scales: ScaleRing, x: Any, work: Work, group: Any, total: Any) -> None:
+    tiling, weights = scales.ring.tiling, scales.weights
+    for i in T.unroll(2 * tiling.slabs):
+        in_tile = totals.tile_row(tiling, group, i // 2) + i % 2 * 8 + T.get_thread_binding() % 32 // 4
+        row = pinned(T.min(work.weight_row + in_tile, weights.rows - 1))
+        extern(
+            f"add_far_blocks<{tiling.tokens}>", held(total, i // 2, i % 2 * 2),
+            T.address_of(weights.codes[work.matrix, row, 0]), T.address_of(weights.scales[work.matrix, row, 0]),
+            T.address_of(x[work.first_token, 0]), T.address_of(scales.x_sf[work.first_token, 0]),
+            scales.x_sf.strides[0], work.token_count, work.k_count,
+        )  # fmt: skip
+
+
+@T.macro
+def _consume(scales: ScaleRing, x: Any, grouped: bool, result: totals.Result, work: Work, group: Any) -> None:
+    tiling, sums = scales.ring.tiling, _Sums(scales.ring.tiling)
+    sums.left_out[0] = T.uint32(0)
+    for i in T.unroll(2 * tiling.slabs):
+        sums.bases[i // 2, i % 2] = -1
+    # An expert's last tile often holds a few tokens. Through a shuffle, the compiler knows that a warp agrees on that.
+    if grouped and tiling.pieces > 1 and T.shfl_sync(work.token_count, 0) <= tiling.piece_tokens:
+        _add_stages(scales, work, group, tiling.piece_tokens, sums)
+    else:
+        _add_stages(scales, work, group, tiling.tokens, sums)
+    for slab in T.unroll(tiling.slabs):
+        extern(f"apply_bases<{tiling.tokens}>", held(sums.total, slab, 0), held(sums.bases, slab, 0))
+    if T.any_sync(sums.left_out[0] != 0) != 0:
+        _add_far_blocks(scales, x, work, group, sums.total)
+        T.sync_warp()
+    result.store(tiling, work, group, sums.total)
 
 
 def mxfp4_fp8_gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: bool) -> Any:
@@ -247,7 +128,7 @@ def mxfp4_fp8_gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_b
     @T.prim_func
     def mxfp4_fp8_gemm(
         x: T.Tensor((tokens, width), T.float8_e4m3fn),
-        x_sf: matrix("x_sf", torch.float32, any_strides=True),
+        x_sf: matrix("x_sf", torch.float32),
         w: w_type,
         w_sf: w_sf_type,
         bias: vector("bias", dtype),
@@ -257,14 +138,17 @@ def mxfp4_fp8_gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_b
         blocks: T.int32,
     ) -> None:
         with T.Kernel(blocks, threads=tiling.threads):
-            ring, outputs = _Ring(tiling), w.shape[1]
+            ring = Ring(tiling, torch.int8, torch.float8_e4m3fn, with_scales=False, swizzled_w=False, scale_warps=WARPS)
+            scales = ScaleRing(ring, Weights(MXFP4, w, w_sf), x_sf)
+            result = totals.Result(out, dtype, w.shape[1], bias if with_bias else None)
+            scales.start()
             pipeline.run(
                 ring,
-                pipeline.Schedule(tiling, tiles if grouped else None, tokens, outputs, parts, width // BLOCK),
+                pipeline.Schedule(tiling, tiles if grouped else None, tokens, w.shape[1], parts, width // BLOCK),
                 blocks,
-                partial(_decode, ring, Weights(MXFP4, w, w_sf), x, x_sf),
-                None,
-                partial(_consume, ring, out, bias if with_bias else None, outputs),
+                lambda work: pipeline.produce_codes(ring, work, x, w, read_ahead=True),
+                scales.produce,
+                partial(_consume, scales, x, grouped, result),
                 _HEADER,
             )
 

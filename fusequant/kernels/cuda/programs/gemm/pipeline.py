@@ -1,7 +1,7 @@
 """What the tiled GEMMs share: the order of tiles, the ring of stages, and the warps that fill it.
 
-Thread blocks are persistent. Two producer warps fill the stages, each 128 of K deep: one with codes by TMA, which reads
-zeros past a ragged edge, and one with scales by cp.async, which needs no padding between experts.
+Thread blocks are persistent. Producer warps fill the stages, each 128 of K deep: one with codes by TMA, which reads
+zeros past a ragged edge, and one or two with scales by cp.async, which needs no padding between experts.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,8 @@ from fusequant.kernels.cuda.programs import chunks
 from fusequant.kernels.cuda.programs.chunks import pinned
 from fusequant.kernels.cuda.specs import GemmTiling
 
+# Of cuTensorMapEncodeTiled: the data type; then no interleave, no swizzle, L2 promotion to 256 bytes, and zero fill.
+_BYTES, _READ_AHEAD = 0, (0, 0, 3, 0)
 HEADER = chunks.HEADER + "".join(
     Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("fragments.cuh", "decoding.cuh")
 )
@@ -93,12 +95,12 @@ class Schedule:
 class Stages:
     """The barriers of a ring of stages, and this thread's place in it. A stage is free once its `readers` arrive.
 
-    The usual `writers` are the codes' warp, and each lane of the scales' warp.
+    Its writers are the codes' warp, and each lane of the `scale_warps`.
     """
 
-    def __init__(self, stages: int, readers: int, writers: int = 1 + 32) -> None:
-        self.stages = stages
-        self.full = T.alloc_barrier([writers] * stages)
+    def __init__(self, stages: int, readers: int, scale_warps: int = 1) -> None:
+        self.stages, self.scale_warps = stages, scale_warps
+        self.full = T.alloc_barrier([1 + 32 * scale_warps] * stages)
         self.empty = T.alloc_barrier([readers] * stages)
         self.place = T.alloc_local((2,), T.int32)  # stage, phase
 
@@ -140,9 +142,15 @@ class Ring(Stages):
     """
 
     def __init__(
-        self, tiling: GemmTiling, w_dtype: torch.dtype, x_dtype: torch.dtype, with_scales: bool, swizzled_w: bool
+        self,
+        tiling: GemmTiling,
+        w_dtype: torch.dtype,
+        x_dtype: torch.dtype,
+        with_scales: bool,
+        swizzled_w: bool,
+        scale_warps: int = 1,
     ) -> None:
-        super().__init__(tiling.stages, 128 * tiling.consumers)
+        super().__init__(tiling.stages, 128 * tiling.consumers, scale_warps)
         self.tiling, self.panels, self.swizzled_w = tiling, x_dtype.itemsize, swizzled_w
         self.w_bytes, x_bytes = (BLOCK // 2 if dtype == torch.int8 else BLOCK for dtype in (w_dtype, x_dtype))
         self.x_columns = x_bytes // x_dtype.itemsize
@@ -173,15 +181,32 @@ def arrive_once(barriers: Any, stage: Any) -> None:
 
 
 @T.macro
-def produce_codes(ring: Ring, work: Work, x: Any, w: Any) -> None:
+def _copy_reading_ahead(ring: Ring, work: Work, w: Any, stage: Any, byte: Any) -> None:
+    """Like `T.tma_copy` of unswizzled weights, but L2 fetches 256 bytes of a row at a time. That has no such option."""
+    matrices, rows, row_bytes = w.shape
+    strides = 1, T.int64(row_bytes), T.int64(rows) * T.int64(row_bytes)
+    box, steps = (ring.w_bytes, ring.tiling.weight_rows, 1), (1, 1, 1)
+    if T.shuffle_elect(32):
+        T.mbarrier_expect_tx(ring.full[stage], ring.tiling.weight_rows * ring.w_bytes)
+        T.tma_load(
+            T.create_tma_descriptor(_BYTES, 3, w.data, row_bytes, rows, matrices, *strides, *box, *steps, *_READ_AHEAD),
+            ring.full[stage], T.address_of(ring.w[stage, 0, 0]), byte, work.weight_row, work.matrix, 0,
+        )  # fmt: skip
+
+
+@T.macro
+def produce_codes(ring: Ring, work: Work, x: Any, w: Any, read_ahead: bool = False) -> None:
     row, token, tiling = work.weight_row, work.first_token, ring.tiling
-    for k in T.serial(work.k_count):
+    for k in T.unroll(work.k_count, unroll_factor=1):
         stage, byte = ring.claim(), (work.first_k + k) * ring.w_bytes
-        T.tma_copy(
-            w[work.matrix, row : row + tiling.weight_rows, byte : byte + ring.w_bytes],
-            ring.w[stage, :, :],
-            barrier=ring.full[stage],
-        )
+        if read_ahead:
+            _copy_reading_ahead(ring, work, w, stage, byte)
+        else:
+            T.tma_copy(
+                w[work.matrix, row : row + tiling.weight_rows, byte : byte + ring.w_bytes],
+                ring.w[stage, :, :],
+                barrier=ring.full[stage],
+            )
         for panel in T.unroll(ring.panels, explicit=True):
             column = ((work.first_k + k) * ring.panels + panel) * ring.x_columns
             T.tma_copy(
@@ -226,16 +251,13 @@ def run(
     schedule: Schedule,
     blocks: Any,
     first_producer: Callable[[Work], None],
-    second_producer: Callable[[Work], None] | None,
+    second_producer: Callable[[Work], None],
     consumer: Callable[[Work, Any], None],
     header: str = HEADER,
 ) -> None:
-    """A kernel's body. Each role is called for each of this thread block's tiles, a consumer with its own number.
-
-    A producer is a warp, or the whole warpgroup if there is no second.
-    """
-    producer_threads, producer_registers = (32, 40) if second_producer is not None else (128, 88)
+    """A kernel's body. Each role is called for each of this thread block's tiles, a consumer with its own number."""
     tiling, thread, block = ring.tiling, T.get_thread_binding(), T.get_block_binding(0)
+    trades_registers = tiling.consumers == 2 and tiling.blocks_per_sm == 1
     T.import_source(header)
     T.annotate_min_blocks_per_sm(tiling.blocks_per_sm)
     ring.start()
@@ -245,19 +267,19 @@ def run(
     rounds = pinned(T.truncdiv(token_tiles * schedule.per_part * schedule.parts - block + blocks - 1, blocks))
 
     if thread >= 128 * tiling.consumers:
-        if tiling.consumers > 1:
-            T.dec_max_nreg(producer_registers)
-        if thread < 128 * tiling.consumers + producer_threads:
+        if trades_registers:
+            T.dec_max_nreg(40)
+        if thread < 128 * tiling.consumers + 32:
             for i in T.serial(rounds):
                 first_producer(schedule.work(i * blocks + block, token_tiles))
-        elif second_producer is not None and thread < 128 * tiling.consumers + 64:
+        elif thread >= tiling.threads - 32 * ring.scale_warps:
             for i in T.serial(rounds):
                 second_producer(schedule.work(i * blocks + block, token_tiles))
             T.ptx_commit_group()
             T.ptx_wait_group(0)
     else:
-        if tiling.consumers > 1:
-            T.inc_max_nreg((504 - producer_registers) // 2)
+        if trades_registers:
+            T.inc_max_nreg(232)
         ring.describe()
         # Read through a shuffle, the compiler knows that a warp agrees on it.
         group = T.shfl_sync(thread // 128, 0) if tiling.consumers > 1 else 0
