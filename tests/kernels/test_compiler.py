@@ -70,6 +70,16 @@ def gemms_of(weights):
     return dict(found.values())
 
 
+def share_of(weights):
+    """Three formats share these GEMMs. NVFP4 takes every tiling, and the others one of each kernel and target."""
+    gemms = gemms_of(weights)
+    if weights not in (MXFP4, MXFP8):
+        return gemms
+    shared = {(name, tiling[:3]) for name, tiling, *_ in gemms_of(NVFP4)}
+    kept = {(p[0], archs) if (p[0], p[1][:3]) in shared else p: p for p, archs in gemms.items()}
+    return {program: gemms[program] for program in kept.values()}
+
+
 def has(code, pattern):
     return any(re.match(pattern, name) for name in code)
 
@@ -97,8 +107,8 @@ def matrix_instructions(program, arch):
 
 
 @pytest.mark.parametrize("weights", dict.fromkeys(scheme.weights for scheme in SCHEMES.values()), ids=str)
-def test_the_gemms_compile_to_their_targets_matrix_instructions(weights):
-    built = list(instructions(gemms_of(weights)))
+def test_the_gemms_compile_to_their_targets_matrix_instructions(weights, pytestconfig):
+    built = list(instructions(gemms_of(weights) if pytestconfig.option.exhaustive else share_of(weights)))
     assert {arch for _, arch, _ in built} == set(FAMILIES)
     for program, arch, code in built:
         assert all(has(code, name) for name in matrix_instructions(program, arch)), (program, arch)

@@ -99,16 +99,17 @@ def test_every_grouped_tiling(kernel_device, recipe, engine):
     assert_rows_close(actual, by_expert[expert_of_token, torch.arange(len(x))], ONE_PRODUCT)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("engine", MXFP4_GROUPED, ids=lambda engine: str(engine.tile_rows))
 @pytest.mark.parametrize("span", [3, 40])
-def test_an_identity_returns_mxfp4_experts_exactly(kernel_device, engine, span):
+def test_an_identity_returns_mxfp4_experts_exactly(gpu, engine, span):
     """A row is longer than the ring of scales. One is zero at first, and one has a NaN scale."""
     fq.ops.set_num_ai_cores(2)
     width = 2432
     weight, expert_of_token = uneven_weights(MXFP4, 4, 2, 200, width, span=span), torch.randint(4, (width,))
     weight.data[0, 0, 5, :96], weight.sf.view(torch.uint8)[0, 0, 5, :6] = 0, 0
     weight.sf.view(torch.uint8)[1, 1, 7, 40] = 255
-    actual = run_routed(kernel_device, engine, SCHEMES["mxfp4"], torch.eye(width, dtype=BF16), weight, expert_of_token)
+    actual = run_routed(gpu, engine, SCHEMES["mxfp4"], torch.eye(width, dtype=BF16), weight, expert_of_token)
     expected = decoded(weight).flatten(1, 2)[expert_of_token, :, torch.arange(width)].to(BF16)
     expected[expert_of_token == 1, 207] = torch.nan
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
