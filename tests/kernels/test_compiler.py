@@ -160,8 +160,10 @@ def producers(arch):
 
 
 @pytest.mark.parametrize("arch", FAMILIES)
-def test_conversions_and_producers_use_the_hardware_s_instructions_where_it_has_them(arch, tmp_path):
+def test_conversions_and_producers_use_the_hardware_s_instructions_where_it_has_them(arch, tmp_path, pytestconfig):
     specs, has_e2m1 = producers(arch), arch != "sm_90a"
+    if has_e2m1 and not pytestconfig.option.exhaustive:  # both Blackwells get the same source, so they take turns
+        specs = specs[arch == "sm_120a" :: 2]
     programs = [*(("cuda.cute.probe:probe", *p) for p in PROBES), *(("cuda.cute.producer:producer", s) for s in specs)]
     code = {program[1:]: names for program, names in cute_instructions(programs, arch, tmp_path).items()}
     for way, pattern in {"nearest": r"F2I(\.NTZ)?$", "zero": r"F2I\.TRUNC", "down": r"F2I\.FLOOR"}.items():
