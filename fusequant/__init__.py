@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fusequant import moved
 from fusequant.errors import FuseQuantError
 
 if TYPE_CHECKING:
@@ -13,13 +14,15 @@ if TYPE_CHECKING:
     from fusequant.models.evaluation import evaluate
     from fusequant.models.evaluation.results import Evaluation
     from fusequant.models.families import register_family
-    from fusequant.models.generation import generate
-    from fusequant.models.loading import load
-    from fusequant.models.patching import dequantize, patch, report
+    from fusequant.models.generation.generate import generate
+    from fusequant.models.load import load
+    from fusequant.models.patch import dequantize, patch, report
+    from fusequant.models.quantization.quantizer import FuseQuantConfig
     from fusequant.models.reports import PatchReport
-    from fusequant.models.saving import save
-    from fusequant.models.streaming import FuseQuantConfig
+    from fusequant.models.save import save
     from fusequant.runtime.recipes import Recipe, Scheme
+
+moved.register()
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,20 +52,20 @@ __all__ = [
 _HOMES = {
     "Evaluation": "models.evaluation.results",
     "Format": "kernels.formats",
-    "FuseQuantConfig": "models.streaming",
+    "FuseQuantConfig": "models.quantization.quantizer",
     "PatchReport": "models.reports",
     "Quantized": "kernels.formats",
     "Recipe": "runtime.recipes",
     "Scheme": "runtime.recipes",
     "calibrate": "models.calibration",
-    "dequantize": "models.patching",
+    "dequantize": "models.patch",
     "evaluate": "models.evaluation",
-    "generate": "models.generation",
-    "load": "models.loading",
-    "patch": "models.patching",
+    "generate": "models.generation.generate",
+    "load": "models.load",
+    "patch": "models.patch",
     "register_family": "models.families",
-    "report": "models.patching",
-    "save": "models.saving",
+    "report": "models.patch",
+    "save": "models.save",
     "set_backend": "kernels.forcing",
 }
 

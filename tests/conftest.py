@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 import fusequant as fq
-from fusequant.kernels import backends
+from fusequant.kernels import dispatch
 from fusequant.kernels.cuda.support import device_obstacle
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -55,12 +55,12 @@ def host_model(monkeypatch):
 
     if obstacle := host_model.obstacle():
         pytest.skip(obstacle)
-    monkeypatch.setattr("fusequant.kernels.cuda.compiler._kernels", host_model.KERNELS)
-    monkeypatch.setattr("fusequant.kernels.backends.device_obstacle", lambda device: None)
+    monkeypatch.setattr("fusequant.kernels.cuda.jit.compiler._kernels", host_model.KERNELS)
+    monkeypatch.setattr("fusequant.kernels.dispatch.device_obstacle", lambda device: None)
     monkeypatch.setattr("fusequant.kernels.settings._multiprocessors", lambda index: 132)
-    backends._choose.cache_clear()
+    dispatch._choose.cache_clear()
     yield host_model.DEVICE
-    backends._choose.cache_clear()
+    dispatch._choose.cache_clear()
 
 
 @pytest.fixture(params=["host_model", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -9,7 +9,7 @@ import torch
 import fusequant as fq
 from fusequant.doctor import checks
 from fusequant.doctor.isolation import Worker
-from fusequant.kernels.cuda.engines.base import Job
+from fusequant.kernels.cuda.gemm.engines.base import Job
 from tests.support import run
 
 # "cpu:0" is a device that the checks take for an accelerator, and on which the host model runs.

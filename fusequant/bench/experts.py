@@ -12,7 +12,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Exper
 
 import fusequant as fq
 from fusequant.bench import peers
-from fusequant.bench.comparing import check_close
+from fusequant.bench.compare import check_close
 from fusequant.bench.timing import graph_us, wall_us
 from fusequant.models.reports import tensor_bytes
 

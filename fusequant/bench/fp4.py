@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 import fusequant as fq
 from fusequant.bench import peers
-from fusequant.bench.comparing import check_close
+from fusequant.bench.compare import check_close
 from fusequant.bench.timing import copies, graph_us
-from fusequant.kernels import hopper, settings
-from fusequant.kernels.cuda.engines.base import Job, Problem
+from fusequant.kernels import settings
+from fusequant.kernels.cuda import hopper
+from fusequant.kernels.cuda.gemm.engines.base import Job, Problem
 
 _OUTPUTS, _WIDTH = 4096, 7168
 CHARTED = {"layer ratio": "dense FP4 layer / humming-kernels"}

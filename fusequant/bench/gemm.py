@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 import fusequant as fq
 from fusequant.bench import peers
-from fusequant.bench.comparing import check_close
+from fusequant.bench.compare import check_close
 from fusequant.bench.timing import best_in_turns, copies, graph_us
 from fusequant.kernels import settings
-from fusequant.kernels.cuda.engines.base import Job, Problem
-from fusequant.kernels.hopper import cublas, engines
+from fusequant.kernels.cuda.gemm.engines.base import Job, Problem
+from fusequant.kernels.cuda.hopper import cublas, engines
 
 _OUTPUTS, _WIDTH = 4096, 7168
 CHARTED = {"× DeepGEMM": "dense FP8 GEMM / DeepGEMM"}

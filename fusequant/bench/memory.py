@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import fusequant as fq
 from fusequant.bench.cpu import MODEL
-from fusequant.models.saving import convert
+from fusequant.models.save import convert
 
 
 def _anonymous_bytes(process: int | str | None) -> int:

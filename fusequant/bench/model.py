@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, DeepseekV2Config
 
 import fusequant as fq
-from fusequant.bench.comparing import check_close
+from fusequant.bench.compare import check_close
 from fusequant.bench.timing import decode_rate, prefill_rate, step_rates
 
 V2_LITE: dict[str, Any] = {

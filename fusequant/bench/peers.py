@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusequant as fq
-from fusequant.kernels.cuda.routes import combine
-from fusequant.runtime.weights import PackedWeight
+from fusequant.kernels.cuda.moe.routes import combine
+from fusequant.runtime.packed_weight import PackedWeight
 
 Prepared = Callable[[], Tensor]
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import fusequant as fq
-from fusequant.bench.comparing import check_close
+from fusequant.bench.compare import check_close
 from fusequant.bench.timing import graph_us
 from fusequant.kernels.reference.activations import unswizzled
 from fusequant.kernels.reference.casts import dequantize

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import fusequant as fq
-from fusequant.cli import machine, quantizing, running  # noqa: F401  (each adds its commands)
+from fusequant.cli import generate, machine, quantize  # noqa: F401  (each adds its commands)
 from fusequant.cli.shared import app, note
 
 

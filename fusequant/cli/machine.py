@@ -19,12 +19,12 @@ def build(
     dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32; auto takes the config's.")] = "auto",
 ) -> None:
     """Compile a model's kernels with no GPU, for a machine that has no compiler."""
-    from fusequant.kernels.cuda.packs import ENVIRONMENT_VARIABLE
+    from fusequant.kernels.cuda.jit.packs import ENVIRONMENT_VARIABLE
     from fusequant.runtime.recipes import as_recipe
 
     chosen = None if recipe == "auto" else as_recipe(recipe)
 
-    from fusequant.models.building import build_pack
+    from fusequant.models.kernel_pack import build_pack
 
     pack = build_pack(model, chosen, arch, out, dtype, note)
     note(f"{len(pack.digests)} kernels for {arch}. To use them, set {ENVIRONMENT_VARIABLE} to this folder:")

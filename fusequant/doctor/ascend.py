@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from fusequant.bench.comparing import check_close
+from fusequant.bench.compare import check_close
 from fusequant.kernels.ascend import engines, first_use, weights
 from fusequant.kernels.ascend.engines import Engine, Problem
 from fusequant.kernels.formats import Format

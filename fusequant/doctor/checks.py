@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 import fusequant as fq
-from fusequant.bench.comparing import check_close, tensors_of
+from fusequant.bench.compare import check_close, tensors_of
 from fusequant.bench.operator_cases import CASES
 from fusequant.doctor import ascend
 from fusequant.doctor.conversions import PROBES, conversion
 from fusequant.doctor.decoder import decoder
-from fusequant.kernels.backends import BACKENDS
-from fusequant.kernels.cuda import samples
-from fusequant.kernels.cuda.engines.base import Engine, Problem
+from fusequant.kernels import samples
+from fusequant.kernels.cuda.gemm.engines.base import Engine, Problem
 from fusequant.kernels.cuda.support import FAMILIES
+from fusequant.kernels.dispatch import BACKENDS
 from fusequant.kernels.reference.activations import unswizzled
 from fusequant.kernels.reference.casts import dequantize
 from fusequant.runtime.recipes import SCHEMES

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels.cuda.compiler import launch
+from fusequant.kernels.cuda.jit.compiler import launch
 from fusequant.kernels.reference import elements
 
 _ROUNDINGS = {"nearest": torch.round, "zero": torch.trunc, "down": torch.floor}
@@ -28,7 +28,7 @@ def _case(verb: str, kind: str) -> tuple[Tensor, Tensor]:
 def conversion(device: str, verb: str, kind: str) -> str:
     inputs, expected = _case(verb, kind)
     out = torch.full(expected.view(torch.int32).shape, 0x55555555, dtype=torch.int32, device=device)
-    launch(("cuda.cute.probe:probe", verb, kind), inputs.view(torch.int32).to(device), out)
+    launch(("cuda.quant.cute.probe:probe", verb, kind), inputs.view(torch.int32).to(device), out)
     actual = out.cpu()
     same = actual == expected.view(torch.int32)
     if verb == "decode":

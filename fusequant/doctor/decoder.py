@@ -3,7 +3,7 @@
 import torch
 
 import fusequant as fq
-from fusequant.bench.comparing import check_close
+from fusequant.bench.compare import check_close
 
 # Every token takes every expert, so that no rounding can flip a route.
 _EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
@@ -17,7 +17,7 @@ def decoder(device: str, recipe: str, tolerance: float) -> str:
     # The other checks need no transformers, whose import is slow.
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from fusequant.models import fast_path
+    from fusequant.models.generation import fast_path
 
     config = AutoConfig.for_model("deepseek_v3", **_EXPERTS, **_WIDTHS, **_ATTENTION, eos_token_id=None)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().to(device)

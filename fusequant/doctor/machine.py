@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 import fusequant as fq
-from fusequant.kernels import backends, npu
+from fusequant.kernels import dispatch, npu
 from fusequant.kernels.ascend import support as npu_support
-from fusequant.kernels.cuda import compiler
+from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.support import layer_obstacle
 from fusequant.runtime.recipes import SCHEMES
 
@@ -47,10 +47,10 @@ def survey() -> dict[str, Any]:
         if os.path.exists(NPU_DRIVER):
             facts["unused NPU"] = npu_support.missing_torch_npu() or "torch_npu finds no device; check `npu-smi info`"
     for recipe, scheme in SCHEMES.items():
-        name, fallback = backends.choose(
+        name, fallback = dispatch.choose(
             device, layer_obstacle(scheme.weights, scheme.activations, (), 0, torch.bfloat16)
         )
         facts[f"back end for {recipe}"] = f"{name} ({fallback})" if fallback else name
-    name = backends.choose(device).name
+    name = dispatch.choose(device).name
     arch = None if name == "reference" else name if name == "ascend" else compiler.architecture(device)
     return {"facts": facts, "device": str(device), "arch": arch}

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import forcing, npu, reference, replay
-from fusequant.kernels.cuda import samples
+from fusequant.kernels import forcing, npu, reference, replay, samples
 from fusequant.kernels.formats import Quantized, Weight, input_scale_of
 
 Faults = dict[Any, str | None]  # what a back end has checked, and what was wrong with each

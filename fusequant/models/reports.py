@@ -48,7 +48,7 @@ class PatchReport:
     skipped: dict[str, str]
     bytes_before: int
     bytes_after: int
-    placement: str | None = None  # a rank's share, or how much is offloaded
+    placement: str | None = None  # a rank's shard, or how much is offloaded
 
     @property
     def backend(self) -> str:

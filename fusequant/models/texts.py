@@ -18,8 +18,8 @@ from transformers import AutoTokenizer
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.checkpoints.files import Origin, reading
-from fusequant.models.checkpoints.opening import meta_model, read_settings, stock_config
-from fusequant.models.planning import make_plan
+from fusequant.models.checkpoints.reader import meta_model, read_settings, stock_config
+from fusequant.models.quantization.plan import make_plan
 from fusequant.runtime.recipes import Recipe
 
 File = str | os.PathLike[str]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fusequant.kernels import backends, forcing, npu
+from fusequant.kernels import dispatch, forcing, npu
 from fusequant.kernels.ascend import compiler, first_use, support
 from tests.ascend import host_model, stand_ins, vendor
 
@@ -18,7 +18,7 @@ def pytest_collection_modifyitems(items):
 
 
 def _forget():
-    for cache in (backends._choose, forcing.say_once, npu.properties):
+    for cache in (dispatch._choose, forcing.say_once, npu.properties):
         cache.cache_clear()
 
 

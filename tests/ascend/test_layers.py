@@ -10,7 +10,7 @@ from torch import nn
 import fusequant as fq
 from fusequant.kernels import ascend
 from fusequant.kernels.ascend import engines, first_use, weights
-from fusequant.runtime.block_diagonal import QuantBlockDiagonal
+from fusequant.runtime.modules.block_diagonal import QuantBlockDiagonal
 from fusequant.runtime.recipes import SCHEMES as RECIPES
 from tests.ascend import stand_ins
 from tests.kernels.test_layer_kernels import ONE_PRODUCT, TWO_PRODUCTS

@@ -9,7 +9,7 @@ import torch
 import fusequant as fq
 from fusequant import ops
 from fusequant.doctor import checks, machine
-from fusequant.kernels import backends, forcing, npu
+from fusequant.kernels import dispatch, forcing, npu
 from fusequant.kernels.ascend import compiler, elementwise, first_use, support
 from tests.ascend import host_model, stand_ins
 from tests.ascend.test_host_model import CAST
@@ -22,10 +22,10 @@ REAL = {"missing_toolchain": support.missing_toolchain, "build": compiler.build}
 
 
 def test_the_device_picks_and_cuda_s_limits_do_not_apply(caplog):
-    assert backends.choose(NPU) == backends.choose(NPU, "some limit of the CUDA kernels") == ("ascend", None)
-    assert backends.choose(torch.device("meta")) == ("reference", None) and not caplog.records
+    assert dispatch.choose(NPU) == dispatch.choose(NPU, "some limit of the CUDA kernels") == ("ascend", None)
+    assert dispatch.choose(torch.device("meta")) == ("reference", None) and not caplog.records
     with fq.set_backend("ascend"), pytest.raises(fq.FuseQuantError, match="not on an NPU"):
-        backends.choose(torch.device("meta"))
+        dispatch.choose(torch.device("meta"))
 
 
 @pytest.mark.parametrize("name", ["Ascend910B3", "Ascend910_9392"])
@@ -110,7 +110,7 @@ def test_a_faulty_kernel_is_left_out_even_if_its_first_input_is_zeros(unchecked,
     monkeypatch.setattr(elementwise.operands, "plain", lambda x: plain(x.flip(1)))
     for x in (torch.zeros(4, 256).bfloat16(), activations(4, 256)):
         assert_same_bytes(ops.per_token_cast(x, "e4m3", 128), by_reference(ops.per_token_cast, x, "e4m3", 128))
-    assert caplog.text.count("is leaving out a kernel") == 1 and "cast failed" in backends.choose(NPU).fallback
+    assert caplog.text.count("is leaving out a kernel") == 1 and "cast failed" in dispatch.choose(NPU).fallback
     with fq.set_backend("ascend"), pytest.raises(fq.FuseQuantError, match="first-use check"):
         ops.per_token_cast(x, "e4m3", 128)
 

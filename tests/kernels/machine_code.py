@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 import fusequant
-from fusequant.kernels.cuda import compiler, cute_compiler
+from fusequant.kernels.cuda.jit import compiler, cute_compiler
 from tests.kernels.host_model import lower
 
 _C_LINKAGE = 'extern "C"'

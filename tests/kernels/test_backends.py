@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import fusequant as fq
-from fusequant.kernels import backends, forcing
-from fusequant.kernels.cuda import compiler
+from fusequant.kernels import dispatch, forcing
+from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.support import layer_obstacle
 from fusequant.runtime.recipes import SCHEMES
 
@@ -17,7 +17,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some GPU")
         monkeypatch.setattr(compiler, "missing_toolchain", lambda: toolchain)
 
-    caches = backends._choose, forcing.say_once, forcing._from_environment, compiler._gpu_architecture
+    caches = dispatch._choose, forcing.say_once, forcing._from_environment, compiler._gpu_architecture
     for cache in caches:
         cache.cache_clear()
     yield set_up
@@ -35,11 +35,11 @@ def obstacle_of(recipe, width=128, dtype=torch.bfloat16):
 )
 def test_the_device_picks(pretend, caplog, capability, name, other):
     pretend(capability)
-    assert backends.choose(torch.device("cpu")) == ("reference", None)
-    assert {backends.choose(GPU, obstacle_of(recipe)) for recipe in SCHEMES} == {(name, None)}
+    assert dispatch.choose(torch.device("cpu")) == ("reference", None)
+    assert {dispatch.choose(GPU, obstacle_of(recipe)) for recipe in SCHEMES} == {(name, None)}
     assert not caplog.records
     with fq.set_backend(other), pytest.raises(fq.FuseQuantError, match=f"not a {other.capitalize()} GPU"):
-        backends.choose(GPU)
+        dispatch.choose(GPU)
 
 
 @pytest.mark.parametrize(
@@ -54,11 +54,11 @@ def test_the_device_picks(pretend, caplog, capability, name, other):
 )
 def test_a_fallback_is_said_once_and_a_forced_back_end_raises(pretend, caplog, capability, toolchain, obstacle, reason):
     pretend(capability, toolchain)
-    choices = [backends.choose(torch.device("cuda", index), obstacle) for index in (0, 0, 1)]
+    choices = [dispatch.choose(torch.device("cuda", index), obstacle) for index in (0, 0, 1)]
     assert all(choice.name == "reference" and reason in choice.fallback for choice in choices)
     assert [reason in record.getMessage() for record in caplog.records] == [True]
     with fq.set_backend("hopper"), pytest.raises(fq.FuseQuantError, match=reason):
-        backends.choose(GPU, obstacle)
+        dispatch.choose(GPU, obstacle)
 
 
 def test_the_environment_forces_a_back_end(pretend, monkeypatch):
@@ -66,6 +66,6 @@ def test_the_environment_forces_a_back_end(pretend, monkeypatch):
     monkeypatch.setattr(forcing, "_forced", None)
     monkeypatch.setenv("FUSEQUANT_BACKEND", "fastest")
     with pytest.raises(fq.FuseQuantError, match="FUSEQUANT_BACKEND"):
-        backends.choose(GPU)
+        dispatch.choose(GPU)
     monkeypatch.setenv("FUSEQUANT_BACKEND", "reference")
-    assert backends.choose(GPU) == ("reference", None)
+    assert dispatch.choose(GPU) == ("reference", None)

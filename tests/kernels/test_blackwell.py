@@ -13,11 +13,13 @@ import torch
 from torch import nn
 
 import fusequant as fq
-from fusequant.bench.comparing import tensors_of
+from fusequant.bench.compare import tensors_of
 from fusequant.bench.operator_cases import CASES
-from fusequant.kernels import backends, blackwell, forcing
-from fusequant.kernels.blackwell import engines, first_use, torch_gemms
-from fusequant.kernels.cuda import compiler, elementwise
+from fusequant.kernels import dispatch, forcing
+from fusequant.kernels.cuda import blackwell
+from fusequant.kernels.cuda.blackwell import engines, first_use, torch_gemms
+from fusequant.kernels.cuda.jit import compiler
+from fusequant.kernels.cuda.quant import elementwise
 from tests.kernels.host_model import stand_ins
 from tests.kernels.test_decoding_kernels import small_experts, small_mlp
 from tests.kernels.test_layer_kernels import ONE_PRODUCT, TWO_PRODUCTS, routes
@@ -36,14 +38,14 @@ def pretend(request, monkeypatch):
 
     def set_up(arch):
         if arch == "emulated":
-            from fusequant.kernels.blackwell.programs import warp_gemm
-            from fusequant.kernels.cuda.programs.gemm.pipeline import HEADER
+            from fusequant.kernels.cuda.blackwell.programs import warp_gemm
+            from fusequant.kernels.cuda.gemm.pipeline import HEADER
 
             emulation = Path(stand_ins.__file__).with_name("scaled_mma.cuh").read_text()
             monkeypatch.setattr(warp_gemm, "HEADER", warp_gemm.HEADER.replace(HEADER, HEADER + emulation))
             monkeypatch.setattr(torch_gemms, "fits", lambda *_: False)
             monkeypatch.setattr(blackwell.LAYERS, "engines", lambda problems, _: engines.engines(problems, "sm_120a"))
-            monkeypatch.setitem(backends.BACKENDS, "hopper", blackwell)
+            monkeypatch.setitem(dispatch.BACKENDS, "hopper", blackwell)
             return request.getfixturevalue("gpu"), "hopper"
         monkeypatch.setattr(compiler, "_assumed", contextvars.ContextVar("assumed", default=arch))
         monkeypatch.setattr(torch, "_scaled_mm", stand_ins.scaled_mm)

@@ -11,14 +11,16 @@ import torch
 
 import fusequant as fq
 from fusequant.doctor.conversions import PROBES
-from fusequant.kernels.cuda import compiler, cute_compiler, elementwise, tilings
-from fusequant.kernels.cuda.producer_spec import Producer
+from fusequant.kernels.cuda import tilings
+from fusequant.kernels.cuda.jit import compiler, cute_compiler
+from fusequant.kernels.cuda.quant import elementwise
+from fusequant.kernels.cuda.quant.producer_spec import Producer
 from fusequant.kernels.cuda.specs import Finish
 from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format
 from fusequant.kernels.steps import Mixing
-from fusequant.models.building import needed_programs
-from fusequant.runtime.inventory import programs_of
+from fusequant.models.kernel_pack import needed_programs
+from fusequant.runtime.modules.inventory import programs_of
 from fusequant.runtime.recipes import SCHEMES
 from tests.kernels.machine_code import instructions
 from tests.models.tiny import WHOLE_RUNS, tiny_model
@@ -29,7 +31,7 @@ BF16, FP32 = torch.bfloat16, torch.float32
 PLAIN = elementwise.operand(BF16)
 FP8 = elementwise.operand(torch.float8_e4m3fn, Format("e4m3", (1, 128)))
 FP4 = elementwise.operand(torch.int8, MXFP4, torch.int32)
-SORT = "cuda.programs.routing:sort_routes", torch.int64, False
+SORT = "cuda.moe.routing:sort_routes", torch.int64, False
 ELEMENTWISE = [
     elementwise.cast_program(PLAIN, FP8.format, FP32, 7168, True, "nearest"),
     elementwise.cast_program(FP8, FP4.format, torch.int32, 7168, False, "stochastic"),
@@ -39,12 +41,12 @@ ELEMENTWISE = [
     elementwise.swiglu_program(BF16, FP8, True, (True, True, True, True)),
     elementwise.swiglu_backward_program((BF16,) * 3, 2048, True, (True, True, True, False), True),
     elementwise.norm_program(BF16, FP8, 7168, True, True),
-    ("cuda.programs.routing:sort_routes", torch.int64, True),
-    ("cuda.programs.routing:cut_tiles",),
-    ("cuda.programs.routing:dispatch", BF16, FP8, tilings.DISPATCH, True),
-    ("cuda.programs.routing:combine", BF16, FP32, tilings.COMBINE, None),
-    ("cuda.programs.gemm.finish:finish", Finish(FP32, BF16, True, True, True, True), tilings.FINISH),
-    ("blackwell.programs.scale_tiles:swizzle_scales", torch.uint8),
+    ("cuda.moe.routing:sort_routes", torch.int64, True),
+    ("cuda.moe.routing:cut_tiles",),
+    ("cuda.moe.routing:dispatch", BF16, FP8, tilings.DISPATCH, True),
+    ("cuda.moe.routing:combine", BF16, FP32, tilings.COMBINE, None),
+    ("cuda.gemm.finish:finish", Finish(FP32, BF16, True, True, True, True), tilings.FINISH),
+    ("cuda.blackwell.programs.scale_tiles:swizzle_scales", torch.uint8),
 ]
 
 
@@ -70,7 +72,7 @@ def gemms_of(weights):
     return dict(found.values())
 
 
-def share_of(weights):
+def shard_of(weights):
     """Three formats share these GEMMs. NVFP4 takes every tiling, and the others one of each kernel and target."""
     gemms = gemms_of(weights)
     if weights not in (MXFP4, MXFP8):
@@ -108,7 +110,7 @@ def matrix_instructions(program, arch):
 
 @pytest.mark.parametrize("weights", dict.fromkeys(scheme.weights for scheme in SCHEMES.values()), ids=str)
 def test_the_gemms_compile_to_their_targets_matrix_instructions(weights, pytestconfig):
-    built = list(instructions(gemms_of(weights) if pytestconfig.option.exhaustive else share_of(weights)))
+    built = list(instructions(gemms_of(weights) if pytestconfig.option.exhaustive else shard_of(weights)))
     assert {arch for _, arch, _ in built} == set(FAMILIES)
     for program, arch, code in built:
         assert all(has(code, name) for name in matrix_instructions(program, arch)), (program, arch)
@@ -119,8 +121,8 @@ def test_the_decoder_s_steps_compile_for_hopper(tmp_path):
     """They differ by recipe only in the thin products, so one model mixes two."""
     tiny_model("deepseek_v3", **WHOLE_RUNS).config.save_pretrained(tmp_path)
     programs = needed_programs(str(tmp_path), fq.Recipe("fp8", experts="nvfp4"), "sm_90a", "auto", print)
-    programs.append(("cuda.programs.steps.streams:weigh_streams", Mixing(4, 20, 1e-6)))
-    programs.append(("cuda.programs.steps.prompt_attention:prompt_attention", BF16, 128, 64, 128, tilings.PROMPT))
+    programs.append(("cuda.residual.hyper_connection:weigh_streams", Mixing(4, 20, 1e-6)))
+    programs.append(("cuda.attention.prefill:prompt_attention", BF16, 128, 64, 128, tilings.PROMPT))
     by_name = {program[0]: program for program in programs if ".steps." in program[0]}
     assert len(by_name) == 9
     for program, _, code in instructions(dict.fromkeys(by_name.values(), ("sm_90a",))):
@@ -164,7 +166,10 @@ def test_conversions_and_producers_use_the_hardware_s_instructions_where_it_has_
     specs, has_e2m1 = producers(arch), arch != "sm_90a"
     if has_e2m1 and not pytestconfig.option.exhaustive:  # both Blackwells get the same source, so they take turns
         specs = specs[arch == "sm_120a" :: 2]
-    programs = [*(("cuda.cute.probe:probe", *p) for p in PROBES), *(("cuda.cute.producer:producer", s) for s in specs)]
+    programs = [
+        *(("cuda.quant.cute.probe:probe", *p) for p in PROBES),
+        *(("cuda.quant.cute.producer:producer", s) for s in specs),
+    ]
     code = {program[1:]: names for program, names in cute_instructions(programs, arch, tmp_path).items()}
     for way, pattern in {"nearest": r"F2I(\.NTZ)?$", "zero": r"F2I\.TRUNC", "down": r"F2I\.FLOOR"}.items():
         assert has(code["round", way], pattern)
@@ -179,11 +184,11 @@ def test_conversions_and_producers_use_the_hardware_s_instructions_where_it_has_
 
 def test_a_compiler_that_aborts_is_named(tmp_path):
     with pytest.raises(AssertionError, match=r"compiling.*no_such_function"):
-        cute_instructions([("cuda.cute.probe:no_such_function",)], "sm_90a", tmp_path)
+        cute_instructions([("cuda.quant.cute.probe:no_such_function",)], "sm_90a", tmp_path)
 
 
 def test_processes_share_the_disk_cache_and_keep_standard_output_clean(tmp_path):
-    programs = [SORT, ("cuda.cute.probe:probe", "round", "zero")]
+    programs = [SORT, ("cuda.quant.cute.probe:probe", "round", "zero")]
     script = f"import torch; from fusequant.kernels.cuda import compiler; compiler.prepare({programs}, 'sm_90a')"
     caches = {"TILELANG_CACHE_DIR": str(tmp_path / "a cache"), cute_compiler.CACHE_VARIABLE: str(tmp_path / "é $b")}
     environment = os.environ | caches | {compiler.PRINT_SOURCE: "1"}

@@ -5,12 +5,18 @@ import torch
 from torch import nn
 
 import fusequant as fq
-from fusequant.kernels.blackwell.engines import DECODING
 from fusequant.kernels.cuda import layers
-from fusequant.kernels.cuda.engines.base import Job, Problem
-from fusequant.kernels.cuda.engines.decoding import MXFP4InFP8
+from fusequant.kernels.cuda.blackwell.engines import DECODING
+from fusequant.kernels.cuda.gemm.engines.base import Job, Problem
+from fusequant.kernels.cuda.gemm.engines.decoding import MXFP4InFP8
+from fusequant.kernels.cuda.hopper.engines import (
+    CAST_DENSE,
+    DECODING_DENSE,
+    DECODING_GROUPED,
+    MXFP4_DENSE,
+    MXFP4_GROUPED,
+)
 from fusequant.kernels.formats import MXFP4, NVFP4, Quantized
-from fusequant.kernels.hopper.engines import CAST_DENSE, DECODING_DENSE, DECODING_GROUPED, MXFP4_DENSE, MXFP4_GROUPED
 from fusequant.kernels.reference import scales
 from fusequant.kernels.reference.casts import dequantize, quantize
 from fusequant.runtime.recipes import SCHEMES
@@ -169,7 +175,9 @@ class TestLayers:
         for tokens in (1, 9, 65, 130, 9000):
             x, *routing = moved((torch.randn(tokens, 288).bfloat16(), *routes(tokens, 3)), "cuda")
             first = mlp(x), experts(x, *routing)
-            monkeypatch.setattr("fusequant.kernels.cuda.compiler.build", lambda *what: pytest.fail(f"compiled {what}"))
+            monkeypatch.setattr(
+                "fusequant.kernels.cuda.jit.compiler.build", lambda *what: pytest.fail(f"compiled {what}")
+            )
             torch.cuda.set_sync_debug_mode("error")
             try:
                 later = mlp(x), experts(x, *routing)

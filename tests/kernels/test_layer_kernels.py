@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import fusequant as fq
-from fusequant.kernels import blackwell, hopper
-from fusequant.kernels.cuda import compiler
-from fusequant.kernels.cuda import routes as routing
-from fusequant.kernels.cuda.engines.base import Problem
+from fusequant.kernels.cuda import blackwell, hopper
+from fusequant.kernels.cuda.gemm.engines.base import Problem
+from fusequant.kernels.cuda.jit import compiler
+from fusequant.kernels.cuda.moe import routes as routing
 from fusequant.kernels.formats import Format, Quantized
 from fusequant.kernels.reference.casts import dequantize, quantize
 from fusequant.kernels.reference.fused import activate
@@ -41,7 +41,7 @@ def run_gemm(x, weight, bias, tiles, tiling, dtype):
     with poisoned():
         out = torch.empty(len(x.data) + 2, weight.data.shape[-2] * 2, dtype=dtype, device="cuda")
     before, (data, sf) = out.clone(), (part.flatten(0, -3).cuda() for part in weight)
-    program = "cuda.programs.gemm.fp8:fp8_gemm", tiling, dtype, tiles is not None, bias is not None
+    program = "cuda.gemm.fp8:fp8_gemm", tiling, dtype, tiles is not None, bias is not None
     # With three thread blocks, each works through many tiles.
     compiler.launch(program, *moved(x, "cuda"), data, sf, moved(bias, "cuda"), tiles, out[1:-1], 2, 3)
     assert_same_bytes(out[[0, -1]], before[[0, -1]])
@@ -285,7 +285,7 @@ def test_a_new_token_count_compiles_nothing(monkeypatch):
 
     run(1)
     monkeypatch.setattr(
-        "fusequant.kernels.cuda.compiler.build", lambda programs, _: pytest.fail(f"compiled {programs}")
+        "fusequant.kernels.cuda.jit.compiler.build", lambda programs, _: pytest.fail(f"compiled {programs}")
     )
     for tokens in (2, 17, 65, 130, 1000, 5001):
         assert all(out.isfinite().all() for out in run(tokens))

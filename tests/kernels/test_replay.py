@@ -90,7 +90,7 @@ def test_a_repeat_in_another_layer_equals_a_first_call(place, kind, monkeypatch)
     expected = second.to(place)(*moved(inputs, place))
     replay.forget()
     first.to(place)(*moved(first_inputs, place))
-    monkeypatch.setattr("fusequant.kernels.cuda.engines.fp8.launch", lambda *_: pytest.fail("not replayed"))
+    monkeypatch.setattr("fusequant.kernels.cuda.gemm.engines.fp8.launch", lambda *_: pytest.fail("not replayed"))
     assert_same_bytes(second(*moved(inputs, place)), expected)
 
 

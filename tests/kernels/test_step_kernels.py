@@ -8,8 +8,8 @@ from fusequant.kernels.cuda import steps
 from fusequant.kernels.formats import NVFP4
 from fusequant.kernels.reference import steps as reference
 from fusequant.kernels.steps import PROMPT_WIDTHS, Head, Mixing, Place, Projection, Rotary, Routing, Update
+from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import SCHEMES
-from fusequant.runtime.weights import PackedWeight
 from tests.kernels.test_layer_kernels import ONE_PRODUCT, assert_rows_close
 from tests.support import activations, moved, poisoned, relative_error
 

@@ -11,11 +11,13 @@ import pytest
 import torch
 
 import fusequant as fq
-from fusequant.kernels import backends, forcing
-from fusequant.kernels.cuda import compiler, packs, routes, support
-from fusequant.models import fast_path
-from fusequant.models.building import build_pack, needed_programs
-from fusequant.models.describing import Undescribable
+from fusequant.kernels import dispatch, forcing
+from fusequant.kernels.cuda import support
+from fusequant.kernels.cuda.jit import compiler, packs
+from fusequant.kernels.cuda.moe import routes
+from fusequant.models.generation import fast_path
+from fusequant.models.generation.eligibility import Undescribable
+from fusequant.models.kernel_pack import build_pack, needed_programs
 from tests.models.published import FORMATS, publish
 from tests.models.tiny import WHOLE_RUNS, byte_tokenizer, tiny_model
 from tests.support import run
@@ -24,7 +26,7 @@ pytestmark = [
     pytest.mark.skipif(bool(compiler.missing_toolchain()), reason=str(compiler.missing_toolchain())),
     pytest.mark.xdist_group("one pack"),
 ]
-SORT = "cuda.programs.routing:sort_routes", torch.int64, True
+SORT = "cuda.moe.routing:sort_routes", torch.int64, True
 EXPERTS_ALONE = fq.Recipe(None, experts="nvfp4")  # few kernels, of both languages; nor has its model a fast path
 
 
@@ -49,7 +51,9 @@ def pack(built, tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "_kernels", {})
     monkeypatch.setattr(compiler, "missing_toolchain", lambda: "nvcc was not found")
     monkeypatch.setattr(compiler, "trace", lambda program: pytest.fail(f"compiled {program}"))
-    monkeypatch.setattr("fusequant.kernels.cuda.cute_compiler.library", lambda *what: pytest.fail(f"compiled {what}"))
+    monkeypatch.setattr(
+        "fusequant.kernels.cuda.jit.cute_compiler.library", lambda *what: pytest.fail(f"compiled {what}")
+    )
     monkeypatch.setattr(compiler, "_gpu_architecture", lambda device: "sm_90a")
     return folder
 
@@ -73,9 +77,9 @@ def test_the_list_holds_all_that_loading_and_generating_ask_for(family, dtype, r
     else:
         tiny_model(family, **WHOLE_RUNS).save_pretrained(tmp_path)
     listed = needed_programs(str(tmp_path), recipe, arch, dtype, print)
-    family = backends.Choice(support.FAMILIES[arch])
+    family = dispatch.Choice(support.FAMILIES[arch])
     monkeypatch.setattr(
-        backends, "_choose", lambda _, __, obstacle: backends.Choice("reference") if obstacle else family
+        dispatch, "_choose", lambda _, __, obstacle: dispatch.Choice("reference") if obstacle else family
     )
     monkeypatch.setattr("fusequant.kernels.settings._multiprocessors", lambda index: 132)
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")
@@ -132,8 +136,8 @@ def test_a_damaged_manifest(pack, text):
 
 
 def test_building_into_a_pack_keeps_what_it_holds(capsys, built, config_folder, tmp_path, monkeypatch):
-    more = [SORT, ("cuda.cute.probe:probe", "round", "zero")]
-    monkeypatch.setattr("fusequant.models.building.programs_of", lambda *_: more)
+    more = [SORT, ("cuda.quant.cute.probe:probe", "round", "zero")]
+    monkeypatch.setattr("fusequant.models.kernel_pack.programs_of", lambda *_: more)
     folder = shutil.copytree(built, tmp_path / "pack")
     before = packs.read(folder, "sm_90a").digests
     code, output, _ = run(capsys, "build", config_folder, "--recipe", "fp8", "--arch", "sm_90a", "--out", str(folder))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusequant as fq
-from fusequant.models.calibration import solving
+from fusequant.models.calibration import solver
 from fusequant.models.calibration.batches import regrouped
 from tests.models.tiny import FAMILIES, IDS, logits, snapshot, tiny_model
 from tests.support import assert_same_bytes, relative_error
@@ -51,7 +51,7 @@ def gain(model, recipe, **options):
     "family", [pytest.param(name, marks=pytest.mark.exhaustive if name in LIKE_ANOTHER else ()) for name in FAMILIES]
 )
 def test_every_family_comes_closer_than_by_plain_rounding(family, monkeypatch):
-    monkeypatch.setattr("fusequant.models.calibration.solving.SiteSolver._plainly", pytest.fail)
+    monkeypatch.setattr("fusequant.models.calibration.solver.TargetSolver._plainly", pytest.fail)
     assert gain(small_model(family), "nvfp4") < 0.75
 
 
@@ -74,8 +74,8 @@ def test_every_recipe_comes_closer(recipe):
 def test_the_streams_are_the_original_and_the_result(monkeypatch):
     """What calibration believes the last layer gets is what the two models really give it."""
     model, seen, ids = small_model("deepseek_v4").float(), {}, samples(2)[0]
-    original, solve = copy.deepcopy(model), solving.SiteSolver.__call__
-    monkeypatch.setattr(solving.SiteSolver, "__call__", lambda self, *call: seen.update([call]) or solve(self, *call))
+    original, solve = copy.deepcopy(model), solver.TargetSolver.__call__
+    monkeypatch.setattr(solver.TargetSolver, "__call__", lambda self, *call: seen.update([call]) or solve(self, *call))
     fq.calibrate(model, fq.Recipe("nvfp4", head=True), [ids])
     for each, believed in zip((original, model), seen["lm_head"][0][0].chunk(2), strict=True):
         assert relative_error(believed, each.model(ids).last_hidden_state) < 1e-4
@@ -191,7 +191,7 @@ def test_a_failure_in_the_last_layer_leaves_the_model_as_it_was(failure, raised,
 
     model = small_model("deepseek_v3").train()
     before, settings = snapshot(model), copy.deepcopy(vars(model.config))
-    monkeypatch.setattr(solving, "_routing", fail)
+    monkeypatch.setattr(solver, "_routing", fail)
     with pytest.raises(raised):
         fq.calibrate(model, "nvfp4", [IDS])
     assert snapshot(model) == before and vars(model.config) == settings

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 import fusequant as fq
-from fusequant.runtime import shares
+from fusequant.runtime.distributed import expert_shard
 from tests.models.devices import expert_bytes, on_ranks
 from tests.models.tiny import IDS, WHOLE_RUNS, logits, tiny_model
 from tests.support import poisoned, relative_error
@@ -107,7 +107,7 @@ def _share_the_gpu(rank, folder):
         if recipe:
             assert fq.report(model).backend == "hopper"
             torch.cuda.set_sync_debug_mode("error")
-            parts = [experts.forward(*shares._own_routes(experts, *call)) for call in inputs]
+            parts = [experts.forward(*expert_shard._own_routes(experts, *call)) for call in inputs]
             torch.cuda.set_sync_debug_mode("default")
             assert bool(parts[-1].any()) == (rank == 0)
         torch.manual_seed(rank)

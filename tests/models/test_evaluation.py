@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import fusequant as fq
 from fusequant.models import calibration, evaluation
-from fusequant.models.evaluation import chart, products, scoring
+from fusequant.models.evaluation import chart, products, scorer
 from tests.models.devices import on_ranks
 from tests.models.test_calibration import gain, small_model
 from tests.models.tiny import byte_tokenizer, logits
@@ -55,8 +55,8 @@ def sample(tmp_path):
 @torch.no_grad()
 @pytest.mark.parametrize("recipe", ["mxfp4", fq.Recipe("nvfp4", head=True)], ids=["mxfp4", "head"])
 def test_the_figures_are_those_of_holding_both_models_and_all_logits(granite, text, recipe, monkeypatch):
-    monkeypatch.setattr(scoring, "_TOKENS_A_PASS", 96)
-    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 259 * 10)
+    monkeypatch.setattr(scorer, "_TOKENS_A_PASS", 96)
+    monkeypatch.setattr(scorer, "_LOGITS_AT_ONCE", 259 * 10)
     (result,) = fq.evaluate(granite, recipe, text, **WINDOWS, by_layer=True, dtype=torch.float32)
     with open(text, encoding="utf-8") as file:
         ids = torch.tensor(byte_tokenizer()(file.read())["input_ids"][:128]).view(4, 32)

@@ -19,7 +19,7 @@ from fusequant.bench.cpu import MODEL
 from fusequant.cli import main
 from fusequant.models import evaluation
 from fusequant.models.checkpoints.shards import Entry
-from fusequant.models.describing import Undescribable, describe
+from fusequant.models.generation.eligibility import Undescribable, describe
 from tests.models import published
 from tests.models.devices import downloaded, expert_bytes, on_ranks
 from tests.models.tiny import IDS, WHOLE_RUNS, byte_tokenizer, logits, tiny_model

@@ -9,9 +9,9 @@ from transformers import StoppingCriteria
 
 import fusequant as fq
 from fusequant.kernels.reference import steps as reference
-from fusequant.models import fast_path
-from fusequant.models.describing import Undescribable, describe
-from fusequant.runtime.decoding import sessions
+from fusequant.models.generation import fast_path
+from fusequant.models.generation.eligibility import Undescribable, describe
+from fusequant.runtime.decoder import sessions
 from tests.models.tiny import FAMILIES, IDS, WHOLE_RUNS, tiny_model
 from tests.support import RECIPES, relative_error
 
@@ -105,10 +105,10 @@ def test_the_indexer_chooses_the_plain_model_s_keys(device, generate, family, to
     """BF16 swaps keys that nearly tie. So the reference runs in FP32, and the kernels in a model of one layer, where
     a swap spoils only its own step. The caches grow meanwhile."""
     monkeypatch.setattr(sessions, "_LEAST_SLOTS", 16)
-    monkeypatch.setattr("fusequant.models.sampling._MOST_RESERVED", 1)
-    monkeypatch.setattr("fusequant.runtime.decoding.indexing._MOST_SCORES", 4000)
+    monkeypatch.setattr("fusequant.models.generation.sampling._MOST_RESERVED", 1)
+    monkeypatch.setattr("fusequant.runtime.decoder.indexer._MOST_SCORES", 4000)
     if device.type == "cpu":
-        monkeypatch.setattr("fusequant.models.describing._check_untouched", lambda *_: None)
+        monkeypatch.setattr("fusequant.models.generation.eligibility._check_untouched", lambda *_: None)
         model = patched(device, family, "nvfp4", index_topk=top_k).float()
     else:
         kinds = {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]} if "4" in family else {}
@@ -227,7 +227,7 @@ def test_caches_grow_and_are_reused_and_follow_the_model(device, generate, monke
     model, options = patched(device), GREEDY | {"max_new_tokens": 30}
     expected = generate(model, **options)
     monkeypatch.setattr(sessions, "_LEAST_SLOTS", 16)
-    monkeypatch.setattr("fusequant.models.sampling._MOST_RESERVED", 1)
+    monkeypatch.setattr("fusequant.models.generation.sampling._MOST_RESERVED", 1)
     fast_path.release(model)
     assert torch.equal(generate(model, **options), expected)
     session = fast_path._sessions[model].by_batch[2]

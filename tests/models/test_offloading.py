@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fusequant as fq
-from fusequant.models.describing import Undescribable, describe
-from fusequant.runtime.weights import PackedWeight
+from fusequant.models.generation.eligibility import Undescribable, describe
+from fusequant.runtime.packed_weight import PackedWeight
 from tests.models import published
 from tests.models.devices import families
 from tests.models.tiny import IDS, WHOLE_RUNS, byte_tokenizer, logits, tiny_model

@@ -10,7 +10,7 @@ from transformers import AutoModel, pipeline
 
 import fusequant as fq
 from fusequant.kernels.reference import casts
-from fusequant.models.sites import ExpertsSite
+from fusequant.models.quantization.targets import ExpertsTarget
 from fusequant.runtime.recipes import SCHEMES
 from tests.models.tiny import FAMILIES, IDS, byte_tokenizer, logits, snapshot, tiny_model
 from tests.support import RECIPES, assert_same_bytes, relative_error
@@ -113,7 +113,7 @@ def test_dequantize_restores_the_stock_modules_with_decoded_weights(family, tmp_
     fq.dequantize(model)
     assert repr(model) == repr(original)
     for name, weight in original.state_dict().items():
-        if weight.ndim > 1 and name.startswith(tuple(f"{site}." for site in report.swapped)):
+        if weight.ndim > 1 and name.startswith(tuple(f"{target}." for target in report.swapped)):
             weight = casts.dequantize(casts.quantize(weight, SCHEMES["mxfp4"].weights)).bfloat16()
         assert_same_bytes(model.state_dict()[name], weight)
     model.save_pretrained(tmp_path)
@@ -219,7 +219,7 @@ def test_so_does_an_interrupted_one(monkeypatch, fault, seen):
 
     model = tiny_model("deepseek_v2")
     before = snapshot(model)
-    monkeypatch.setattr(ExpertsSite, "empty", fail)
+    monkeypatch.setattr(ExpertsTarget, "empty", fail)
     with pytest.raises(seen):
         fq.patch(model)
     assert snapshot(model) == before

@@ -31,7 +31,7 @@ def assert_loads_as_decoded(folder, scratch, square=(128, 128)):
     expected, info = AutoModelForCausalLM.from_pretrained(decoded, dtype=torch.float32, output_loading_info=True)
     assert not info["missing_keys"]
     for name, value in expected.state_dict().items():
-        packed = name.startswith(tuple(f"{site}." for site in report.swapped))
+        packed = name.startswith(tuple(f"{target}." for target in report.swapped))
         # NVFP4's tensor scale costs a reciprocal and a rounding. What isn't packed is held in the model's dtype.
         torch.testing.assert_close(model.state_dict()[name], value, rtol=2.5e-7 if packed else 2**-8, atol=0, msg=name)
     return report

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusequant as fq
-from fusequant.kernels.cuda import routes
+from fusequant.kernels.cuda.moe import routes
 from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4
 from fusequant.kernels.reference.casts import dequantize, quantize
 from tests.kernels.host_model.stand_ins import swizzled_offsets

@@ -7,8 +7,8 @@ from fusequant.kernels.reference import casts, elements, layers
 from fusequant.runtime.calibration import rounding
 from fusequant.runtime.calibration.layers import Projection, after_cast, calibrate_linear
 from fusequant.runtime.calibration.moments import Moments, Sample, estimate, measure
+from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import SCHEMES
-from fusequant.runtime.weights import PackedWeight
 from tests.support import activations, assert_same_values, relative_error
 
 

@@ -10,7 +10,7 @@ import torch
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import npu, settings
-from fusequant.kernels.cuda.compiler import PRINT_SOURCE, Program, quiet_tilelang, trace
+from fusequant.kernels.cuda.jit.compiler import PRINT_SOURCE, Program, quiet_tilelang, trace
 
 Arguments = dict[str, Any]  # by parameter name; a kernel takes those that it has
 Kernel = tuple[list[str], Callable[..., None]]

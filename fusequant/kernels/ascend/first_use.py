@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusequant.kernels import first_use, forcing, reference
+from fusequant.kernels import first_use, forcing, reference, samples
 from fusequant.kernels.ascend import operands, routes, weights
 from fusequant.kernels.ascend.engines import Engine, Job, Problem
-from fusequant.kernels.cuda import samples
 from fusequant.kernels.formats import Format, Quantized, logical_shape
 from fusequant.kernels.options import SwiGLU
 from fusequant.kernels.reference import fused

@@ -1,1 +1,1 @@
-"""Elementwise kernels in TileLang: casts, SwiGLU, RMSNorm and routing."""
+"""The CUDA back ends. Importing a file of device code imports TileLang or the CuTe DSL, so only the compiler does."""

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from fusequant.kernels import forcing, reference, replay, settings
-from fusequant.kernels.cuda import compiler, routes
-from fusequant.kernels.cuda.engines.base import Engine, Job, Problem
-from fusequant.kernels.cuda.engines.decoding import MXFP4InFP8
-from fusequant.kernels.cuda.engines.unsorted import Unsorted
+from fusequant.kernels.cuda.gemm.engines.base import Engine, Job, Problem
+from fusequant.kernels.cuda.gemm.engines.decoding import MXFP4InFP8
+from fusequant.kernels.cuda.gemm.engines.unsorted import Unsorted
+from fusequant.kernels.cuda.jit import compiler
+from fusequant.kernels.cuda.moe import routes
 from fusequant.kernels.cuda.specs import WEIGHT_NAMES
 from fusequant.kernels.formats import Format, Quantized, Weight, input_scale_of
 from fusequant.kernels.reference.layers import activated_linear

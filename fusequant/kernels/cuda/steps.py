@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusequant.kernels import settings
 from fusequant.kernels.cuda import tilings
-from fusequant.kernels.cuda.compiler import launch
+from fusequant.kernels.cuda.jit.compiler import launch
 from fusequant.kernels.cuda.specs import MOST_SHARES, Operand, Thin, ThinPart
 from fusequant.kernels.formats import Quantized, ceil_div
 from fusequant.kernels.replay import scratch
@@ -29,7 +29,7 @@ def add_norm(
     routes = (residual, logits) if update.row_weights is None else (update.rows, update.row_weights)
     gates = residual if router is None else router
     launch(
-        ("cuda.programs.steps.add_norm:add_norm", residual.dtype, gates.dtype, tilings.for_norm(width, 8)),
+        ("cuda.residual.add_norm:add_norm", residual.dtype, gates.dtype, tilings.for_norm(width, 8)),
         residual, *routes, *(*update.terms, residual, residual)[:2], weight, gates, summed, normed, logits,
         0 if update.row_weights is None else update.row_weights.shape[1], len(update.terms), experts, multiplier, eps,
     )  # fmt: skip
@@ -40,14 +40,14 @@ def add_norm(
 
 def route(logits: Tensor, bias: Tensor | None, routing: Routing, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     indices, weights = (logits.new_empty((len(logits), routing.top_k), dtype=t) for t in (torch.int64, torch.float32))
-    program = "cuda.programs.steps.router:route", routing, logits.shape[1], bias is not None, dtype
+    program = "cuda.moe.router:route", routing, logits.shape[1], bias is not None, dtype
     launch(program, logits, None if bias is None else bias.float(), indices, weights)
     return indices, weights
 
 
 def weigh_streams(logits: Tensor, bias: Tensor, scales: Tensor, mixing: Mixing) -> tuple[Tensor, Tensor, Tensor]:
     out, count = torch.empty_like(logits), mixing.streams
-    launch(("cuda.programs.steps.streams:weigh_streams", mixing), logits, bias, scales, out)
+    launch(("cuda.residual.hyper_connection:weigh_streams", mixing), logits, bias, scales, out)
     merge, spread, mix = out.split([count, count, count * count], 1)
     return merge, spread, mix.unflatten(1, (count, count))
 
@@ -64,7 +64,7 @@ def rotate_and_store(
     q = projected[0]
     queries, latents = q.new_empty(q.shape), q.new_empty((len(q), rotary.key.normed)) if rotary.latent else None
     launch(
-        ("cuda.programs.steps.rotary:rotate_and_store", q.dtype, rotary, input_scale is not None),
+        ("cuda.attention.rope:rotate_and_store", q.dtype, rotary, input_scale is not None),
         *(*projected, None)[:3], *norms, None if input_scale is None else input_scale.view(1), *place,
         cache.flatten(0, 2), queries, latents, cache.shape[2], len(q) // len(cache), eps,
     )  # fmt: skip
@@ -76,7 +76,7 @@ def attend_to_prompt(
 ) -> Tensor:
     out, own = queries.new_empty((*queries.shape[:3], values.shape[3])), keys.shape[3]
     sizes = own, queries.shape[3] - own, values.shape[3]
-    program = "cuda.programs.steps.prompt_attention:prompt_attention", out.dtype, *sizes, tilings.PROMPT
+    program = "cuda.attention.prefill:prompt_attention", out.dtype, *sizes, tilings.PROMPT
     launch(program, queries, keys, keys if common is None else common, values, starts, out, scale)
     return out
 
@@ -93,7 +93,7 @@ def _matrix(weight: Tensor | Quantized) -> tuple[Operand, tuple[Any, ...], int, 
 def absorb_queries(queries: Tensor, weight: Tensor | Quantized, key_width: int) -> Tensor:
     (tokens, heads, width), (operand, tensors, rows, rank) = queries.shape, _matrix(weight)
     out = queries.new_empty((tokens, heads, rank + width - key_width))
-    program = "cuda.programs.steps.absorb:absorb_queries", out.dtype, operand, key_width, width - key_width, rank
+    program = "cuda.attention.absorb:absorb_queries", out.dtype, operand, key_width, width - key_width, rank
     launch(program, queries.flatten(1), *tensors, out.flatten(1), heads, rows // heads)
     return out
 
@@ -111,15 +111,15 @@ def attend(
     )
     sizes = row_width, key_width, key_width if weight is None else 0, mixed
     launch(
-        ("cuda.programs.steps.attention:attention_shares", queries.dtype, *sizes),
+        ("cuda.attention.decode:attention_shares", queries.dtype, *sizes),
         queries.flatten(0, 1), cache.flatten(0, 2), place.length, place.starts, shares, log_sums,
         key_heads, heads // key_heads, slots, scale,
     )  # fmt: skip
     out = queries.new_empty((batch, heads * width))
     if weight is None:
-        launch(("cuda.programs.steps.absorb:merge", out.dtype, width), shares, log_sums, out.view(-1, width))
+        launch(("cuda.attention.absorb:merge", out.dtype, width), shares, log_sums, out.view(-1, width))
     else:
-        program = "cuda.programs.steps.absorb:merge_and_expand", out.dtype, operand, mixed, width
+        program = "cuda.attention.absorb:merge_and_expand", out.dtype, operand, mixed, width
         launch(program, shares, log_sums, *tensors, out, heads, rows // heads)
     return out
 
@@ -146,7 +146,7 @@ def project(
     index_dtype = torch.int64 if indices is None else indices.dtype
     thin = Thin(tuple(parts), projections[0].x.dtype, dtype, gated, index_dtype, *tiling)
     launch(
-        ("cuda.programs.steps.thin:thin_gemm", thin),
+        ("cuda.gemm.gemv:thin_gemm", thin),
         *arguments, *[None] * (18 - len(arguments)),
         indices, math.inf if clamp is None else clamp,
     )  # fmt: skip

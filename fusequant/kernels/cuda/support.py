@@ -2,7 +2,7 @@
 
 import torch
 
-from fusequant.kernels.cuda import compiler, cute_compiler, packs
+from fusequant.kernels.cuda.jit import compiler, cute_compiler, packs
 from fusequant.kernels.cuda.specs import MAX_EXPERTS, WEIGHT_NAMES
 from fusequant.kernels.formats import NVFP4, Format
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusequant.kernels import backends, settings
+from fusequant.kernels import dispatch, settings
 from fusequant.kernels.cuda.support import row_obstacle
 from fusequant.kernels.formats import Format, Quantized, logical_shape
 from fusequant.kernels.layouts import empty_data, empty_scales
@@ -52,7 +52,7 @@ def cast(
 ) -> None:
     source = unit_stride(x) if x_sf is None else _stored(x, x_sf, x_block)
     fmt, floor = as_format(element, block, scale), settings.get_amax_clamp_for_quant(element)
-    backend = backends.select(x.device, row_obstacle(block[1]))
+    backend = dispatch.select(x.device, row_obstacle(block[1]))
     backend.cast(source, fmt, floor, outputs[0] if with_data else None, outputs[-1], seed)
 
 
@@ -62,7 +62,7 @@ def _codes_output(x: Tensor, sf: Tensor, element: str, block: Sequence[int]) -> 
 
 @filling(_codes_output)
 def cast_with_scales(outputs: list[Tensor], x: Tensor, sf: Tensor, element: str, block: Sequence[int]) -> None:
-    backends.select(x.device).cast_with_scales(unit_stride(x), Quantized(outputs[0], sf, as_format(element, block)))
+    dispatch.select(x.device).cast_with_scales(unit_stride(x), Quantized(outputs[0], sf, as_format(element, block)))
 
 
 def _values_output(data: Tensor, sf: Tensor, block: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
@@ -71,7 +71,7 @@ def _values_output(data: Tensor, sf: Tensor, block: Sequence[int], dtype: torch.
 
 @filling(_values_output)
 def cast_back(outputs: list[Tensor], data: Tensor, sf: Tensor, block: Sequence[int], dtype: torch.dtype) -> None:
-    backends.select(data.device).cast_back(_stored(data, sf, block), outputs[0])
+    dispatch.select(data.device).cast_back(_stored(data, sf, block), outputs[0])
 
 
 def _unpacked_output(data: Tensor, dtype: torch.dtype) -> list[Tensor]:
@@ -80,7 +80,7 @@ def _unpacked_output(data: Tensor, dtype: torch.dtype) -> list[Tensor]:
 
 @filling(_unpacked_output)
 def unpack_e2m1(outputs: list[Tensor], data: Tensor, dtype: torch.dtype) -> None:
-    backends.select(data.device).unpack_e2m1(unit_stride(data), outputs[0])
+    dispatch.select(data.device).unpack_e2m1(unit_stride(data), outputs[0])
 
 
 def _same_shape_output(x: Tensor, element: str, block: Sequence[int], scale: str) -> list[Tensor]:
@@ -90,7 +90,7 @@ def _same_shape_output(x: Tensor, element: str, block: Sequence[int], scale: str
 @filling(_same_shape_output)
 def cast_and_back(outputs: list[Tensor], x: Tensor, element: str, block: Sequence[int], scale: str) -> None:
     values = x if outputs[0] is x else outputs[0].copy_(x)
-    backend = backends.select(x.device, row_obstacle(block[1]))
+    backend = dispatch.select(x.device, row_obstacle(block[1]))
     backend.cast_and_back(values, as_format(element, block, scale), settings.get_amax_clamp_for_quant(element))
 
 
@@ -103,4 +103,4 @@ def cast_lossless(
     outputs: list[Tensor], data: Tensor, sf: Tensor, block: Sequence[int], scale: str, column_major: bool
 ) -> None:
     out = Quantized(outputs[0], outputs[1], as_format("e4m3", block, scale))
-    backends.select(data.device).cast_lossless(_stored(data, sf, (1, 32)), out)
+    dispatch.select(data.device).cast_lossless(_stored(data, sf, (1, 32)), out)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusequant.kernels import backends, settings
+from fusequant.kernels import dispatch, settings
 from fusequant.kernels.cuda.support import row_obstacle
 from fusequant.kernels.formats import Quantized
 from fusequant.kernels.layouts import empty_data, empty_scales
@@ -41,7 +41,7 @@ def _swiglu_outputs(
 
 @filling(_swiglu_outputs)
 def swiglu(outputs: list[Tensor], x: Tensor, *arguments: Any) -> None:
-    backends.select(x.device).swiglu(unit_stride(x), _options(*arguments[:5], *outputs[1:]), outputs[0])
+    dispatch.select(x.device).swiglu(unit_stride(x), _options(*arguments[:5], *outputs[1:]), outputs[0])
 
 
 def _swiglu_cast_outputs(
@@ -65,7 +65,7 @@ def _swiglu_cast_outputs(
 def swiglu_cast(outputs: list[Tensor], x: Tensor, *arguments: Any) -> None:
     out = Quantized(outputs[0], outputs[1], as_format(*arguments[6:9]))
     floor = settings.get_amax_clamp_for_quant(out.format.element)
-    backends.select(x.device).swiglu(unit_stride(x), _options(*arguments[:5], *outputs[2:]), out, floor)
+    dispatch.select(x.device).swiglu(unit_stride(x), _options(*arguments[:5], *outputs[2:]), out, floor)
 
 
 def _backward_outputs(
@@ -91,7 +91,7 @@ def _backward_outputs(
 def swiglu_backward(outputs: list[Tensor], x: Tensor, *arguments: Any) -> None:
     options, (grad, _, recompute) = _options(*arguments[:5]), arguments[5:]
     weight_grad = None if options.row_weights is None else outputs[1]
-    backends.select(x.device).swiglu_backward(
+    dispatch.select(x.device).swiglu_backward(
         unit_stride(x), unit_stride(grad), options, outputs[0], weight_grad, outputs[-1] if recompute else None
     )
 
@@ -131,5 +131,5 @@ def rms_norm_cast(
 ) -> None:
     out = Quantized(outputs[0], outputs[1], as_format(*target[:3]))
     norm = Norm(unit_stride(weight), eps, None if residual is None else unit_stride(residual), *outputs[2:])
-    backend = backends.select(x.device, row_obstacle(x.shape[1]))
+    backend = dispatch.select(x.device, row_obstacle(x.shape[1]))
     backend.rms_norm_cast(unit_stride(x), norm, out, settings.get_amax_clamp_for_quant(out.format.element))

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusequant.kernels import backends
-from fusequant.kernels.cuda.elementwise import realigned
+from fusequant.kernels import dispatch
+from fusequant.kernels.cuda.quant.elementwise import realigned
 from fusequant.kernels.cuda.support import layer_obstacle
 from fusequant.kernels.formats import Format, Quantized, Weight, parse_format
 from fusequant.kernels.library.registration import define, needs_dispatcher, refuse_gradient
@@ -33,7 +33,7 @@ def _formats(scheme: str) -> tuple[Format, Any]:
 
 
 def _backend(x: Tensor, scheme: str, widths: tuple[int, ...], experts: int = 0) -> ModuleType:
-    return backends.select(x.device, _layer_obstacle(*_formats(scheme), widths, experts, x.dtype))
+    return dispatch.select(x.device, _layer_obstacle(*_formats(scheme), widths, experts, x.dtype))
 
 
 def _layer(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:

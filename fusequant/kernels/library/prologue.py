@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusequant.kernels import backends, layouts
-from fusequant.kernels.cuda.routes import most_tiles
+from fusequant.kernels import dispatch, layouts
+from fusequant.kernels.cuda.moe.routes import most_tiles
 from fusequant.kernels.cuda.support import producer_obstacle
 from fusequant.kernels.formats import AMAX_FLOORS, SCALE_DTYPES, Quantized, ceil_div, parse_format
 from fusequant.kernels.layouts import SWIZZLED_ROWS
@@ -42,7 +42,7 @@ def prologue(outputs: list[Tensor], x: Tensor, format_name: str, swizzled: bool,
     fmt, options = parse_format(format_name), Prologue(*arguments)
     out = Quantized(outputs[0], outputs[1], fmt, outputs[2] if fmt.scale == "e4m3" else None, swizzled)
     if options.fused == "swiglu" and fmt.element == "e4m3" and fmt.scale != "e8m0" and not swizzled:
-        backends.select(x.device).swiglu(unit_stride(x), SwiGLU(options.clamp), out, AMAX_FLOORS[fmt.element])
+        dispatch.select(x.device).swiglu(unit_stride(x), SwiGLU(options.clamp), out, AMAX_FLOORS[fmt.element])
     else:
         width = x.shape[1] // (2 if options.fused == "swiglu" else 1)
-        backends.select(x.device, producer_obstacle(fmt, width)).prologue(unit_stride(x), options, out)
+        dispatch.select(x.device, producer_obstacle(fmt, width)).prologue(unit_stride(x), options, out)

@@ -16,7 +16,7 @@ from fusequant.kernels.formats import Quantized
 from fusequant.models.checkpoints.declared import Declared
 from fusequant.models.checkpoints.shards import DTYPES, FLOATS, Entry
 from fusequant.models.checkpoints.stored import ROLES, Stored, check_shape, identify
-from fusequant.models.sites import Matrix, are_stacked_experts, expert_matrices
+from fusequant.models.quantization.targets import Matrix, are_stacked_experts, expert_matrices
 from fusequant.runtime.recipes import Scheme
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}

@@ -24,7 +24,7 @@ from fusequant.kernels.formats import (
 from fusequant.kernels.reference import scales
 from fusequant.models.checkpoints.declared import Declared
 from fusequant.models.checkpoints.shards import DTYPES, FLOATS, Entry
-from fusequant.models.sites import Matrix
+from fusequant.models.quantization.targets import Matrix
 from fusequant.runtime.recipes import Scheme
 
 # The last part of a tensor's name, and its role. A cache's scales go unused, since the cache isn't quantized.

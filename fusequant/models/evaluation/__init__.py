@@ -11,10 +11,10 @@ from fusequant.errors import FuseQuantError
 from fusequant.models.calibration import ONE_PROCESS, load_calibrated
 from fusequant.models.evaluation.harness import Harness, Metrics
 from fusequant.models.evaluation.results import Evaluation, mean_and_error, perplexity_and_error
-from fusequant.models.evaluation.scoring import Scorer, Scores
+from fusequant.models.evaluation.scorer import Scorer, Scores
 from fusequant.models.evaluation.traces import Trace
-from fusequant.models.loading import load
-from fusequant.models.planning import PLAN_ATTRIBUTE
+from fusequant.models.load import load
+from fusequant.models.quantization.plan import PLAN_ATTRIBUTE
 from fusequant.models.shadows import decoder_layers
 from fusequant.models.texts import File, TextReader
 from fusequant.runtime.recipes import Recipe, Scheme, as_recipe

@@ -12,7 +12,7 @@ import torch
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.evaluation.products import wide_products
-from fusequant.models.offloading import input_device
+from fusequant.models.placement.offload import input_device
 from fusequant.models.texts import File, checked_count
 
 Metrics = dict[str, dict[str, float]]

@@ -12,7 +12,7 @@ from torch import Tensor
 from fusequant.models.evaluation.traces import Trace
 from fusequant.models.families import family_of
 from fusequant.models.shadows import decoder_layers
-from fusequant.runtime.experts import QuantExperts
+from fusequant.runtime.modules.experts import QuantExperts
 
 
 class LayerWatch:

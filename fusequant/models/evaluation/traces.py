@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
-from fusequant.models.offloading import brought_in
+from fusequant.models.placement.offload import brought_in
 from fusequant.models.shadows import shadow
 
 

@@ -15,8 +15,8 @@ from fusequant.kernels.formats import Quantized
 from fusequant.kernels.reference import fused, scales
 from fusequant.runtime.calibration.moments import Moments, Sample, estimate, measure
 from fusequant.runtime.calibration.rounding import nearest, round_with_feedback, scales_for
+from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Scheme
-from fusequant.runtime.weights import PackedWeight
 
 # Values in the weights, moments and inputs of the experts that are rounded together.
 _CPU_BATCH, _GPU_BATCH = 1 << 25, 1 << 29

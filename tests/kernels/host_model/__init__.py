@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from fusequant.kernels.cuda import compiler
+from fusequant.kernels.cuda.jit import compiler
 from tests.kernels.host_model import stand_ins
 
 _CACHE = Path(__file__).parents[3] / ".pytest_cache" / "host_model"

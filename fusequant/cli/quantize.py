@@ -1,0 +1,125 @@
+"""Commands that quantize a model, and measure what that costs."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import fusequant as fq
+from fusequant.cli.placement import (
+    TIMEOUT_SECONDS,
+    DeviceMap,
+    MaxMemory,
+    OffloadFolder,
+    Timeout,
+    is_first_rank,
+    placement,
+)
+from fusequant.cli.shared import RECIPES, Device, Model, app, note
+
+Experts = Annotated[str, typer.Option(help="Another recipe for the routed experts.")]
+Skip = Annotated[list[str] | None, typer.Option(help="A pattern for modules to leave alone. Repeatable.")]
+SharedScales = Annotated[
+    bool, typer.Option("--shared-scales", help="One NVFP4 tensor scale for projections that vLLM or SGLang fuse.")
+]
+Calibrate = Annotated[Path | None, typer.Option(help="Text or JSON Lines that guides the rounding.", readable=False)]
+CalibrationTokens = Annotated[int, typer.Option(min=2, help="How much of that file to use.")]
+SeqLen = Annotated[int | None, typer.Option(min=2, help="Tokens in a window. [default: 512, or the model's window]")]
+
+
+def _recipe(name: str, model: str, **choices: Any) -> "fq.Recipe":
+    checked = fq.Recipe(None if name in ("auto", "none") else name, **choices)
+    if name != "auto":
+        return checked
+
+    from fusequant.models.load import usual_recipe
+
+    return fq.Recipe(usual_recipe(model), **choices)
+
+
+@app.command()
+def quantize(
+    model: Model,
+    out: Annotated[Path, typer.Argument(help="A new folder, or one that holds an earlier result.")],
+    recipe: Annotated[str, typer.Option(help=RECIPES)] = "auto",
+    experts: Experts = "same",
+    skip: Skip = None,
+    shared_scales: SharedScales = False,
+    calibrate: Calibrate = None,
+    calibration_tokens: CalibrationTokens = 8192,
+    seq_len: SeqLen = None,
+    max_shard_size: Annotated[str, typer.Option()] = "5GB",
+    device: Device = "auto",
+) -> None:
+    """Write a quantized checkpoint. Without --calibrate, the model needn't fit in memory."""
+    chosen = _recipe(recipe, model, experts=experts, skip=skip or (), shared_scales=shared_scales)
+
+    from fusequant.models import save
+    from fusequant.models.calibration import convert
+    from fusequant.models.generation import prompts
+
+    place = prompts.pick_device(device)
+    if calibrate is None:
+        plan = save.convert(model, out, chosen, place, max_shard_size)
+    else:
+        plan = convert.convert(model, out, chosen, place, max_shard_size, calibrate, calibration_tokens, seq_len)
+    note(f"{len(plan.targets)} layers in {plan}, saved to:")
+    print(out)
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    text: Annotated[Path, typer.Option(help="Text or JSON Lines to score.", readable=False)],
+    recipe: Annotated[list[str] | None, typer.Option(help=f"{RECIPES} none quantizes nothing. Repeatable.")] = None,
+    experts: Experts = "same",
+    skip: Skip = None,
+    shared_scales: SharedScales = False,
+    seq_len: SeqLen = None,
+    max_tokens: Annotated[int, typer.Option(min=2, help="How much of the text to score, from its start.")] = 8192,
+    baseline: Annotated[str | None, typer.Option(help="The original of a quantized checkpoint.")] = None,
+    calibrate: Calibrate = None,
+    calibration_tokens: CalibrationTokens = 8192,
+    by_layer: Annotated[bool, typer.Option("--by-layer", help="Also compare each layer's output and routing.")] = False,
+    chart: Annotated[Path | None, typer.Option(help="Draw the figures by layer in this PNG, SVG or PDF file.")] = None,
+    task: Annotated[list[str] | None, typer.Option(help="An lm-eval task's name or YAML file. Repeatable.")] = None,
+    task_limit: Annotated[int | None, typer.Option(min=1, help="The most examples of each task.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    device: Device = "auto",
+    device_map: DeviceMap = None,
+    max_memory: MaxMemory = None,
+    offload_folder: OffloadFolder = None,
+    timeout: Timeout = TIMEOUT_SECONDS,
+) -> None:
+    """Measure perplexity, and the distance from the unquantized model."""
+    choices = {"experts": experts, "skip": skip or (), "shared_scales": shared_scales}
+    recipes = [_recipe(name, model, **choices) for name in dict.fromkeys(recipe or ["auto"])]
+
+    from fusequant.models.evaluation import chart as charts
+    from fusequant.models.evaluation import results, tables
+
+    if chart is not None:
+        charts.check_chart(chart)
+    with placement(device, device_map, max_memory, offload_folder, timeout) as options:
+        found = fq.evaluate(
+            model,
+            [chosen if chosen.linears or chosen.experts else None for chosen in recipes],
+            text,
+            seq_len=seq_len,
+            max_tokens=max_tokens,
+            baseline=baseline,
+            calibrate=calibrate,
+            calibration_tokens=calibration_tokens,
+            by_layer=by_layer or chart is not None,
+            tasks=task or (),
+            task_limit=task_limit,
+            **options,
+        )
+        if found[0].baseline is None:
+            note("there is nothing to compare with; for KL and agreement, pass the original model as --baseline")
+        elif "float" not in found[0].baseline:
+            note(f"the baseline is in {found[0].baseline} itself, so these figures leave out what it lost already")
+        print(json.dumps(results.as_json(found), indent=2) if as_json else tables.as_tables(found), flush=True)
+        if chart is not None and is_first_rank():
+            charts.draw_chart(found, model, chart)

@@ -1,0 +1,174 @@
+"""Norms of queries and keys, their rotation, and the cache write. A warp takes one head of one token."""
+
+from typing import Any
+
+import tilelang.language as T
+import torch
+
+from fusequant.kernels.cuda.common import scaling
+from fusequant.kernels.cuda.common.chunks import Chunks, begin, matrix, max_nan, pinned, vector
+from fusequant.kernels.cuda.common.rows import normalize, round_to
+from fusequant.kernels.cuda.specs import Tiling
+from fusequant.kernels.formats import AMAX_FLOORS, DATA_DTYPES, LEAST_TENSOR_SCALE, Format
+from fusequant.kernels.steps import Head, Rotary
+
+_WARPS, _CHUNK = 4, 8
+_TILING = Tiling(_CHUNK, 32, 32)
+
+
+class _Row:
+    def __init__(self, dtype: torch.dtype, head: Head) -> None:
+        self.dtype, self.head, self.depth = dtype, head, -(-head.width // (32 * _CHUNK))
+        self.chunks, self.scratch = Chunks(dtype, _CHUNK, True, self.depth), Chunks(dtype, _CHUNK, True)
+        self.values, self.others = T.alloc_local((_CHUNK,), T.float32), T.alloc_local((_CHUNK,), T.float32)
+        self.common = T.alloc_local((1,), T.float32)
+
+    def column(self, d: Any) -> Any:
+        return (d * 32 + T.get_thread_binding() % 32) * _CHUNK
+
+    @T.inline
+    def load(self, source: Any, token: Any, head: Any) -> None:
+        for d in T.unroll(self.depth):
+            first = head * self.head.width
+            self.chunks.load(d, source, token, first + self.column(d), first + self.head.width, True)
+
+    @T.inline
+    def store(self, target: Any, row: Any, first: Any, width: int) -> None:
+        for d in T.unroll(self.depth):
+            self.chunks.store(d, target, row, first + self.column(d), first + width, True)
+
+    @T.inline
+    def reduce_normed(self, term: Any, combine: Any) -> None:
+        self.common[0] = 0.0
+        for d in T.unroll(self.depth):
+            self.chunks.unpack(d, self.values)
+            if self.column(d) < self.head.normed:
+                for i in T.unroll(_CHUNK):
+                    self.common[0] = combine(self.common[0], term(self.values[i]))
+        scaling.shuffle_reduce(self.common, 0, 5, combine)
+
+    @T.inline
+    def norm(self, weight: Any, eps: Any) -> None:
+        weights = Chunks(self.dtype, _CHUNK, True, self.depth)
+        for d in T.unroll(self.depth):
+            weights.load(d, weight, None, self.column(d), self.head.normed, True)
+        self.reduce_normed(lambda value: value * value, scaling.add)
+        for d in T.unroll(self.depth):
+            if self.column(d) < self.head.normed:
+                self.chunks.unpack(d, self.values)
+                weights.unpack(d, self.others)
+                normalize(self.scratch, self.values, T.rsqrt(self.common[0] / self.head.normed + eps), self.others)
+                self.chunks.pack(d, self.values)
+
+    @T.inline
+    def rotate(self, rotary: Rotary, shared: Any, angles: Any, position: Any) -> None:
+        warp, half = T.get_thread_binding() // 32, rotary.rotated // 2
+        for writing in T.unroll(2, explicit=True):
+            for d in T.unroll(self.depth):
+                first = self.column(d) - self.head.rotated_from
+                if first >= 0 and first < rotary.rotated:
+                    if writing == 0:
+                        self.chunks.unpack(d, self.values)
+                        for i in T.unroll(_CHUNK):
+                            shared[warp, first + i] = self.values[i]
+                    else:
+                        for i in T.unroll(_CHUNK):
+                            j = first + i
+                            pair = j // 2 if rotary.pairing == "pairs" else j % half
+                            a = shared[warp, pair if rotary.pairing == "halves" else 2 * pair]
+                            b = shared[warp, pair + half if rotary.pairing == "halves" else 2 * pair + 1]
+                            cos, sin = angles[position, pair], angles[position, half + pair]
+                            is_second = j % 2 == 1 if rotary.pairing == "pairs" else j >= half
+                            self.values[i] = T.Select(is_second, b * cos + a * sin, a * cos - b * sin)
+                        self.chunks.pack(d, self.values)
+            T.sync_warp()
+
+    @T.inline
+    def _cast_nvfp4(self, codes: Chunks, tensor_scale: Any) -> Any:
+        peak, block_scale = T.alloc_local((_CHUNK,), T.float32), Chunks(torch.float8_e4m3fn, _CHUNK, True)
+        peak[0] = 0.0
+        for i in T.unroll(_CHUNK):
+            peak[0] = max_nan(peak[0], T.abs(self.values[i]))
+        wanted = max_nan(peak[0], T.shfl_xor(peak[0], 1)) / 6 / tensor_scale
+        for i in T.unroll(_CHUNK):
+            peak[i] = wanted
+        round_to(block_scale, peak)
+        for i in T.unroll(_CHUNK):
+            self.values[i] *= T.Select(peak[0] == 0, T.float32(0), 1 / tensor_scale / peak[0])
+        codes.pack(0, self.values)
+        return peak[0] * tensor_scale
+
+    @T.inline
+    def cast_and_back(self, fmt: Format, input_scale: Any) -> None:
+        codes = Chunks(DATA_DTYPES[fmt.element], _CHUNK, True)
+        if fmt.scale == "e4m3":
+            self.reduce_normed(T.abs, max_nan)
+            self.common[0] = max_nan(self.common[0] / 2688, T.float32(LEAST_TENSOR_SCALE))
+            if input_scale is not None:
+                self.common[0] = T.Select(input_scale[0] > 0, input_scale[0], self.common[0])
+        for d in T.unroll(self.depth):
+            self.chunks.unpack(d, self.values)
+            for i in T.unroll(_CHUNK):
+                self.values[i] = T.Select(self.column(d) < self.head.normed, self.values[i], T.float32(0))
+            if fmt.scale == "e4m3":
+                scale = self._cast_nvfp4(codes, self.common[0])
+            else:
+                scale = scaling.quantize_chunk(self.values, codes, _TILING, fmt, T.float32(AMAX_FLOORS[fmt.element]))
+            codes.unpack(0, self.values)
+            for i in T.unroll(_CHUNK):
+                self.values[i] *= scale
+            if self.column(d) < self.head.normed:
+                self.chunks.pack(d, self.values)
+
+
+def rotate_and_store(dtype: torch.dtype, rotary: Rotary, with_input_scale: bool) -> Any:
+    """`cache` has a row for each slot of each head of each sequence."""
+
+    @T.prim_func
+    def rotate_and_store(
+        q: matrix("q", dtype),
+        k: matrix("k", dtype),
+        v: matrix("v", dtype),
+        q_norm: vector("q_norm", dtype),
+        k_norm: vector("k_norm", dtype),
+        input_scale: vector("input_scale", torch.float32),
+        length: vector("length", torch.int32),
+        starts: vector("starts", torch.int32),
+        angles: matrix("angles", torch.float32),
+        cache: matrix("cache", dtype),
+        queries: matrix("queries", dtype),
+        latents: matrix("latents", dtype),
+        slots: T.int32,
+        steps: T.int32,
+        eps: T.float32,
+    ) -> None:
+        heads, key_heads = q.shape[1] // rotary.query.width, k.shape[1] // rotary.key.width
+        with T.Kernel(q.shape[0], T.ceildiv(heads + key_heads, _WARPS), threads=32 * _WARPS) as (token, group):
+            shared = T.alloc_shared((_WARPS, rotary.rotated), T.float32)
+            unit, sequence = pinned(group * _WARPS + T.get_thread_binding() // 32), pinned(T.truncdiv(token, steps))
+            begin()
+            slot = pinned(length[0] + token - sequence * steps)
+            position = pinned(T.max(slot - starts[sequence], 0))
+            if unit < key_heads:
+                key, row = _Row(dtype, rotary.key), pinned((sequence * key_heads + unit) * slots + slot)
+                key.load(k, token, unit)
+                if rotary.key.normed:
+                    key.norm(k_norm, eps)
+                key.rotate(rotary, shared, angles, position)
+                if rotary.latent:
+                    key.store(latents, token, 0, rotary.key.normed)
+                if rotary.cast is not None:
+                    key.cast_and_back(rotary.cast, input_scale if with_input_scale else None)
+                key.store(cache, row, 0, rotary.key.width)
+                if not rotary.latent:
+                    key.load(v, token, unit)
+                    key.store(cache, row, rotary.key.width, rotary.key.width)
+            elif unit < key_heads + heads:
+                query = _Row(dtype, rotary.query)
+                query.load(q, token, unit - key_heads)
+                if rotary.query.normed:
+                    query.norm(q_norm, eps)
+                query.rotate(rotary, shared, angles, position)
+                query.store(queries, token, (unit - key_heads) * rotary.query.width, rotary.query.width)
+
+    return rotate_and_store

@@ -1,0 +1,33 @@
+"""A consumer's steps from packed weights in a stage to a product with them in registers."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from fusequant.kernels.cuda.common.chunks import extern, held
+from fusequant.kernels.cuda.gemm.pipeline import Ring
+from fusequant.kernels.cuda.gemm.weights import Weights
+
+
+@T.macro
+def load_rows(ring: Ring, weights: Weights, stage: Any, first_row: Any, rows: Any) -> None:
+    lane, size = T.get_thread_binding() % 32, 4 * weights.words
+    for r in T.unroll(2):
+        row = first_row + r * 8 + lane // 4
+        extern(f"load<{size}>", held(rows, r, 0), T.address_of(ring.w[stage, row, lane % 4 * size]))
+
+
+@T.macro
+def start_wgmma(ring: Ring, kind: str, a: Any, at: Any, panel: Any, to: Any, slab: Any) -> None:
+    """to[slab] gains the product of a[at] and a panel of tokens."""
+    name, tokens = {"bf16": "bf16", "f16": "fp16"}[kind], ring.tiling.tokens
+    T.warpgroup_fence_operand(a, at * 16, 16)
+    T.warpgroup_arrive()
+    for step in T.unroll(4):
+        # Descriptors count in units of 16 bytes.
+        T.ptx_wgmma_rs(
+            "float32", f"m64n{tokens}k16", True, name, name, "fp32",
+            a.data, at * 16 + step * 4, ring.x_descriptor.data, panel * tokens * 8 + step * 2,
+            to.data, slab * (tokens // 2), 1, 1, 1,
+        )  # fmt: skip
+    T.warpgroup_commit_batch()

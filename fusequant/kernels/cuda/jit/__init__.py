@@ -1,0 +1,1 @@
+"""Compiles kernels on first use, or loads them from a pack."""

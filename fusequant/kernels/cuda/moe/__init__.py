@@ -1,0 +1,1 @@
+"""Routing, and the expert path around its GEMMs."""

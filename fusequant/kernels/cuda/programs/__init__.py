@@ -1,1 +1,0 @@
-"""TileLang programs for any CUDA GPU. Importing one imports TileLang."""

@@ -1,0 +1,1 @@
+"""Casts, alone or after SwiGLU or RMSNorm."""

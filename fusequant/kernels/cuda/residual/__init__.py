@@ -1,0 +1,1 @@
+"""The residual stream between a decoder's blocks."""

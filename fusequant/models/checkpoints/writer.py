@@ -1,0 +1,146 @@
+"""Writes weights and their quantization config in the layout of compressed-tensors. See docs/checkpoints.md."""
+
+import errno
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels.forcing import say_once
+from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format, Quantized, input_scale_of
+from fusequant.kernels.reference import scales
+from fusequant.models.checkpoints.declared import FORMAT_VERSION, SECTION
+from fusequant.models.checkpoints.shards import ShardWriter
+from fusequant.models.checkpoints.stored import exactness_note, reciprocal
+from fusequant.models.quantization.packer import fused_with
+from fusequant.models.reports import progress
+from fusequant.runtime.recipes import Scheme
+
+_LAYOUTS = {MXFP4: "mxfp4-pack-quantized", MXFP8: "mxfp8-quantized"}
+_EXPERT = re.compile(r"(?<=\.)\d+(?=\.\w+$)")
+
+
+class Item(NamedTuple):
+    """A plain tensor by its key, or a packed matrix by its name. `like` has its shapes, and `read` gives its values."""
+
+    name: str
+    like: Tensor | Quantized
+    read: Callable[[], Tensor | Quantized]
+    scheme: Scheme | None = None
+
+
+def _tensors(name: str, value: Tensor | Quantized) -> dict[str, Tensor]:
+    """All but the global scales."""
+    if isinstance(value, Tensor):
+        return {name: value}
+    fmt, (data, sf) = value.format, value
+    if fmt.scale == "e8m0" and fmt not in _LAYOUTS:
+        sf = scales.read(sf, (1, 32), (len(sf), sf.shape[1]))
+    codes = {f"{name}.weight_packed": data.view(torch.uint8)} if fmt.element == "e2m1" else {f"{name}.weight": data}
+    return codes | {f"{name}.weight_scale": sf}
+
+
+def _global_scales(name: str, value: Tensor | Quantized) -> dict[str, Tensor]:
+    pairs = () if isinstance(value, Tensor) else (("weight", value.tensor_scale), ("input", input_scale_of(value)))
+    return {f"{name}.{role}_global_scale": scale for role, scale in pairs if scale is not None}
+
+
+def _write_global_scales(writer: ShardWriter, factors: dict[str, float]) -> None:
+    """Other readers need a number for an expert that has no input scale, so it gets its layer's safest."""
+    largest: dict[str, float] = defaultdict(float)
+    layers = {name: _EXPERT.sub("", name.rpartition(".")[0]) + name.rpartition(".")[2] for name in factors}
+    for name, factor in factors.items():
+        largest[layers[name]] = max(largest[layers[name]], factor)
+    for name, factor in factors.items():
+        divisor = min(reciprocal(factor or largest[layers[name]] or 1.0), torch.finfo(torch.float32).max)
+        note = None if reciprocal(divisor) == factor else exactness_note(divisor, factor)
+        writer.write(name, torch.tensor([divisor], dtype=torch.float32, device="cpu"), note)
+    own = {name.removesuffix(".weight_global_scale"): factor for name, factor in factors.items()}
+    if any(own.get(other, factor) != factor for name, factor in own.items() for other in fused_with(name)):
+        say_once(
+            "saved NVFP4 with a tensor scale for each projection, but vLLM and SGLang keep one for those that they "
+            "fuse. To serve it there, quantize with shared_scales=True or --shared-scales"
+        )
+
+
+def write_weights(folder: Path, items: Iterable[Item], most_bytes: int) -> None:
+    """It goes through `items` more than once."""
+    one = torch.empty(1, dtype=torch.float32, device="meta")
+    groups = (_tensors(i.name, i.like) | dict.fromkeys(_global_scales(i.name, i.like), one) for i in items)
+    writer = ShardWriter(folder, groups, most_bytes)
+    factors: dict[str, float] = {}
+    if (free := shutil.disk_usage(folder).free) < writer.size:
+        raise OSError(errno.ENOSPC, f"the weights take {writer.size / 1e9:.2f} GB, and {free / 1e9:.2f} GB are free")
+    for item in progress(items, "Writing"):
+        value = item.read()
+        for name, tensor in _tensors(item.name, value).items():
+            writer.write(name, tensor)
+        factors |= {name: scale.item() for name, scale in _global_scales(item.name, value).items()}
+    _write_global_scales(writer, factors)
+    writer.finish()
+
+
+def _arguments(fmt: Format, dynamic: bool | str) -> dict[str, Any]:
+    common = {"num_bits": 8 if fmt.element == "e4m3" else 4, "type": "float", "symmetric": True, "dynamic": dynamic}
+    if fmt.block[0] > 1:
+        return common | {"strategy": "block", "block_structure": list(fmt.block)}
+    if fmt.scale == "e4m3":
+        return common | {"strategy": "tensor_group", "group_size": fmt.block[1], "scale_dtype": "torch.float8_e4m3fn"}
+    scale = {"scale_dtype": "torch.uint8"} if fmt in _LAYOUTS else {}
+    return common | {"strategy": "group", "group_size": fmt.block[1]} | scale
+
+
+def _group(scheme: Scheme, with_input_scales: bool, targets: list[str]) -> dict[str, Any]:
+    """Activations that serving engines have no scheme for are left out, so that they run such weights alone."""
+    weights, fmt, inputs = scheme.weights, scheme.activations, None
+    if fmt == NVFP4:
+        inputs = _arguments(NVFP4, "local") if with_input_scales else None
+    elif fmt and fmt.element == weights.element and fmt.block[1] == weights.block[1]:
+        inputs = _arguments(fmt, True)
+    layout = _LAYOUTS.get(weights, "float-quantized" if weights.element == "e4m3" else "nvfp4-pack-quantized")
+    return {"targets": targets, "weights": _arguments(weights, False), "input_activations": inputs, "format": layout}
+
+
+def _targets(names: Sequence[str], everything: Sequence[str]) -> list[str]:
+    """Few patterns that match these names and no others: numbers become wildcards where they can."""
+
+    def patterns(name: str) -> tuple[str, str]:
+        pattern = f"re:{re.escape(name)}$"
+        return re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern), re.sub(r"(?<=experts\\\.)\d+", r"\\d+", pattern)
+
+    own = set(names)
+    taken = {pattern for name in everything if name not in own for pattern in patterns(name)}
+    chosen = (next((p for p in patterns(name) if p not in taken and "\\d" in p), name) for name in names)
+    return list(dict.fromkeys(chosen))
+
+
+def quantization_config(items: Iterable[Item]) -> dict[str, Any]:
+    by_scheme: dict[tuple[Scheme, bool], list[str]] = defaultdict(list)
+    plain = ["lm_head"] * all(not item.name.startswith("lm_head") for item in items)
+    for item in items:
+        if item.scheme is not None and isinstance(item.like, Quantized):
+            by_scheme[item.scheme, input_scale_of(item.like) is not None].append(item.name)
+        elif item.name.endswith(".weight") and item.like.ndim == 2:  # type: ignore[union-attr]
+            plain.append(item.name.removesuffix(".weight"))
+    everything = [*plain, *(name for names in by_scheme.values() for name in names)]
+    groups, schemes = {}, {}
+    for i, ((scheme, with_input_scales), names) in enumerate(by_scheme.items()):
+        targets = _targets(names, everything) if len(by_scheme) > 1 else ["Linear"]
+        groups[f"group_{i}"] = _group(scheme, with_input_scales, targets)
+        activations = scheme.activations and str(scheme.activations)
+        schemes[f"group_{i}"] = {"weights": str(scheme.weights), "activations": activations}
+    layout, *others = {group["format"] for group in groups.values()}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "mixed-precision" if others else layout,
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": _targets(plain, everything),
+        "kv_cache_scheme": None,
+        SECTION: {"format_version": FORMAT_VERSION, "schemes": schemes},
+    }

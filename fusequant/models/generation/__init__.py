@@ -1,0 +1,1 @@
+"""Runs transformers' calls on the fused decoder."""

@@ -1,0 +1,103 @@
+"""Compiling a model's kernels ahead of time, from its config alone."""
+
+import copy
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.cuda import steps
+from fusequant.kernels.cuda.jit import compiler, cute_compiler, packs
+from fusequant.kernels.cuda.support import FAMILIES
+from fusequant.kernels.formats import FLOAT_DTYPES
+from fusequant.models.checkpoints.files import Origin
+from fusequant.models.checkpoints.reader import meta_model, read_declared, read_settings, stock_config
+from fusequant.models.generation.eligibility import Undescribable, describe
+from fusequant.models.quantization.plan import Plan, make_plan
+from fusequant.runtime.decoder import sessions
+from fusequant.runtime.modules.base import QuantModule
+from fusequant.runtime.modules.inventory import programs_of
+from fusequant.runtime.recipes import Recipe
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+
+
+def _dtype(name: str, config: Any) -> torch.dtype:
+    if name == "auto":
+        if config.dtype is None:
+            raise FuseQuantError(f"the config names no dtype; pass --dtype with one of {', '.join(_DTYPES)}")
+        name = str(config.dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise FuseQuantError(f"the dtype must be one of {', '.join(_DTYPES)}; not {name!r}. Pass one as --dtype")
+    return _DTYPES[name]
+
+
+def _quantized_modules(plan: Plan, dtype: torch.dtype, with_input_scales: bool) -> dict[str, QuantModule]:
+    modules = {name: target.empty(torch.device("meta"), dtype) for name, target in plan.targets.items()}
+    for weight in (weight for module in modules.values() for weight in module._weights()):
+        if with_input_scales and weight.takes_input_scales:
+            weight.hold_input_scales()
+    return modules
+
+
+def _decoder_programs(stock: Any, modules: dict[str, QuantModule], arch: str) -> list[compiler.Program]:
+    model = copy.deepcopy(stock)
+    for name, module in modules.items():
+        model.set_submodule(name, module)
+    try:
+        return sessions.programs_of(describe(model), steps, arch)
+    except Undescribable:
+        return []
+
+
+def needed_programs(
+    name_or_dir: str, recipe: Recipe | None, arch: str, dtype_name: str, note: Callable[[str], None]
+) -> list[compiler.Program]:
+    """Without a recipe, for the formats that the config declares."""
+    origin = Origin.checked(name_or_dir)
+    settings = read_settings(origin)
+    config, _ = stock_config(origin, settings)
+    dtype, declared = _dtype(dtype_name, config), read_declared(origin, settings)
+    model = meta_model(origin, config, dtype)
+    recipes = [recipe] if recipe else [Recipe(scheme) for scheme in declared.likely_schemes()] or [Recipe()]
+    plans = [make_plan(model, each) for each in recipes]
+    variants = [_quantized_modules(plan, dtype, False) for plan in plans]
+    for plan in plans if declared.groups else ():
+        if any(target.scheme.takes_input_scales for target in plan.targets.values()):
+            variants.append(_quantized_modules(plan, dtype, True))
+    modules = [module for variant in variants for module in variant.values()]
+    obstacles = [module._obstacle(dtype) for module in modules]
+    if all(obstacles):
+        raise FuseQuantError(f"nothing to build: {obstacles[0]}")
+    for obstacle in dict.fromkeys(filter(None, obstacles)):
+        note(f"{obstacles.count(obstacle)} layers will run in plain PyTorch: {obstacle}")
+    programs = [program for module in modules for program in programs_of(module, dtype, arch)]
+    if FAMILIES[arch] == "hopper":
+        programs += (program for variant in variants for program in _decoder_programs(model, variant, arch))
+    return list(dict.fromkeys(programs))
+
+
+def build_pack(
+    name_or_dir: str, recipe: Recipe | None, arch: str, folder: Path, dtype_name: str, note: Callable[[str], None]
+) -> packs.Pack:
+    if arch not in FAMILIES:
+        raise FuseQuantError(f"there are no kernels for the architecture {arch!r}; choose one of {', '.join(FAMILIES)}")
+    if obstacle := compiler.missing_toolchain():
+        raise FuseQuantError(obstacle)
+    pack = packs.open_for_writing(folder, arch)
+    programs = needed_programs(name_or_dir, recipe, arch, dtype_name, note)
+    if any(map(cute_compiler.is_cute, programs)) and (obstacle := cute_compiler.missing_dsl()):
+        raise FuseQuantError(obstacle)
+    compiled: dict[compiler.Program, Any] = {}
+    step = 2 * (os.cpu_count() or 1)
+    with tqdm(desc="Compiling", total=len(programs), leave=False, disable=None) as progress:
+        for first in range(0, len(programs), step):
+            batch = programs[first : first + step]
+            compiled.update(zip(batch, compiler.build(batch, arch), strict=True))
+            progress.update(len(batch))
+    with compiler.quiet_tilelang():
+        return pack.add(compiled, compiler.export)

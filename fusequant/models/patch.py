@@ -1,0 +1,115 @@
+"""Swapping a live model's modules for quantized ones, and back. Either every module is swapped or none is."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from fusequant.errors import FuseQuantError
+from fusequant.models.checkpoints.files import Origin
+from fusequant.models.generation import fast_path
+from fusequant.models.placement.offload import brought_in, execution_device, is_offloaded, placed_like, release
+from fusequant.models.quantization.packer import LiveWeights, Packer, fused_with
+from fusequant.models.quantization.patched_model import mark, repair_norms, unmark
+from fusequant.models.quantization.plan import Plan, make_plan, plan_of, quantized_module
+from fusequant.models.quantization.targets import Target
+from fusequant.models.reports import PatchReport, Swap, progress, tensor_bytes
+from fusequant.runtime.distributed.expert_shard import any_shard
+from fusequant.runtime.modules.base import QuantModule
+from fusequant.runtime.recipes import Recipe, Scheme, as_recipe
+
+
+def _build_all(plan: Plan, build: Callable[[Target], nn.Module], label: str, remedy: str) -> dict[str, nn.Module]:
+    try:
+        return {target.name: build(target) for target in progress(plan.targets.values(), label)}
+    except torch.OutOfMemoryError as error:
+        message = f"out of memory: the model is unchanged. Its old and new weights must fit together; {remedy}"
+        # The traceback would keep the half-built modules alive.
+        raise FuseQuantError(message) from error.with_traceback(None)
+
+
+def _install(model: nn.Module, modules: dict[str, nn.Module]) -> None:
+    replaced = {name: model.get_submodule(name) for name in modules}
+    placed = {name: placed_like(name, module, replaced[name]) for name, module in modules.items()}
+    for name, module in placed.items():
+        model.set_submodule(name, module)
+    release(model, replaced.values())
+
+
+def _swap(module: Any, dtype: torch.dtype) -> Swap:
+    return Swap(type(module).__name__, str(module.scheme), *module._backend(dtype, execution_device(module)))
+
+
+def _placement(model: nn.Module, plan: Plan) -> str | None:
+    if shard := any_shard(model):
+        return f"{shard}; the bytes are this rank's"
+    offloaded = sum(is_offloaded(model.get_submodule(name)) for name in plan.targets)
+    return f"{offloaded} of {len(plan.targets)} swapped layers are offloaded" if offloaded else None
+
+
+def _report(model: nn.Module, plan: Plan, swapped: dict[str, Swap]) -> PatchReport:
+    sizes = plan.bytes_before, tensor_bytes(model)
+    return PatchReport(str(plan), swapped, dict(plan.skipped), *sizes, _placement(model, plan))
+
+
+def check_patchable(model: Any) -> None:
+    if not isinstance(model, PreTrainedModel):
+        raise FuseQuantError(
+            f"model must be a transformers model, not {type(model).__name__}; patch before wrapping it"
+        )
+    if any(isinstance(module, QuantModule) for module in model.modules()):
+        raise FuseQuantError("this model is already patched; reload it, or call fusequant.dequantize(model) first")
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise FuseQuantError("this model is already quantized by another library; load its unquantized original")
+
+
+def put_in_place(model: Any, plan: Plan, modules: dict[str, nn.Module]) -> PatchReport:
+    plan.origin = Origin(model.name_or_path).lasting() if model.name_or_path else None
+    # A forced back end that can't run these raises here, while nothing has changed.
+    swapped = {name: _swap(module, model.dtype) for name, module in modules.items()}
+    _install(model, modules)
+    repair_norms(model)
+    mark(model, plan)
+    return _report(model, plan, swapped)
+
+
+def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> PatchReport:
+    """Quantize `model` in place. No other instance and no class changes, and after an error neither does this one."""
+    recipe = as_recipe(recipe)
+    check_patchable(model)
+    plan = make_plan(model, recipe)
+    packer = Packer(plan, LiveWeights(model))
+
+    def quantized(target: Target) -> nn.Module:
+        stock = model.get_submodule(target.name)
+        sharing = [name for name in fused_with(target.name) if recipe.shared_scales and name in plan.targets]
+        with brought_in([stock, *map(model.get_submodule, sharing)]):
+            first = next(stock.parameters())
+            module = packer.filled(target, first.device, first.dtype).train(stock.training)
+        return placed_like(target.name, module, stock)
+
+    remedy = "fusequant.load quantizes as it reads, and needs no such room"
+    return put_in_place(model, plan, _build_all(plan, quantized, "Quantizing", remedy))
+
+
+def report(model: PreTrainedModel) -> PatchReport:
+    """The report for a model from `patch` or `load`, with the back ends that its present device gets."""
+    plan = plan_of(model, whole=False)
+    return _report(model, plan, {name: _swap(model.get_submodule(name), model.dtype) for name in plan.targets})
+
+
+def dequantize(model: PreTrainedModel) -> None:
+    """Put the stock modules back, holding the decoded weights in the model's dtype."""
+    plan = plan_of(model, whole=False)
+
+    def restored(target: Target) -> nn.Module:
+        module = quantized_module(model, target)
+        with brought_in([module]):
+            stock = target.restored(module, model.dtype)
+        return placed_like(target.name, stock, module)
+
+    _install(model, _build_all(plan, restored, "Dequantizing", "move it to the CPU first"))
+    unmark(model)
+    fast_path.release(model)

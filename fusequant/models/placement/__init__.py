@@ -1,0 +1,1 @@
+"""Where a model's weights go: devices, offload and ranks."""

@@ -1,0 +1,128 @@
+"""Expert parallelism for a transformers model: each rank keeps its shard of the experts, and all of the rest.
+
+transformers' own plans shard parameters by name, as DTensors. They can't take packed weights, whose codes and scales
+are buffers.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import LogitsProcessor, StoppingCriteriaList
+
+from fusequant.errors import FuseQuantError
+from fusequant.models.quantization.targets import are_stacked_experts
+from fusequant.runtime.distributed.expert_shard import ExpertShard, hold_shard
+from fusequant.runtime.distributed.ranks import Ranks
+
+
+def routed_experts(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if are_stacked_experts(module)}
+
+
+def rank_counts(model: nn.Module) -> list[int]:
+    """Those over which a stock model's experts can be shared out evenly."""
+    common = math.gcd(*(len(experts.down_proj) for experts in routed_experts(model).values()))
+    low = [count for count in range(1, math.isqrt(common) + 1) if common % count == 0]
+    return sorted({*low, *(common // count for count in low)})
+
+
+def check_split(model: Any, count: int) -> None:
+    if not (counts := rank_counts(model)):
+        raise FuseQuantError(
+            f"this {type(model).__name__} has no routed experts to share out; "
+            "split its layers instead, in one process with the device map 'auto'"
+        )
+    if count not in counts:
+        raise FuseQuantError(
+            f"{counts[-1]} experts don't divide over {count} ranks; these would: {', '.join(map(str, counts))}"
+        )
+
+
+def shrink(stock: Any, ranks: Ranks) -> None:
+    """Leave a stock module on the meta device with this rank's experts alone."""
+    shard = ExpertShard(ranks, len(stock.down_proj))
+    for name, stack in list(stock.named_parameters()):
+        setattr(stock, name, nn.Parameter(stack.new_empty(shard.count, *stack.shape[1:]), stack.requires_grad))
+    stock.num_experts, stock._is_expert_parallel = shard.count, True
+    hold_shard(stock, shard)
+
+
+def _check_same_tokens(ranks: Ranks, embedding: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Ranks with different tokens would add up unrelated rows, in silence."""
+    if not inputs or torch.compiler.is_compiling() or (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    ids = inputs[0].flatten().long()
+    checksum = ((ids + 1) * torch.arange(1, len(ids) + 1, device=ids.device).square()).sum() + len(inputs[0])
+    ranks.meet(checksum, "the ranks were given different tokens; under expert parallelism, all make the same calls")
+
+
+class _FirstRanksScores(LogitsProcessor):
+    """Unlike hardware, or a processor of the user's, could otherwise tip a choice on one rank."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        return self.ranks.broadcast(scores)
+
+
+class _StoppingTogether(StoppingCriteriaList):
+    ranks: Ranks
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self.ranks.reduce(super().__call__(*arguments, **named).int(), dist.ReduceOp.MAX).bool()
+
+
+def _take_first_ranks_generator(ranks: Ranks) -> None:
+    if ranks.device.type == "cpu":
+        torch.set_rng_state(ranks.broadcast(torch.get_rng_state()))
+    else:
+        devices = torch.get_device_module(ranks.device)
+        devices.set_rng_state(ranks.broadcast(devices.get_rng_state(ranks.device)), ranks.device)
+
+
+def _logits_processors(model: Any, ranks: Ranks, generation_config: Any, *arguments: Any, **named: Any) -> Any:
+    processors = type(model)._get_logits_processor(model, generation_config, *arguments, **named)
+    if generation_config.do_sample:
+        _take_first_ranks_generator(ranks)
+    return type(processors)([*processors, _FirstRanksScores(ranks)])
+
+
+def _stopping_criteria(model: Any, ranks: Ranks, *arguments: Any, **named: Any) -> StoppingCriteriaList:
+    criteria = _StoppingTogether(type(model)._get_stopping_criteria(model, *arguments, **named))
+    criteria.ranks = ranks
+    return criteria
+
+
+class _Method:
+    """A bound method would keep the model alive in a cycle."""
+
+    def __init__(self, function: Callable[..., Any], model: Any, ranks: Ranks) -> None:
+        self.function, self.model, self.ranks = function, weakref.ref(model), ranks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Method, (self.function, self.model(), self.ranks)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self.function(self.model(), self.ranks, *arguments, **named)
+
+
+def refuse_saving(*arguments: Any, **named: Any) -> None:
+    raise FuseQuantError(
+        "this model holds one rank's share of the experts, so it can't be saved; "
+        "`fusequant quantize` writes a whole checkpoint in one process, without loading it"
+    )
+
+
+def keep_in_step(model: Any, ranks: Ranks) -> None:
+    """Make every rank choose the same tokens and stop together, by whichever way `generate` is reached."""
+    model._get_logits_processor = _Method(_logits_processors, model, ranks)
+    model._get_stopping_criteria = _Method(_stopping_criteria, model, ranks)
+    model.get_input_embeddings().register_forward_pre_hook(functools.partial(_check_same_tokens, ranks))
+    model.save_pretrained = refuse_saving

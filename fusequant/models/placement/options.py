@@ -1,0 +1,99 @@
+"""Where a load may put weights."""
+
+import os
+from collections.abc import Iterable, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import convert_file_size_to_int  # type: ignore[import-untyped]
+
+from fusequant.errors import FuseQuantError
+from fusequant.models.generation.prompts import pick_device
+from fusequant.models.placement.offload import OwnFolder
+from fusequant.runtime.distributed.ranks import Ranks, own_device, start_group
+
+AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def rank_device(device_map: Any) -> torch.device:
+    """The one device of an expert-parallel rank. Without a choice, it is the rank's accelerator if there is one."""
+    if isinstance(device_map, Mapping) and len(places := set(device_map.values())) == 1:
+        (device_map,) = places
+    if device_map is None:
+        return own_device(torch.device(pick_device("auto").type))
+    if isinstance(device_map, Mapping) or device_map in (*AUTOMATIC_MAPS, "disk"):
+        raise FuseQuantError("under expert parallelism each rank has one device; name it, or leave the device map out")
+    try:
+        device = own_device(torch.device(device_map))
+    except (RuntimeError, TypeError) as error:
+        raise FuseQuantError(f"can't use the device {device_map!r}: {str(error).splitlines()[0]}") from error
+    return pick_device(str(device))
+
+
+def _joined(group: Any, device: torch.device) -> Ranks:
+    if group is not True and not isinstance(group, dist.ProcessGroup):
+        raise FuseQuantError(f"expert_parallel must be True or a process group that this rank is in, not {group!r}")
+    if not dist.is_initialized():
+        start_group(device)
+    return Ranks(None if group is True else group, device)
+
+
+def _limits(max_memory: Any) -> dict[Any, int]:
+    try:
+        return {
+            place: convert_file_size_to_int(size if isinstance(size, str) else int(size))
+            for place, size in max_memory.items()
+        }
+    except (AttributeError, ValueError, TypeError, OverflowError) as error:
+        raise FuseQuantError(
+            f"max_memory maps devices to sizes, as in {{0: '70GiB', 'cpu': '200GiB'}}; not {max_memory!r}"
+        ) from error
+
+
+@dataclass
+class Placing:
+    """The options of `load` that transformers doesn't show to a quantizer."""
+
+    limits: Mapping[Any, int] = field(default_factory=dict)
+    lacks_folder: bool = False
+    ranks: Ranks | None = None
+
+    def limit(self, place: Any) -> int | None:
+        """The user's, for a place in a device map."""
+        if place == "disk":
+            return self.limits.get(place)
+        device = torch.device(place)
+        return self.limits.get("cpu" if device.type == "cpu" else device.index or 0)
+
+
+def take_placing(options: MutableMapping[str, Any], expert_parallel: Any) -> Placing:
+    """Checks the options that place a model, and leaves them as `from_pretrained` should get them."""
+    placing = Placing(_limits(options.get("max_memory") or {}), options.get("offload_folder") is None)
+    if (folder := options.get("offload_folder")) is not None:
+        if not isinstance(folder, str | os.PathLike):
+            raise FuseQuantError(f"offload_folder must be a path, not {folder!r}")
+        options["offload_folder"] = OwnFolder(folder)
+    if expert_parallel is not False and expert_parallel is not None:
+        if options.get("distributed_config") is not None:
+            raise FuseQuantError("pass expert_parallel or distributed_config, not both")
+        placing.ranks = _joined(expert_parallel, rank_device(options.get("device_map")))
+        options["device_map"] = placing.ranks.device
+    return placing
+
+
+def keep_whole(device_map: MutableMapping[str, Any], layers: Iterable[str]) -> None:
+    """A map made for the stock model may name the parts of a module that is now one fused layer."""
+    for layer in layers:
+        parts = [key for key in device_map if key.startswith(f"{layer}.")]
+        places = {device_map.pop(key) for key in parts} | ({device_map[layer]} if layer in device_map else set())
+        if len(places) > 1:
+            raise FuseQuantError(f"the device map splits {layer}, which runs as one layer; give it one place")
+        if parts:
+            (device_map[layer],) = places
+
+
+def main_device(device_map: Mapping[str, Any]) -> torch.device:
+    """One on which offloaded layers can run."""
+    return torch.device(next((place for place in device_map.values() if place not in ("cpu", "disk")), "cpu"))

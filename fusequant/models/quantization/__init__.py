@@ -1,0 +1,1 @@
+"""Which modules a recipe swaps, and how their weights are packed."""

@@ -1,0 +1,88 @@
+"""Fills a target's quantized module, from a live model's weights or a checkpoint's."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.formats import NVFP4, Quantized
+from fusequant.kernels.reference import casts
+from fusequant.models.quantization.plan import Plan
+from fusequant.models.quantization.targets import Matrix, Target
+from fusequant.runtime.modules.base import QuantModule
+from fusequant.runtime.packed_weight import PackedWeight
+
+# Projections that serving engines multiply as one matrix.
+_FUSED = (("gate_proj", "up_proj"), ("q_proj", "k_proj", "v_proj"), ("q_a_proj", "kv_a_proj_with_mqa", "kv_proj"))
+
+
+class Source(Protocol):
+    def matrix(self, matrix: Matrix) -> Tensor | Quantized: ...
+
+    def tensor(self, key: str) -> Tensor: ...
+
+    def has_input_scale(self, name: str) -> bool: ...
+
+
+class LiveWeights:
+    def __init__(self, model: Any) -> None:
+        self.tensor = model.get_parameter
+
+    def matrix(self, matrix: Matrix) -> Tensor | Quantized:
+        return self.tensor(matrix.key).detach()[matrix.where]
+
+    def has_input_scale(self, name: str) -> bool:
+        return False
+
+
+def decoded(weight: Tensor | Quantized, matrix: Matrix) -> Tensor:
+    return weight if isinstance(weight, Tensor) else casts.dequantize(weight)[:, : matrix.shape[1]]
+
+
+def fused_with(name: str) -> list[str]:
+    parent, _, attribute = name.rpartition(".")
+    return [f"{parent}.{other}" for group in _FUSED if attribute in group for other in group if other != attribute]
+
+
+class Packer:
+    def __init__(self, plan: Plan, source: Source) -> None:
+        self.source = source
+        sharing = plan.targets.values() if plan.recipe and plan.recipe.shared_scales else ()
+        self._sharing = {m.name: m for target in sharing if target.scheme.weights == NVFP4 for m in target.matrices()}
+
+    def shared_amax(self, matrix: Matrix) -> float:
+        others = (self._sharing[name] for name in fused_with(matrix.name) if name in self._sharing)
+        sizes = (decoded(self.source.matrix(other), other).abs().amax().nan_to_num(0, 0).item() for other in others)
+        return max(sizes, default=0.0)
+
+    def pack(self, matrix: Matrix, into: PackedWeight, at: tuple[int, ...]) -> None:
+        weight = self.source.matrix(matrix)
+        if isinstance(weight, Quantized) and weight.format == into.format:
+            into.store(weight, at)
+        else:
+            into.assign(decoded(weight, matrix), f"{matrix.name}.weight", at, self.shared_amax(matrix))
+
+    def empty(self, target: Target, device: torch.device, dtype: torch.dtype) -> QuantModule:
+        module = target.empty(device, dtype)
+        for matrix in target.matrices() if target.scheme.takes_input_scales else ():
+            if self.source.has_input_scale(matrix.name):
+                getattr(module, matrix.attribute).hold_input_scales()
+        return module
+
+    def bias(self, key: str) -> Tensor:
+        values = self.source.tensor(key).detach()
+        if not values.isfinite().all():
+            raise FuseQuantError(f"{key} holds NaN or infinity; check the checkpoint")
+        return values
+
+    def copy_biases(self, target: Target, module: QuantModule) -> None:
+        for key, bias in target.biases(module).items():
+            bias.copy_(self.bias(key))
+
+    def filled(self, target: Target, device: torch.device, dtype: torch.dtype) -> QuantModule:
+        module = self.empty(target, device, dtype)
+        for matrix in target.matrices():
+            self.pack(matrix, getattr(module, matrix.attribute), matrix.at)
+        self.copy_biases(target, module)
+        return module

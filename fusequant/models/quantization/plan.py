@@ -1,0 +1,163 @@
+"""Decides what a recipe swaps and what it leaves, from a model's structure and its checkpoint's formats."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from fusequant.errors import FuseQuantError
+from fusequant.models.checkpoints.files import Origin
+from fusequant.models.families import Family, family_of
+from fusequant.models.placement.expert_parallel import refuse_saving
+from fusequant.models.quantization.targets import (
+    PROJECTIONS,
+    BlockDiagonalTarget,
+    ExpertsTarget,
+    LinearTarget,
+    MLPTarget,
+    Target,
+    are_stacked_experts,
+)
+from fusequant.models.reports import tensor_bytes
+from fusequant.runtime.distributed.expert_shard import any_shard
+from fusequant.runtime.modules.base import QuantModule
+from fusequant.runtime.modules.linear import is_plain_linear
+from fusequant.runtime.recipes import Recipe, Scheme, matches
+
+PLAN_ATTRIBUTE = "_fusequant_plan"
+# From a matrix's name and the scheme that the recipe wants for it, to the scheme that it gets.
+SchemeOf = Callable[[str, Scheme | None], Scheme | None]
+
+
+@dataclass
+class Plan:
+    recipe: Recipe | None
+    bytes_before: int
+    targets: dict[str, Target] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # module name to reason
+    head: str | None = None  # the target that is the output head
+    origin: Origin | None = None  # where the weights came from
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(
+            {"targets" if name == "sites" else name: value for name, value in state.items()}
+        )  # old pickles
+
+    def __str__(self) -> str:
+        linears, experts = (
+            " and ".join(
+                dict.fromkeys(str(s.scheme) for s in self.targets.values() if isinstance(s, ExpertsTarget) == routed)
+            )
+            for routed in (False, True)
+        )
+        if self.recipe and {linears, experts} <= {"", str(self.recipe.linears), str(self.recipe.experts)}:
+            return str(self.recipe)
+        if experts in ("", linears):
+            return linears
+        return f"{linears or 'unquantized'} linears and {experts} experts"
+
+
+@dataclass
+class _Planner:
+    model: Any
+    family: Family
+    recipe: Recipe
+    scheme_of: SchemeOf
+
+    def _target(self, name: str, module: Any) -> Target | str:
+        """The kind of target that this module can be, or the reason that it can be none."""
+        family, (parent_name, _, attribute) = self.family, name.rpartition(".")
+        kind, parent = type(module).__name__, type(self.model.get_submodule(parent_name)).__name__
+        clamp = getattr(module, family.clamp, None) if family.clamp else None
+        if kind == family.experts:
+            if not are_stacked_experts(module):
+                return "its parameters are not gate_up_proj and down_proj, stacked as in DeepSeek's"
+            experts = ExpertsTarget(name, module, clamp)
+            return experts if experts.is_swiglu() else "its activation is not SiLU's SwiGLU"
+        if kind == family.mlp and all(is_plain_linear(getattr(module, child, None)) for child in PROJECTIONS):
+            mlp = MLPTarget(name, module, clamp)
+            if mlp.is_swiglu() and len(list(module.parameters())) <= 6:
+                return mlp
+        named = PROJECTIONS if parent == family.mlp else family.linears.get(parent, ())
+        if module is self.model.get_output_embeddings() or attribute in named:
+            if kind == family.block_diagonal and module.bias is None:
+                return BlockDiagonalTarget(name, module)
+            return LinearTarget(name, module) if is_plain_linear(module) else f"{kind} is not a plain nn.Linear"
+        if kind in family.routers:
+            return "router"
+        return "embedding" if isinstance(module, nn.Embedding) else "not a layer that this family quantizes"
+
+    def _excluded(self, name: str, module: nn.Module) -> str | None:
+        if pattern := next((pattern for pattern in self.recipe.skip if matches(pattern, name)), None):
+            return f"matches the skip pattern {pattern!r}"
+        return "output head" if module is self.model.get_output_embeddings() and not self.recipe.head else None
+
+    def decide(self, name: str, module: nn.Module) -> Target | str:
+        target, excluded = self._target(name, module), self._excluded(name, module)
+        if isinstance(target, str):
+            return excluded or target
+        wanted = None if excluded else self.recipe.experts if isinstance(target, ExpertsTarget) else self.recipe.linears
+        scheme, *others = {
+            self.scheme_of(
+                matrix.name, None if type(target) is MLPTarget and self._excluded(matrix.name, module) else wanted
+            )
+            for matrix in target.matrices()
+        }
+        if others:
+            return "its matrices are stored in several formats, so they are decoded; pass a recipe to pack them"
+        if scheme is None:
+            return excluded or "the recipe has no scheme for it"
+        target.scheme = scheme
+        return target
+
+
+def _check_patterns(model: nn.Module, recipe: Recipe) -> None:
+    names = [name for name, _ in model.named_modules()]
+    for pattern in recipe.skip:
+        if not any(matches(pattern, name) for name in names):
+            raise FuseQuantError(f"the skip pattern {pattern!r} matches no module; see model.named_modules() for names")
+
+
+def make_plan(model: Any, recipe: Recipe | None, scheme_of: SchemeOf = lambda _, wanted: wanted) -> Plan:
+    """Changes nothing."""
+    planner = _Planner(model, family_of(model.config.model_type), recipe or Recipe(None), scheme_of)
+    _check_patterns(model, planner.recipe)
+    plan = Plan(recipe, tensor_bytes(model))
+
+    def visit(name: str, module: nn.Module) -> None:
+        decision = planner.decide(name, module)
+        if isinstance(decision, Target):
+            plan.targets[name] = decision
+            plan.head = name if module is model.get_output_embeddings() else plan.head
+            return
+        if any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
+            plan.skipped[name] = decision
+        for child_name, child in module.named_children():
+            visit(f"{name}.{child_name}", child)
+
+    for name, child in model.named_children():
+        visit(name, child)
+    if recipe is not None and not plan.targets:
+        reasons = "; ".join(dict.fromkeys(plan.skipped.values()))
+        raise FuseQuantError(f"nothing to patch: every weight of this {type(model).__name__} was skipped ({reasons})")
+    return plan
+
+
+def plan_of(model: Any, whole: bool = True) -> Plan:
+    """Unless `whole` is false, a model that holds one rank's shard is refused: it must never be saved."""
+    plan = getattr(model, "__dict__", {}).get(PLAN_ATTRIBUTE)
+    if plan is None:
+        raise FuseQuantError(
+            f"this {type(model).__name__} isn't patched; pass the model that fusequant.patch or load gave"
+        )
+    if whole and any_shard(model):
+        refuse_saving()
+    return plan
+
+
+def quantized_module(model: nn.Module, target: Target) -> QuantModule:
+    module = model.get_submodule(target.name)
+    if not isinstance(module, QuantModule):
+        raise FuseQuantError(f"{target.name} was replaced by a {type(module).__name__} after patching; put it back")
+    return module

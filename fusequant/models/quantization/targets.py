@@ -1,0 +1,168 @@
+"""A target is a stock module that a quantized one replaces. Weights move between the two a matrix at a time."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusequant.runtime.distributed.expert_shard import hold_shard, shard_of
+from fusequant.runtime.modules.base import QuantModule
+from fusequant.runtime.modules.block_diagonal import QuantBlockDiagonal
+from fusequant.runtime.modules.experts import QuantExperts
+from fusequant.runtime.modules.linear import QuantLinear
+from fusequant.runtime.modules.mlp import QuantMLP
+from fusequant.runtime.recipes import Scheme
+
+# Each projection's packed weight, and its part of it.
+PROJECTIONS = {"gate_proj": ("gate_up", (0,)), "up_proj": ("gate_up", (1,)), "down_proj": ("down", ())}
+
+
+def skeleton(module: nn.Module) -> nn.Module:
+    """A copy that shares the module's settings and holds no weights."""
+    shell = copy.copy(module)
+    # accelerate binds these to the original, which would keep its weights alive.
+    for name in ("forward", "_old_forward", "_hf_hook"):
+        shell.__dict__.pop(name, None)
+    shell._parameters = {
+        name: None if value is None else nn.Parameter(value.detach().to("meta"), value.requires_grad)
+        for name, value in module._parameters.items()
+    }
+    shell._modules = {name: None if child is None else skeleton(child) for name, child in module._modules.items()}
+    return shell
+
+
+class Matrix(NamedTuple):
+    """One projection's weight. `name` is that of the nn.Linear that it is, or would be if experts weren't stacked."""
+
+    name: str
+    shape: tuple[int, int]
+    key: str  # the stock parameter that holds it
+    where: tuple[Any, ...] = ()
+    attribute: str = "weight"  # the quantized module's packed weight that holds it
+    at: tuple[int, ...] = ()
+
+
+def expert_matrices(name: str, stock: Any) -> Iterator[Matrix]:
+    """A rank's shard keeps the names that its experts have in the whole model."""
+    count, hidden, width = stock.down_proj.shape
+    first = shard.first if (shard := shard_of(stock)) else 0
+    for expert in range(count):
+        for projection, (attribute, part) in PROJECTIONS.items():
+            rows = (slice(i * width, (i + 1) * width) for i in part)
+            yield Matrix(
+                f"{name}.{first + expert}.{projection}",
+                (width, hidden) if part else (hidden, width),
+                f"{name}.{attribute}_proj",
+                (expert, *rows),
+                attribute,
+                (expert, *part),
+            )
+
+
+class Target(ABC):
+    scheme: Scheme
+
+    def __init__(self, name: str, stock: nn.Module, clamp: float | None = None) -> None:
+        self.name, self.clamp = name, clamp
+        self.skeleton: Any = skeleton(stock)
+
+    @abstractmethod
+    def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
+        """The quantized module, with zero weights."""
+
+    @abstractmethod
+    def matrices(self) -> Iterator[Matrix]: ...
+
+    def biases(self, module: Any) -> dict[str, Tensor]:
+        """Views of the quantized module's biases, by their stock names."""
+        return {}
+
+    def restored(self, module: QuantModule, dtype: torch.dtype) -> nn.Module:
+        """The stock module, holding the quantized module's decoded weights."""
+        device, prefix = module._weights()[0].codes.device, f"{self.name}."
+        stock = skeleton(self.skeleton).train(module.training)
+        state = {key: torch.empty_like(like, dtype=dtype, device=device) for key, like in stock.state_dict().items()}
+        for matrix in self.matrices():
+            values = getattr(module, matrix.attribute).dequantize(dtype, matrix.at)
+            state[matrix.key.removeprefix(prefix)][matrix.where] = values
+        for key, bias in self.biases(module).items():
+            state[key.removeprefix(prefix)].copy_(bias)
+        stock.load_state_dict(state, assign=True)
+        return stock
+
+
+class LinearTarget(Target):
+    def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
+        (rows, width), biased = self.skeleton.weight.shape, self.skeleton.bias is not None
+        return QuantLinear(width, rows, biased, self.scheme, device=device, dtype=dtype)
+
+    def matrices(self) -> Iterator[Matrix]:
+        yield Matrix(self.name, tuple(self.skeleton.weight.shape), f"{self.name}.weight")
+
+    def biases(self, module: Any) -> dict[str, Tensor]:
+        return {} if self.skeleton.bias is None else {f"{self.name}.bias": module.bias.data}
+
+
+class BlockDiagonalTarget(LinearTarget):
+    def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
+        rows, width = self.skeleton.weight.shape
+        return QuantBlockDiagonal(width, rows, self.skeleton.n_groups, self.scheme, device=device)
+
+
+def _is_swiglu(activate: Callable[[Tensor], Tensor], clamp: float | None) -> bool:
+    """Tries a module's own code, so that a gate of another kind, or a clamp, can't be lost in silence."""
+    gate, up = torch.tensor([[-300, -3, 0.5, 2, 300], [1, 300, -2, -300, 3]], device="cpu")
+    actual = activate(torch.cat([gate, up])[None])
+    if clamp is not None:
+        gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
+    return actual.shape == (1, 5) and torch.allclose(actual[0], nn.functional.silu(gate) * up, 1e-4)
+
+
+class MLPTarget(Target):
+    def _biased(self) -> list[str]:
+        return [name for name in PROJECTIONS if getattr(self.skeleton, name).bias is not None]
+
+    def is_swiglu(self) -> bool:
+        probe = skeleton(self.skeleton)
+        vars(probe).update(gate_proj=lambda x: x[..., :5], up_proj=lambda x: x[..., 5:], down_proj=lambda x: x)
+        return _is_swiglu(probe.forward, self.clamp)
+
+    def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
+        hidden, width = self.skeleton.down_proj.weight.shape
+        return QuantMLP(hidden, width, bool(self._biased()), self.scheme, clamp=self.clamp, device=device, dtype=dtype)
+
+    def matrices(self) -> Iterator[Matrix]:
+        for projection, (attribute, at) in PROJECTIONS.items():
+            name, shape = f"{self.name}.{projection}", getattr(self.skeleton, projection).weight.shape
+            yield Matrix(name, tuple(shape), f"{name}.weight", (), attribute, at)
+
+    def biases(self, module: Any) -> dict[str, Tensor]:
+        if not self._biased():
+            return {}
+        views = dict(zip(PROJECTIONS, (*module.gate_up_bias.data.chunk(2), module.down_bias.data), strict=True))
+        return {f"{self.name}.{projection}.bias": views[projection] for projection in self._biased()}
+
+
+def are_stacked_experts(module: nn.Module) -> bool:
+    shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
+    if len(down := shapes.get("down_proj", torch.Size())) != 3:
+        return False
+    return shapes == {"gate_up_proj": (down[0], 2 * down[2], down[1]), "down_proj": down}
+
+
+class ExpertsTarget(Target):
+    def is_swiglu(self) -> bool:
+        return hasattr(self.skeleton, "_apply_gate") and _is_swiglu(self.skeleton._apply_gate, self.clamp)
+
+    def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
+        count, hidden, width = self.skeleton.down_proj.shape
+        experts = QuantExperts(count, hidden, width, self.scheme, clamp=self.clamp, device=device)
+        if shard := shard_of(self.skeleton):
+            hold_shard(experts, shard)
+        return experts
+
+    def matrices(self) -> Iterator[Matrix]:
+        return expert_matrices(self.name, self.skeleton)

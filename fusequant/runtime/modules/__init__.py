@@ -1,0 +1,1 @@
+"""The quantized nn.Modules. They own the weights."""

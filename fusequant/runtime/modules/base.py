@@ -1,0 +1,79 @@
+"""What the quantized layers share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels import dispatch
+from fusequant.kernels.ascend.engines import Problem, detour
+from fusequant.kernels.cuda.support import layer_obstacle
+from fusequant.kernels.formats import FLOAT_DTYPES, Weight
+from fusequant.kernels.library.layers import scheme_name
+from fusequant.kernels.ops.checks import detached, number
+from fusequant.runtime.packed_weight import PackedWeight
+from fusequant.runtime.recipes import Scheme, as_scheme
+
+Device = torch.device | str | None
+
+
+class QuantModule(nn.Module):
+    """A layer over packed weights. It has no dtype of its own: the output takes the input's."""
+
+    def __init__(self, scheme: Scheme | str, *sizes: int) -> None:
+        super().__init__()
+        self.scheme = as_scheme(scheme)
+        self._scheme_name = scheme_name(self.scheme.weights, self.scheme.activations)
+        self._signature = f"{type(self).__name__} {self._scheme_name} {sizes}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, PackedWeight):
+            value.holds_experts = hasattr(self, "num_experts")
+        super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        return str(self.scheme)
+
+    def _weights(self) -> list[PackedWeight]:
+        return [child for child in self.children() if isinstance(child, PackedWeight)]
+
+    def _obstacle(self, dtype: torch.dtype) -> str | None:
+        widths = tuple(weight.shape[-1] for weight in self._weights())
+        experts = getattr(self, "num_experts", 0)
+        return layer_obstacle(self.scheme.weights, self.scheme.activations, widths, experts, dtype)
+
+    def _backend(self, dtype: torch.dtype, device: torch.device | None = None) -> dispatch.Choice:
+        """Also lays the weights out for it, so that a model is ready once its report is made.
+
+        `device` is where an offloaded layer runs.
+        """
+        held = [(weight, Weight.of(*weight.tensors(), weight.format)) for weight in self._weights()]
+        choice = dispatch.choose(device or held[0][1].data.device, self._obstacle(dtype))
+        if choice.name != "ascend" or choice.fallback:
+            return choice
+        activations = self.scheme.activations
+        problems = (Problem.of(part, w.shape[-1], activations, w.holds_experts, dtype=dtype) for w, part in held)
+        return choice._replace(fallback=next(filter(None, map(detour, problems)), None))
+
+    def _as_rows(self, x: Tensor, width: int, codes: Tensor) -> Tensor:
+        layer = type(self).__name__
+        if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES:
+            raise FuseQuantError(f"{layer} takes a BF16, FP16 or FP32 tensor, not {getattr(x, 'dtype', type(x))}")
+        if x.ndim == 0 or x.shape[-1] != width:
+            raise FuseQuantError(f"{layer} takes input of shape (..., {width}), not {tuple(x.shape)}")
+        if x.device != codes.device:
+            raise FuseQuantError(f"{layer}'s weights are on {codes.device} but its input is on {x.device}; move one")
+        return x if x.ndim == 2 else x.reshape(-1, width)
+
+
+def frozen_bias(size: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(size, device=device, dtype=dtype), requires_grad=False)
+
+
+def checked_clamp(clamp: float | None) -> float | None:
+    return None if clamp is None else number("clamp", clamp, 0)
+
+
+def without_gradient(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else detached(bias)

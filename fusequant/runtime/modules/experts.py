@@ -1,0 +1,70 @@
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.formats import FLOAT_DTYPES
+from fusequant.kernels.library import layers
+from fusequant.kernels.ops import checks
+from fusequant.kernels.replay import replayed_forward
+from fusequant.runtime.modules.base import Device, QuantModule, checked_clamp
+from fusequant.runtime.packed_weight import PackedWeight
+from fusequant.runtime.recipes import Scheme
+
+
+class QuantExperts(QuantModule):
+    """Routed SwiGLU experts, called as transformers' are. A route whose index names no expert adds nothing."""
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        scheme: Scheme | str = "fp8",
+        *,
+        clamp: float | None = None,
+        device: Device = None,
+    ) -> None:
+        super().__init__(scheme, num_experts, hidden_size, intermediate_size)
+        self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
+        self.clamp = checked_clamp(clamp)
+        self.gate_up = PackedWeight((num_experts, 2, intermediate_size, hidden_size), self.scheme, device)
+        self.down = PackedWeight((num_experts, hidden_size, intermediate_size), self.scheme, device)
+
+    @classmethod
+    def from_weights(
+        cls, gate_up_proj: Tensor, down_proj: Tensor, scheme: Scheme | str = "fp8", *, clamp: float | None = None
+    ) -> Self:
+        """Quantize weights of shapes [experts, 2 · width, hidden], gate rows first, and [experts, hidden, width]."""
+        checks.tensor("down_proj", down_proj, FLOAT_DTYPES)
+        if down_proj.ndim != 3:
+            raise FuseQuantError(f"down_proj must have shape (experts, hidden, width), not {tuple(down_proj.shape)}")
+        count, hidden_size, width = down_proj.shape
+        checks.tensor("gate_up_proj", gate_up_proj, FLOAT_DTYPES, (count, 2 * width, hidden_size), down_proj)
+        layer = cls(count, hidden_size, width, scheme, clamp=clamp, device=down_proj.device)
+        layer.gate_up.assign(gate_up_proj.unflatten(1, (2, width)), "gate_up_proj")
+        layer.down.assign(down_proj, "down_proj")
+        return layer
+
+    def _state(self: Any) -> tuple[float | None, tuple[Tensor | None, ...]]:
+        weights = self._modules
+        return self.clamp, (*weights["gate_up"].tensors(), *weights["down"].tensors())
+
+    @replayed_forward
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        gate_up = self.gate_up.tensors()
+        rows = self._as_rows(hidden_states, self.hidden_size, gate_up[0])
+        checks.tensor("top_k_index", top_k_index, (torch.int64, torch.int32), beside=rows)
+        checks.tensor("top_k_weights", top_k_weights, FLOAT_DTYPES, top_k_index.shape, rows)
+        top_k = top_k_index.shape[-1] if top_k_index.ndim else 0
+        if top_k == 0 or top_k_index.numel() != rows.shape[0] * top_k:
+            raise FuseQuantError(
+                f"top_k_index must hold a row of experts for each of {rows.shape[0]} tokens, "
+                f"but has shape {tuple(top_k_index.shape)}"
+            )
+        if top_k_index.ndim != 2:
+            top_k_index, top_k_weights = top_k_index.reshape(-1, top_k), top_k_weights.reshape(-1, top_k)
+        routes = top_k_index, checks.detached(top_k_weights)
+        out = layers.experts(rows, *gate_up, *self.down.tensors(), *routes, self._scheme_name, self.clamp)
+        return out if hidden_states.ndim == 2 else out.view(hidden_states.shape)

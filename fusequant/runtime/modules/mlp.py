@@ -1,0 +1,78 @@
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fusequant.kernels.library import layers
+from fusequant.kernels.replay import replayed_forward
+from fusequant.runtime.modules.base import Device, QuantModule, checked_clamp, frozen_bias, without_gradient
+from fusequant.runtime.modules.linear import check_plain_linear
+from fusequant.runtime.packed_weight import PackedWeight
+from fusequant.runtime.recipes import Scheme
+
+
+class QuantMLP(QuantModule):
+    """down(silu(gate(x)) · up(x)), with one cast of x and one GEMM for gate and up."""
+
+    gate_up_bias: nn.Parameter | None
+    down_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        bias: bool = False,
+        scheme: Scheme | str = "fp8",
+        *,
+        clamp: float | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(scheme, hidden_size, intermediate_size)
+        self.hidden_size, self.intermediate_size, self.clamp = hidden_size, intermediate_size, checked_clamp(clamp)
+        self.gate_up = PackedWeight((2, intermediate_size, hidden_size), self.scheme, device)
+        self.down = PackedWeight((hidden_size, intermediate_size), self.scheme, device)
+        self.register_parameter("gate_up_bias", frozen_bias(2 * intermediate_size, device, dtype) if bias else None)
+        self.register_parameter("down_bias", frozen_bias(hidden_size, device, dtype) if bias else None)
+
+    @classmethod
+    def from_linears(
+        cls,
+        gate: nn.Linear,
+        up: nn.Linear,
+        down: nn.Linear,
+        scheme: Scheme | str = "fp8",
+        *,
+        clamp: float | None = None,
+    ) -> Self:
+        """Quantize copies of the three projections."""
+        for name, linear in (("gate", gate), ("up", up), ("down", down)):
+            check_plain_linear(name, linear)
+        weight, biased = gate.weight, any(linear.bias is not None for linear in (gate, up, down))
+        layer = cls(
+            gate.in_features, gate.out_features, biased, scheme, clamp=clamp, device=weight.device, dtype=weight.dtype
+        )
+        layer.gate_up.assign(gate.weight, "gate.weight", (0,))
+        layer.gate_up.assign(up.weight, "up.weight", (1,))
+        layer.down.assign(down.weight, "down.weight")
+        if layer.gate_up_bias is not None and layer.down_bias is not None:
+            for bias, linear in zip((*layer.gate_up_bias.chunk(2), layer.down_bias), (gate, up, down), strict=True):
+                if linear.bias is not None:
+                    bias.copy_(linear.bias.detach())
+        return layer
+
+    def _state(self: Any) -> tuple[float | None, tuple[Tensor | None, ...]]:
+        weights = self._modules
+        return self.clamp, (
+            *weights["gate_up"].tensors(),
+            *weights["down"].tensors(),
+            self.gate_up_bias,
+            self.down_bias,
+        )
+
+    @replayed_forward
+    def forward(self, x: Tensor) -> Tensor:
+        gate_up = self.gate_up.tensors()
+        rows = self._as_rows(x, self.hidden_size, gate_up[0])
+        biases = without_gradient(self.gate_up_bias), without_gradient(self.down_bias)
+        return layers.mlp(rows, *gate_up, *self.down.tensors(), *biases, self._scheme_name, self.clamp).view(x.shape)
