@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.checkpoints.files import Origin
-from fusequant.models.generation import fast_path
+from fusequant.models.generation.eligibility import decoder_status
 from fusequant.models.placement.offload import brought_in, execution_device, is_offloaded, placed_like, release
 from fusequant.models.quantization.packer import LiveWeights, Packer, fused_with
 from fusequant.models.quantization.patched_model import mark, repair_norms, unmark
@@ -51,7 +51,7 @@ def _placement(model: nn.Module, plan: Plan) -> str | None:
 
 def _report(model: nn.Module, plan: Plan, swapped: dict[str, Swap]) -> PatchReport:
     sizes = plan.bytes_before, tensor_bytes(model)
-    return PatchReport(str(plan), swapped, dict(plan.skipped), *sizes, _placement(model, plan))
+    return PatchReport(str(plan), swapped, dict(plan.skipped), *sizes, _placement(model, plan), decoder_status(model))
 
 
 def check_patchable(model: Any) -> None:
@@ -112,4 +112,3 @@ def dequantize(model: PreTrainedModel) -> None:
 
     _install(model, _build_all(plan, restored, "Dequantizing", "move it to the CPU first"))
     unmark(model)
-    fast_path.release(model)

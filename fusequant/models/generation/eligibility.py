@@ -60,3 +60,11 @@ def describe(model: Any, named_modules: Iterable[tuple[str, Any]] | None = None)
     rope_types = {*rope_type.values()} if isinstance(rope_type, dict) else {rope_type}
     require(rope_types.isdisjoint(("dynamic", "longrope")), "its rotary angles change with the length")
     return read(model)
+
+
+def decoder_status(model: Any) -> str:
+    try:
+        describe(model)
+    except Undescribable as reason:
+        return str(reason)
+    return "fused" if model.device.type == "cuda" else f"it is on the {model.device.type}"

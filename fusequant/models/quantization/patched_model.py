@@ -8,6 +8,7 @@ from typing import Any
 from fusequant.errors import FuseQuantError
 from fusequant.models import hf_compat
 from fusequant.models.families import family_of
+from fusequant.models.generation import fast_path
 from fusequant.models.placement.expert_parallel import refuse_saving
 from fusequant.models.quantization.plan import PLAN_ATTRIBUTE, Plan
 from fusequant.models.save import save
@@ -57,5 +58,6 @@ def mark(model: Any, plan: Plan) -> None:
 
 def unmark(model: Any) -> None:
     delattr(model, PLAN_ATTRIBUTE)
+    fast_path.release(model)
     if not any_shard(model):
         del model.save_pretrained
