@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import transformers
+from tabulate import tabulate
 
 from fusequant.bench import chart
 from fusequant.errors import FuseQuantError
@@ -24,7 +25,7 @@ _GPU_SUITES = ("ops", "producers", "gemm", "fp4", "experts", "fp4_experts", "mod
 _SUITES = (*_GPU_SUITES, "cpu", "memory")
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
     return "-" if value is None else str(value)
@@ -32,10 +33,7 @@ def _cell(value: Any) -> str:
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
     """Markdown, padded so that it also reads in a terminal."""
-    lines = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    return tabulate([map(_cell, row.values()) for row in rows], list(rows[0]), "github", disable_numparse=True)
 
 
 @contextlib.contextmanager

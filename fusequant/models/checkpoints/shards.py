@@ -1,4 +1,9 @@
-"""Reading and writing safetensors files a piece at a time, so that memory doesn't grow with a tensor or a shard."""
+"""Reading and writing safetensors files a piece at a time, so that memory doesn't grow with a tensor or a shard.
+
+The library checks each header, but moves no data. To read the experts of a 1 GB stack one at a time, safetensors 0.8
+holds 1.1 GB with either of its back ends, and with "pread" it reads the whole stack for each. It writes only a shard
+that is in memory whole.
+"""
 
 import functools
 import json

@@ -9,11 +9,14 @@ from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from fusequant.errors import FuseQuantError
 from fusequant.models.checkpoints.declared import SECTION
 from fusequant.models.checkpoints.files import CONFIG, INDEX, WEIGHTS
 
 _STAGING = ".fusequant-unfinished"
+_LOCK = f"{_STAGING}.lock"
 _WEIGHT_FILES = (WEIGHTS, INDEX, "model-*-of-*.safetensors", "pytorch_model*.bin", "hf_quant_config.json")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -39,23 +42,28 @@ def _sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    if os.name != "posix":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
+def _made(folder: Path) -> Iterator[None]:
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise FuseQuantError(f"another save is writing to {folder}") from error
-        except OSError:
-            pass  # some network file systems have no locks
         yield
     finally:
-        os.close(descriptor)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        held = FileLock(folder / _LOCK).acquire(blocking=False)
+    except Timeout as error:
+        raise FuseQuantError(f"another save is writing to {folder}") from error
+    with held:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Windows removes it on release
+                (folder / _LOCK).unlink()
 
 
 def _exchange(first: Path, second: Path) -> None:
@@ -124,9 +132,7 @@ def staged(directory: str | os.PathLike[str], source: Path | None) -> Iterator[P
         raise FuseQuantError(f"the directory must be a path, not {directory!r}")
     try:
         target = Path(directory).expanduser().resolve()
-        is_new = not target.exists()
-        target.mkdir(parents=True, exist_ok=True)
-        with _locked(target):
+        with _made(target), _locked(target):
             replacing = _holds_checkpoint(target, source)
             staging = target.with_name(f".{target.name}{_STAGING}") if replacing else target / _STAGING
             shutil.rmtree(staging, ignore_errors=True)  # what a killed save left
@@ -139,7 +145,5 @@ def staged(directory: str | os.PathLike[str], source: Path | None) -> Iterator[P
                 _sync(target.parent if replacing else target)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
-                if is_new and not any(target.iterdir()):
-                    target.rmdir()
     except (OSError, ValueError) as error:
         raise FuseQuantError(f"can't save to {directory}: {error}") from error

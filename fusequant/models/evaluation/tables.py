@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from tabulate import tabulate
+
 from fusequant.models.evaluation.results import Evaluation
 
 
@@ -12,8 +14,9 @@ def _figure(value: float | None, digits: int, error: float | None = None) -> str
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows)
+    header, *body = rows
+    sides = ["left", *["right"] * (len(header) - 1)]
+    return tabulate(body, header, "plain", disable_numparse=True, colalign=sides if body else None)
 
 
 def _summary(results: Sequence[Evaluation]) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from tabulate import tabulate
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.formats import FLOAT_DTYPES, MXFP4
@@ -88,7 +89,7 @@ class Forecast:
         }
 
     def _rows(self) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = [("device", "weights", "cache", "left")]
+        rows: list[tuple[str, ...]] = []
         for load, alike in itertools.groupby(enumerate(self.layout.loads), lambda pair: pair[1]):
             first, *later = (device for device, _ in alike)
             sizes = map(size_text, (*load, self.memory - sum(load)))
@@ -101,7 +102,9 @@ class Forecast:
         lines = [
             f"{self.formats}: {size_text(self.weights)} of weights on {count} × {size_text(self.memory)}{way}",
             f"The cache is for {self.batch} × {self.tokens:,} tokens.",
-            *("".join(f"{cell:>12}" for cell in row) for row in self._rows()),
+            tabulate(
+                self._rows(), ("device", "weights", "cache", "left"), "plain", stralign="right", disable_numparse=True
+            ),
         ]
         if self.layout.unplaced:
             lines.append(f"No device has room for {size_text(self.layout.unplaced)} of layers.")
