@@ -9,7 +9,10 @@ import functools
 import importlib
 import logging
 import os
+import re
+import shlex
 import shutil
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -63,8 +66,12 @@ def missing_toolchain() -> str | None:
     from tilelang.contrib import nvcc
 
     with contextlib.suppress(RuntimeError):
-        if os.path.isfile(nvcc.get_nvcc_compiler()):
-            return None
+        if os.path.isfile(path := nvcc.get_nvcc_compiler()):
+            found = re.search(r"release (\d+)\.(\d+)", subprocess.getoutput(shlex.join([path, "--version"])))
+            if found and tuple(map(int, found.groups())) >= (12, 0):  # the first with sm_90a and C++20
+                return None
+            fault = f"is {found[0]}, and the kernels need 12.0 or newer" if found else "doesn't tell its release"
+            return f"{path} {fault}; set CUDA_HOME to a newer toolkit, such as `pip install 'tilelang[nvcc]'` brings"
     return "nvcc was not found; set CUDA_HOME, or run `pip install 'tilelang[nvcc]'`"
 
 
