@@ -25,6 +25,7 @@ def test_results_are_printed_written_and_drawn(suite, tmp_path, capsys, monkeypa
     code, printed, _ = run(capsys, "bench", "cpu", "--json", "--out", str(folder))
     results = json.loads((folder / "bench.json").read_text(encoding="utf-8"))
     assert not code and results == json.loads(printed) and results["cpu"] == ROWS
+    assert "threads" in results["processor"]
     assert (folder / "bench.png").read_bytes().startswith(b"\x89PNG")
     assert list(chart.panels(results)) == [("a title", {"fp8, 1 token": 1.5, "nvfp4, 4,096 tokens": 0.8})]
     monkeypatch.setattr(cpu, "CHARTED", {})

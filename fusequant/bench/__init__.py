@@ -62,9 +62,10 @@ def run(suites: Sequence[str], as_json: bool, out: Path | None = None) -> None:
         if name in _GPU_SUITES and obstacle:
             raise FuseQuantError(f"the {name} benchmark needs the hopper back end, but {obstacle}; try `bench cpu`")
     chosen = suites or (["cpu"] if obstacle else _GPU_SUITES)
+    capability = torch.backends.cpu.get_cpu_capability()
     results: dict[str, Any] = {
         "gpu": None if obstacle else torch.cuda.get_device_name(),
-        "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
+        "processor": f"{platform.machine()} {capability}, {torch.get_num_threads()} threads",
         "torch": torch.__version__,
         "transformers": transformers.__version__,
     }

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tqdm.auto import tqdm
 from transformers import AutoTokenizer
 
 import fusequant as fq
 from fusequant.bench.timing import decode_rate
+from fusequant.models.progress import progress
 from fusequant.models.reports import tensor_bytes
 from fusequant.runtime.recipes import SCHEMES
 
@@ -18,7 +18,7 @@ def measure() -> list[dict[str, Any]]:
     question = [{"role": "user", "content": "What is the capital of France?"}]
     inputs: Any = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     rows: list[dict[str, Any]] = []
-    for recipe in tqdm((None, *SCHEMES), "Recipes", leave=False, disable=None):
+    for recipe in progress((None, *SCHEMES), "Recipes"):
         model = fq.load(MODEL, recipe)
         tokens = fq.generate(model, **inputs, max_new_tokens=12, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         answer = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -5,17 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import nn
-from tqdm.auto import tqdm
-from transformers.utils.logging import is_progress_bar_enabled
 
-_Step = TypeVar("_Step")
-
-
-def progress(steps: Iterable[_Step], label: str) -> Iterable[_Step]:
-    return tqdm(steps, label, delay=1, leave=False, disable=None if is_progress_bar_enabled() else True)
+from fusequant.models.progress import progress as progress
 
 
 def tensor_bytes(model: nn.Module) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusequant.models.reports import progress
+from fusequant.models.progress import progress
 from fusequant.models.shadows import decoder_layers, shadow
 
 # From a target's name and each batch's arguments, to its quantized module and each batch's result.
