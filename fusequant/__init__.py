@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fusequant.models.load import load
     from fusequant.models.patch import dequantize, patch, report
     from fusequant.models.quantization.quantizer import FuseQuantConfig
+    from fusequant.models.registration import register_with_transformers
     from fusequant.models.reports import PatchReport
     from fusequant.models.save import save
     from fusequant.runtime.recipes import Recipe, Scheme
@@ -43,6 +44,7 @@ __all__ = [
     "ops",
     "patch",
     "register_family",
+    "register_with_transformers",
     "report",
     "save",
     "set_backend",
@@ -64,6 +66,7 @@ _HOMES = {
     "load": "models.load",
     "patch": "models.patch",
     "register_family": "models.families",
+    "register_with_transformers": "models.registration",
     "report": "models.patch",
     "save": "models.save",
     "set_backend": "kernels.forcing",

@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -153,3 +154,45 @@ def test_the_manual_s_table(capsys, tmp_path, name, recipe):
     sizes = f"{result['weight_bytes'] / 1e9:.1f} | {result['devices'][0]['cache_bytes'] / 1e9:.2f}"
     row = " | ".join([f"| {name}", f"`{recipe}`", sizes, *cells]) + " |"
     assert row in (Path(__file__).parents[1] / "docs" / "devices.md").read_text(encoding="utf-8")
+
+
+NVIDIA_S_V4 = published.UE8M0 | {
+    "quant_algo": "MIXED_PRECISION",
+    "moe_quant_algo": "NVFP4",
+    "config_groups": published.compressed(4, 16, group_size=16)["config_groups"],
+    "ignore": ["*.attn.*", "*.ffn.shared_experts.*", "head", "mtp.*"],
+}
+
+
+def test_nvfp4_experts_in_an_fp8_release(capsys, tmp_path):
+    published.publish(tmp_path, published.v4_fp8, NVIDIA_S_V4, "deepseek_v4", published.modelopt_nvfp4)
+    published.edit_config(tmp_path, expert_dtype="fp4")
+    report, result = fq.report(fq.load(tmp_path)), plan(capsys, tmp_path)
+    input_scales = 2 * 4 * 3 * 4  # bytes that a config doesn't show
+    assert (result["recipe"], result["weight_bytes"]) == (report.recipe, report.bytes_after - input_scales)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 32}}}},
+        published.compressed(8, None, strategy="channel"),
+        published.modelopt("FP8"),
+        published.modelopt("NVFP4_AWQ"),
+        {"quant_method": "fp8", "activation_scheme": "static"},
+        published.FP8 | {"weight_block_size": [96, 96]},
+    ],
+)
+def test_a_format_that_load_refuses_gets_no_plan(capsys, tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": config}))
+    for recipe in ("auto", "fp8"):
+        code, output, notes = run(capsys, "plan", str(tmp_path), "--memory", "1GB", "--recipe", recipe)
+        assert (code, output) == (1, "") and "doesn't read" in notes
+
+
+def test_plan_and_build_take_experts_and_skip(capsys, tmp_path, monkeypatch):
+    tiny_model("deepseek_v3").save_pretrained(tmp_path)
+    flags, recipe = ("--experts", "nvfp4", "--skip", "o_proj"), fq.Recipe("fp8", experts="nvfp4", skip="o_proj")
+    assert plan(capsys, tmp_path, *flags)["weight_bytes"] == tensor_bytes(fq.load(tmp_path, recipe))
+    monkeypatch.setattr("fusequant.models.kernel_pack.build_pack", lambda _, given, *rest: sys.exit(given != recipe))
+    assert not run(capsys, "build", str(tmp_path), "--arch", "sm_90a", "--out", str(tmp_path / "pack"), *flags)[0]

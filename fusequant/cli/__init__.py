@@ -1,6 +1,7 @@
 """The `fusequant` command. Results go to standard output; progress, notes and errors go to standard error."""
 
 import io
+import logging
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -10,6 +11,7 @@ import typer
 import fusequant as fq
 from fusequant.cli import generate, machine, quantize  # noqa: F401  (each adds its commands)
 from fusequant.cli.shared import app, note
+from fusequant.errors import printable
 
 
 def _show_version(asked: bool) -> None:
@@ -25,9 +27,24 @@ def _root(
     """Run DeepSeek-style mixture-of-experts models in FP8 and FP4."""
 
 
+def _is_not_about_torchao(record: logging.LogRecord) -> bool:
+    """transformers imports torchao wherever it is installed, which then complains of things that we never use."""
+    text = record.getMessage()
+    return not text.startswith("Failed to load") if record.name == "torchao" else "is an Enum subclass" not in text
+
+
+def _made_printable(record: logging.LogRecord) -> bool:
+    """transformers' report on a load names the checkpoint and its tensors, among colours of its own."""
+    record.msg, record.args = printable(typer.unstyle(record.getMessage())), ()
+    return True
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(_is_not_about_torchao)
+    logging.getLogger("transformers.modeling_utils").addFilter(_made_printable)
     try:
         app(arguments, prog_name="fusequant")
     except fq.FuseQuantError as error:

@@ -1,7 +1,7 @@
 """Commands that run a model."""
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -15,7 +15,7 @@ from fusequant.cli.placement import (
     placement,
     size_in_bytes,
 )
-from fusequant.cli.shared import RECIPES, Device, Model, app, note
+from fusequant.cli.shared import RECIPES, Device, Experts, Model, Skip, app, chosen_recipe, declares_formats, note
 
 
 @app.command()
@@ -48,7 +48,7 @@ def generate(
     from fusequant.models.quantization import plan
 
     with placement(device, device_map, max_memory, offload_folder, timeout) as options:
-        tokenizer, inputs, room = prompts.prepare_prompt(model, prompt, system, raw)
+        tokenizer, inputs, room = prompts.prepare_prompt(model, prompt, system, raw, note)
         loaded = fq.load(model, load.usual_recipe(model) if recipe == "auto" else chosen, **options)
         if hasattr(loaded, plan.PLAN_ATTRIBUTE):
             note(fq.report(loaded))
@@ -57,8 +57,12 @@ def generate(
         if seed is not None:
             torch.manual_seed(seed)
         sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        streamer, count = prompts.TimedStreamer(tokenizer), min(max_new_tokens, room)
-        fq.generate(loaded, **inputs, **sampling, num_beams=1, max_new_tokens=count, streamer=streamer)
+        stops = prompts.stop_tokens(loaded, tokenizer)
+        ending: dict[str, Any] = {"max_new_tokens": min(max_new_tokens, room), "eos_token_id": stops or None}
+        if loaded.generation_config.stop_strings:
+            ending["tokenizer"] = tokenizer
+        streamer = prompts.TimedStreamer(tokenizer, stops)
+        fq.generate(loaded, **inputs, **sampling, **ending, num_beams=1, streamer=streamer)
         note(streamer.summary())
 
 
@@ -67,6 +71,8 @@ def plan(
     model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config is read.")],
     memory: Annotated[str, typer.Option(help="Each device's memory, such as 80GiB.")],
     recipe: Annotated[str, typer.Option(help=f"{RECIPES} none quantizes nothing.")] = "auto",
+    experts: Experts = "same",
+    skip: Skip = None,
     devices: Annotated[int, typer.Option(min=1, max=4096)] = 1,
     split: Annotated[
         Literal["experts", "layers"] | None,
@@ -79,15 +85,13 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Work out the weights and cache on each device. The exit status is 1 if they don't fit."""
-    from fusequant.runtime.recipes import as_recipe
-
-    chosen = None if recipe == "none" else recipe if recipe == "auto" else as_recipe(recipe)
     if not (size := size_in_bytes(memory, "--memory")):
         raise fq.FuseQuantError("--memory must be more than zero")
+    chosen = chosen_recipe(recipe, experts, skip, lambda: declares_formats(model))
 
     from fusequant.models.placement.forecast import forecast
 
-    result = forecast(model, chosen, devices, size, split, tokens, batch)
+    result = forecast(model, chosen if chosen.linears or chosen.experts else None, devices, size, split, tokens, batch)
     print(json.dumps(result.to_dict()) if as_json else result)
     if not result.fits:
         raise typer.Exit(1)

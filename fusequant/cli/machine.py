@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from fusequant.cli.shared import RECIPES, app, note
+from fusequant.cli.shared import RECIPES, Experts, Skip, app, chosen_recipe, declares_formats, note, path
+from fusequant.errors import FuseQuantError
 
 
 @app.command()
@@ -14,19 +15,22 @@ def build(
     arch: Annotated[
         str, typer.Option(help="The GPU's architecture: sm_90a for Hopper, or sm_100a or sm_120a for Blackwell.")
     ],
-    out: Annotated[Path, typer.Option(help="A new folder, or a pack to add to.")],
+    out: Annotated[Path, typer.Option(parser=path, metavar="PATH", help="A new folder, or a pack to add to.")],
     recipe: Annotated[str, typer.Option(help=RECIPES)] = "auto",
+    experts: Experts = "same",
+    skip: Skip = None,
     dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32; auto takes the config's.")] = "auto",
 ) -> None:
     """Compile a model's kernels with no GPU, for a machine that has no compiler."""
     from fusequant.kernels.cuda.jit.packs import ENVIRONMENT_VARIABLE
-    from fusequant.runtime.recipes import as_recipe
 
-    chosen = None if recipe == "auto" else as_recipe(recipe)
+    chosen = chosen_recipe(recipe, experts, skip, lambda: declares_formats(model))
+    if recipe == "auto" and chosen.linears is None and (chosen.experts or chosen.skip):
+        raise FuseQuantError("for a quantized checkpoint, --experts and --skip need a --recipe for its other layers")
 
     from fusequant.models.kernel_pack import build_pack
 
-    pack = build_pack(model, chosen, arch, out, dtype, note)
+    pack = build_pack(model, None if recipe == "auto" and chosen.linears is None else chosen, arch, out, dtype, note)
     note(f"{len(pack.digests)} kernels for {arch}. To use them, set {ENVIRONMENT_VARIABLE} to this folder:")
     print(pack.folder)
 
@@ -55,7 +59,9 @@ def bench(
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,
-    out: Annotated[Path | None, typer.Option(help="A folder for bench.json and its chart, bench.png.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(parser=path, metavar="PATH", help="A folder for bench.json and its chart, bench.png.")
+    ] = None,
 ) -> None:
     """Check results, then time them beside the peers that are installed."""
     from fusequant.bench import run

@@ -5,12 +5,15 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fusequant.cli import shared
 from fusequant.errors import FuseQuantError
+
+if TYPE_CHECKING:
+    import torch
 
 DeviceMap = Annotated[
     str | None,
@@ -20,7 +23,9 @@ MaxMemory = Annotated[
     list[str] | None,
     typer.Option(help="A limit on weights, as 70GiB for each GPU, or 0=70GiB or cpu=200GiB for one. Repeatable."),
 ]
-OffloadFolder = Annotated[Path | None, typer.Option(help="Where layers go that fit in no memory.")]
+OffloadFolder = Annotated[
+    Path | None, typer.Option(parser=shared.path, metavar="PATH", help="Where layers go that fit in no memory.")
+]
 Timeout = Annotated[int, typer.Option(min=1, max=86400, help="Under torchrun, seconds to wait for another rank.")]
 TIMEOUT_SECONDS = 300  # as in runtime.ranks, which would bring torch into --help
 
@@ -42,13 +47,13 @@ def size_in_bytes(text: str, option: str) -> int:
     return count
 
 
-def _accelerators(device: Any) -> range:
+def _accelerators(device: "torch.device") -> range:
     import torch
 
     return range(0 if device.type == "cpu" else torch.get_device_module(device).device_count())
 
 
-def _limits(texts: list[str], device: Any) -> dict[int | str, int]:
+def _limits(texts: list[str], device: "torch.device") -> dict[int | str, int]:
     general: dict[int | str, int] = {}
     named: dict[int | str, int] = {}
     places: dict[str, int | str] = {"cpu": "cpu", **{str(index): index for index in _accelerators(device)}}
@@ -64,16 +69,16 @@ def _limits(texts: list[str], device: Any) -> dict[int | str, int]:
     return general | named
 
 
-def _device_map(choice: str) -> Any:
+def _device_map(choice: str) -> str | dict[str, int | str]:
     from fusequant.models.checkpoints.files import read_json, reading
     from fusequant.models.placement.options import AUTOMATIC_MAPS
 
     if choice in AUTOMATIC_MAPS:
         return choice
-    if not os.path.isfile(choice):
+    if not os.path.isfile(file := os.path.expanduser(choice)):
         raise FuseQuantError(f"--device-map must be one of {', '.join(AUTOMATIC_MAPS)}, or a JSON file; not {choice!r}")
     with reading(choice):
-        return read_json(Path(choice))
+        return read_json(Path(file))
 
 
 def _in_one_process(name: str, device_map: str | None, max_memory: list[str], folder: Path | None) -> dict[str, Any]:
@@ -84,7 +89,7 @@ def _in_one_process(name: str, device_map: str | None, max_memory: list[str], fo
     device = pick_device(name)
     if device_map is None and not max_memory and folder is None:
         return {"device_map": device}
-    options = {"device_map": _device_map(device_map or "auto"), "offload_folder": folder}
+    options: dict[str, Any] = {"device_map": _device_map(device_map or "auto"), "offload_folder": folder}
     limits = _limits(max_memory, device)
     if limits or name != "auto":
         # accelerate leaves out the devices that have no limit. A tenth stays free, as it does without any.

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -16,32 +16,31 @@ from fusequant.cli.placement import (
     is_first_rank,
     placement,
 )
-from fusequant.cli.shared import RECIPES, Device, Model, app, note
+from fusequant.cli.shared import RECIPES, Device, Experts, Model, Skip, app, chosen_recipe, note, path
 
-Experts = Annotated[str, typer.Option(help="Another recipe for the routed experts.")]
-Skip = Annotated[list[str] | None, typer.Option(help="A pattern for modules to leave alone. Repeatable.")]
 SharedScales = Annotated[
     bool, typer.Option("--shared-scales", help="One NVFP4 tensor scale for projections that vLLM or SGLang fuse.")
 ]
-Calibrate = Annotated[Path | None, typer.Option(help="Text or JSON Lines that guides the rounding.", readable=False)]
+Calibrate = Annotated[
+    Path | None, typer.Option(parser=path, metavar="PATH", help="Text or JSON Lines that guides the rounding.")
+]
 CalibrationTokens = Annotated[int, typer.Option(min=2, help="How much of that file to use.")]
 SeqLen = Annotated[int | None, typer.Option(min=2, help="Tokens in a window. [default: 512, or the model's window]")]
 
 
-def _recipe(name: str, model: str, **choices: Any) -> "fq.Recipe":
-    checked = fq.Recipe(None if name in ("auto", "none") else name, **choices)
-    if name != "auto":
-        return checked
+def _recipe(name: str, model: str, experts: str, skip: list[str] | None, shared_scales: bool) -> "fq.Recipe":
+    def is_quantized() -> bool:
+        from fusequant.models.load import usual_recipe
 
-    from fusequant.models.load import usual_recipe
+        return usual_recipe(model) is None
 
-    return fq.Recipe(usual_recipe(model), **choices)
+    return chosen_recipe(name, experts, skip, is_quantized, shared_scales)
 
 
 @app.command()
 def quantize(
     model: Model,
-    out: Annotated[Path, typer.Argument(help="A new folder, or one that holds an earlier result.")],
+    out: Annotated[Path, typer.Argument(parser=path, help="A new folder, or one that holds an earlier result.")],
     recipe: Annotated[str, typer.Option(help=RECIPES)] = "auto",
     experts: Experts = "same",
     skip: Skip = None,
@@ -49,11 +48,11 @@ def quantize(
     calibrate: Calibrate = None,
     calibration_tokens: CalibrationTokens = 8192,
     seq_len: SeqLen = None,
-    max_shard_size: Annotated[str, typer.Option()] = "5GB",
+    max_shard_size: Annotated[str, typer.Option(help="Such as 500MB, or a number of bytes.")] = "5GB",
     device: Device = "auto",
 ) -> None:
     """Write a quantized checkpoint. Without --calibrate, the model needn't fit in memory."""
-    chosen = _recipe(recipe, model, experts=experts, skip=skip or (), shared_scales=shared_scales)
+    chosen = _recipe(recipe, model, experts, skip, shared_scales)
 
     from fusequant.models import save
     from fusequant.models.calibration import convert
@@ -71,7 +70,7 @@ def quantize(
 @app.command("eval")
 def evaluate(
     model: Model,
-    text: Annotated[Path, typer.Option(help="Text or JSON Lines to score.", readable=False)],
+    text: Annotated[Path | None, typer.Option(parser=path, metavar="PATH", help="Text or JSON Lines to score.")] = None,
     recipe: Annotated[list[str] | None, typer.Option(help=f"{RECIPES} none quantizes nothing. Repeatable.")] = None,
     experts: Experts = "same",
     skip: Skip = None,
@@ -82,7 +81,10 @@ def evaluate(
     calibrate: Calibrate = None,
     calibration_tokens: CalibrationTokens = 8192,
     by_layer: Annotated[bool, typer.Option("--by-layer", help="Also compare each layer's output and routing.")] = False,
-    chart: Annotated[Path | None, typer.Option(help="Draw the figures by layer in this PNG, SVG or PDF file.")] = None,
+    chart: Annotated[
+        Path | None,
+        typer.Option(parser=path, metavar="PATH", help="Draw the figures by layer in this PNG, SVG or PDF file."),
+    ] = None,
     task: Annotated[list[str] | None, typer.Option(help="An lm-eval task's name or YAML file. Repeatable.")] = None,
     task_limit: Annotated[int | None, typer.Option(min=1, help="The most examples of each task.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -93,8 +95,7 @@ def evaluate(
     timeout: Timeout = TIMEOUT_SECONDS,
 ) -> None:
     """Measure perplexity, and the distance from the unquantized model."""
-    choices = {"experts": experts, "skip": skip or (), "shared_scales": shared_scales}
-    recipes = [_recipe(name, model, **choices) for name in dict.fromkeys(recipe or ["auto"])]
+    recipes = [_recipe(name, model, experts, skip, shared_scales) for name in dict.fromkeys(recipe or ["auto"])]
 
     from fusequant.models.evaluation import chart as charts
     from fusequant.models.evaluation import results, tables

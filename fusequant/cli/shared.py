@@ -1,12 +1,21 @@
 """The application, and what its commands have in common."""
 
 import contextlib
+import functools
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+import fusequant as fq
+from fusequant.errors import printable
+
+if TYPE_CHECKING:
+    from fusequant.runtime.recipes import Recipe
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -14,12 +23,40 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 RECIPES = "fp8, mxfp8, mxfp4, nvfp4 or nvfp4-a4. auto keeps a quantized checkpoint's own, and else is fp8."
 Model = Annotated[str, typer.Argument(help="A hub name or a folder.")]
 Device = Annotated[str, typer.Option(help="Such as cpu or cuda:1; auto takes a GPU if there is one.")]
+Experts = Annotated[str, typer.Option(help="Another recipe for the routed experts.")]
+Skip = Annotated[list[str] | None, typer.Option(help="A pattern for modules to leave alone. Repeatable.")]
 _takes_notes = ContextVar("takes_notes", default=True)
+
+
+def path(text: str) -> Path:
+    """For every option that names a file or folder. A shell leaves the ~ in --option=~/name alone."""
+    if not text:
+        raise typer.BadParameter("the path is empty; write . for the working directory")
+    return Path(os.path.expanduser(text))
+
+
+def chosen_recipe(
+    name: str, experts: str, skip: list[str] | None, is_quantized: Callable[[], bool], shared_scales: bool = False
+) -> "Recipe":
+    """`auto` keeps a quantized checkpoint's formats. A wrong name is refused before `is_quantized` reads any file."""
+    recipe = functools.partial(fq.Recipe, experts=experts, skip=skip or (), shared_scales=shared_scales)
+    checked = recipe(None if name in ("auto", "none") else name)
+    return recipe("fp8") if name == "auto" and not is_quantized() else checked
+
+
+def declares_formats(model: str) -> bool:
+    """Whether its config says that it is quantized, for the commands that read no weights."""
+    from fusequant.models.checkpoints.files import Origin
+    from fusequant.models.checkpoints.reader import read_declared, read_settings
+
+    origin = Origin.checked(model)
+    declared = read_declared(origin, read_settings(origin))
+    return bool(declared.groups or declared.fp4_experts or declared.unreadable)
 
 
 def note(text: object) -> None:
     if _takes_notes.get():
-        print(text, file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -6,9 +6,10 @@ import os
 from typing import Any
 
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from fusequant.errors import FuseQuantError
+from fusequant.models.checkpoints.config import check_config
 from fusequant.models.checkpoints.files import HUB_OPTIONS, Origin, reading
 from fusequant.models.checkpoints.reader import Checkpoint, open_checkpoint, read_settings, stock_config
 from fusequant.models.placement.options import take_placing
@@ -34,13 +35,14 @@ def _with_config(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, A
     if isinstance(config, PreTrainedConfig):
         config = copy.deepcopy(config)
         vars(config).pop("quantization_config", None)
+        check_config(config, origin)
     else:
         settings = checkpoint.settings if config is None else read_settings(Origin.checked(config, options))
         kept = {name: options.pop(name) for name in _NOT_THE_CONFIG_S if name in options}
         config, others = stock_config(origin, settings, **options)
         options = kept | others
     checkpoint.check_depth(config)
-    config.dtype = config.dtype or checkpoint.dtype
+    config.dtype = config.dtype or checkpoint.dtype_for(config)
     return options | {"config": config}
 
 
@@ -57,7 +59,7 @@ def _opened(name_or_dir: str | os.PathLike[str], options: dict[str, Any]) -> Che
     return open_checkpoint(Origin.checked(name_or_dir, options), options.get("variant"))
 
 
-def _shares_experts_over_all_ranks(distributed_config: Any) -> bool:
+def _shares_experts_over_all_ranks(distributed_config: object) -> bool:
     settings = (
         distributed_config if isinstance(distributed_config, dict) else getattr(distributed_config, "__dict__", {})
     )
@@ -77,6 +79,16 @@ def load(
 
     With `expert_parallel`, each rank of that process group, or of the default one, reads its shard of the experts.
     """
+    return load_as(AutoModelForCausalLM, name_or_dir, recipe, expert_parallel, options)
+
+
+def load_as(
+    kind: type[PreTrainedModel | AutoModelForCausalLM],
+    name_or_dir: str | os.PathLike[str],
+    recipe: Recipe | Scheme | str | None,
+    expert_parallel: "bool | dist.ProcessGroup",
+    options: dict[str, Any],
+) -> Any:
     quantization = FuseQuantConfig(recipe)
     for name, (value, reason) in _FIXED_OPTIONS.items():
         if options.get(name) not in (None, value):
@@ -94,4 +106,4 @@ def load(
         quantization._checkpoint, quantization._key_mapping = checkpoint, options.get("key_mapping")
         options = _with_config(checkpoint, options) | {"quantization_config": quantization}
         with reading(checkpoint.origin):
-            return AutoModelForCausalLM.from_pretrained(checkpoint.origin.name, **options)
+            return kind.from_pretrained(checkpoint.origin.name, **options)

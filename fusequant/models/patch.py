@@ -1,27 +1,35 @@
 """Swapping a live model's modules for quantized ones, and back. Either every module is swapped or none is."""
 
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from fusequant.errors import FuseQuantError
+from fusequant.models.checkpoints.config import check_config
 from fusequant.models.checkpoints.files import Origin
+from fusequant.models.checkpoints.stored import check_finite
 from fusequant.models.generation.eligibility import decoder_status
-from fusequant.models.placement.offload import brought_in, execution_device, is_offloaded, placed_like, release
+from fusequant.models.placement.offload import brought_in, execution_device, is_offloaded, placed_like
+from fusequant.models.progress import progress
 from fusequant.models.quantization.packer import LiveWeights, Packer, fused_with
-from fusequant.models.quantization.patched_model import mark, repair_norms, unmark
+from fusequant.models.quantization.patched_model import mark, unmark
 from fusequant.models.quantization.plan import Plan, make_plan, plan_of, quantized_module
+from fusequant.models.quantization.repairs import repair
+from fusequant.models.quantization.swapping import swapped_in
 from fusequant.models.quantization.targets import Target
-from fusequant.models.reports import PatchReport, Swap, progress, tensor_bytes
+from fusequant.models.reports import PatchReport, Swap, tensor_bytes
 from fusequant.runtime.distributed.expert_shard import any_shard
 from fusequant.runtime.modules.base import QuantModule
 from fusequant.runtime.recipes import Recipe, Scheme, as_recipe
 
+_Built = TypeVar("_Built", bound=nn.Module)
 
-def _build_all(plan: Plan, build: Callable[[Target], nn.Module], label: str, remedy: str) -> dict[str, nn.Module]:
+
+def _build_all(plan: Plan, build: Callable[[Target], _Built], label: str, remedy: str) -> dict[str, _Built]:
     try:
         return {target.name: build(target) for target in progress(plan.targets.values(), label)}
     except torch.OutOfMemoryError as error:
@@ -30,15 +38,7 @@ def _build_all(plan: Plan, build: Callable[[Target], nn.Module], label: str, rem
         raise FuseQuantError(message) from error.with_traceback(None)
 
 
-def _install(model: nn.Module, modules: dict[str, nn.Module]) -> None:
-    replaced = {name: model.get_submodule(name) for name in modules}
-    placed = {name: placed_like(name, module, replaced[name]) for name, module in modules.items()}
-    for name, module in placed.items():
-        model.set_submodule(name, module)
-    release(model, replaced.values())
-
-
-def _swap(module: Any, dtype: torch.dtype) -> Swap:
+def _swap(module: QuantModule, dtype: torch.dtype) -> Swap:
     return Swap(type(module).__name__, str(module.scheme), *module._backend(dtype, execution_device(module)))
 
 
@@ -54,7 +54,7 @@ def _report(model: nn.Module, plan: Plan, swapped: dict[str, Swap]) -> PatchRepo
     return PatchReport(str(plan), swapped, dict(plan.skipped), *sizes, _placement(model, plan), decoder_status(model))
 
 
-def check_patchable(model: Any) -> None:
+def check_patchable(model: object) -> None:
     if not isinstance(model, PreTrainedModel):
         raise FuseQuantError(
             f"model must be a transformers model, not {type(model).__name__}; patch before wrapping it"
@@ -63,16 +63,20 @@ def check_patchable(model: Any) -> None:
         raise FuseQuantError("this model is already patched; reload it, or call fusequant.dequantize(model) first")
     if getattr(model, "hf_quantizer", None) is not None:
         raise FuseQuantError("this model is already quantized by another library; load its unquantized original")
+    check_config(model.config, "this model")
 
 
-def put_in_place(model: Any, plan: Plan, modules: dict[str, nn.Module]) -> PatchReport:
+def put_in_place(model: PreTrainedModel, plan: Plan, modules: Mapping[str, QuantModule]) -> PatchReport:
     plan.origin = Origin(model.name_or_path).lasting() if model.name_or_path else None
     # A forced back end that can't run these raises here, while nothing has changed.
     swapped = {name: _swap(module, model.dtype) for name, module in modules.items()}
-    _install(model, modules)
-    repair_norms(model)
-    mark(model, plan)
-    return _report(model, plan, swapped)
+    with swapped_in(model, modules):
+        for key, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+            if tensor.itemsize > 1 and not hasattr(tensor, "full_tensor"):  # codes are checked as they are made
+                check_finite(key, tensor)
+        repair(model)
+        mark(model, plan)
+        return _report(model, plan, swapped)
 
 
 def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> PatchReport:
@@ -82,7 +86,7 @@ def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> Patc
     plan = make_plan(model, recipe)
     packer = Packer(plan, LiveWeights(model))
 
-    def quantized(target: Target) -> nn.Module:
+    def quantized(target: Target) -> QuantModule:
         stock = model.get_submodule(target.name)
         sharing = [name for name in fused_with(target.name) if recipe.shared_scales and name in plan.targets]
         with brought_in([stock, *map(model.get_submodule, sharing)]):
@@ -97,7 +101,11 @@ def patch(model: PreTrainedModel, recipe: Recipe | Scheme | str = "fp8") -> Patc
 def report(model: PreTrainedModel) -> PatchReport:
     """The report for a model from `patch` or `load`, with the back ends that its present device gets."""
     plan = plan_of(model, whole=False)
-    return _report(model, plan, {name: _swap(model.get_submodule(name), model.dtype) for name in plan.targets})
+    return _report(
+        model,
+        plan,
+        {name: _swap(quantized_module(model, target), model.dtype) for name, target in plan.targets.items()},
+    )
 
 
 def dequantize(model: PreTrainedModel) -> None:
@@ -110,5 +118,5 @@ def dequantize(model: PreTrainedModel) -> None:
             stock = target.restored(module, model.dtype)
         return placed_like(target.name, stock, module)
 
-    _install(model, _build_all(plan, restored, "Dequantizing", "move it to the CPU first"))
-    unmark(model)
+    with swapped_in(model, _build_all(plan, restored, "Dequantizing", "move it to the CPU first")):
+        unmark(model)

@@ -1,72 +1,63 @@
 """Saving a patched model, and converting a checkpoint without loading it."""
 
-import copy
+import contextlib
 import functools
 import json
+import logging
 import os
-import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub.serialization._base import parse_size_to_int
 from torch import Tensor
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from fusequant.errors import FuseQuantError
+from fusequant.errors import FuseQuantError, printable
 from fusequant.kernels.forcing import say_once
 from fusequant.kernels.formats import Quantized
+from fusequant.models.checkpoints import companions, engines, ownership
+from fusequant.models.checkpoints.companions import GENERATION_CONFIG, LICENCES, Files
 from fusequant.models.checkpoints.contents import Contents, stock_matrices
 from fusequant.models.checkpoints.files import CONFIG, Origin
-from fusequant.models.checkpoints.reader import meta_model, open_checkpoint, stock_config
+from fusequant.models.checkpoints.reader import meta_model, open_checkpoint, read_settings, stock_config
+from fusequant.models.checkpoints.saved_config import saved_settings
 from fusequant.models.checkpoints.shards import DTYPES
 from fusequant.models.checkpoints.staging import staged
-from fusequant.models.checkpoints.writer import Item, quantization_config, write_weights
+from fusequant.models.checkpoints.writer import Item, layers_of, quantization_config, write_weights
+from fusequant.models.families import registration
 from fusequant.models.quantization.packer import Packer, decoded
 from fusequant.models.quantization.plan import Plan, make_plan, plan_of, quantized_module
-from fusequant.models.quantization.targets import Matrix, Target
+from fusequant.models.quantization.targets import Matrix, Target, are_stacked_experts
+from fusequant.runtime.modules.experts import QuantExperts
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Recipe
 
-_GENERATION_CONFIG = "generation_config.json"
-_TOKENIZER_FILES = (
-    "tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
-    "merges.txt", "tokenizer.model", "tiktoken.model", "tokenization_kimi.py", "chat_template.jinja",
-    "chat_template.json", "LICENSE",
-)  # fmt: skip
+_log = logging.getLogger("fusequant")
 
 
 def shard_bytes(size: int | str) -> int:
     try:
-        count = parse_size_to_int(size) if isinstance(size, str) else int(size)
-    except (ValueError, TypeError, OverflowError):
+        count = parse_size_to_int(size) if isinstance(size, str) and not size.strip().isdigit() else int(size)
+    except (ValueError, TypeError, OverflowError, LookupError):
         count = 0
     if count <= 0:
         raise FuseQuantError(f"max_shard_size must be a number of bytes, or a size such as '5GB'; not {size!r}")
     return count
 
 
-def _copy_files(origin: Origin | None, names: Sequence[str], folder: Path) -> None:
-    try:
-        for name in names:
-            if origin is not None and (path := origin.find(name)):
-                shutil.copyfile(path, folder / name)
-    except FuseQuantError as error:
-        say_once(f"saved no tokenizer, so pass one or copy its files: {error}")
-
-
-def _write_config(model: Any, plan: Plan, items: Iterable[Item], folder: Path) -> None:
-    config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = model.dtype, [type(model).__name__]
-    if plan.head:
-        config.tie_word_embeddings = False
-    settings = json.loads(config.to_json_string())
-    for key in ("auto_map", "transformers_weights", "expert_dtype"):
-        settings.pop(key, None)
-    # Prediction layers are not saved, so nothing should look for them.
-    settings |= {key: 0 for key in ("num_nextn_predict_layers", "num_mtp_layers") if key in settings}
-    settings["quantization_config"] = quantization_config(items)
-    (folder / CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+def _write(
+    folder: Path, model: PreTrainedModel, settings: dict[str, object], items: Iterable[Item], most_bytes: int
+) -> None:
+    layers, model_type = layers_of(items), model.config.model_type
+    for refusal in engines.refusals(layers, model_type):
+        _log.warning("fusequant: %s", refusal)
+    write_weights(folder, items, most_bytes)
+    has_experts = any(isinstance(part, QuantExperts) or are_stacked_experts(part) for part in model.modules())
+    own = {"files": ownership.listing(folder)} | ({"family": family} if (family := registration(model_type)) else {})
+    settings = settings | {"quantization_config": quantization_config(layers, has_experts, own)}
+    text = json.dumps(PreTrainedConfig._encode_special_floats(settings), indent=2)
+    (folder / CONFIG).write_text(text + "\n", encoding="utf-8")
 
 
 def _plain(key: str, tensor: Tensor) -> Item:
@@ -77,7 +68,7 @@ def _plain(key: str, tensor: Tensor) -> Item:
     return Item(key, tensor, lambda: tensor)
 
 
-def _live_items(model: Any, plan: Plan) -> Iterator[Item]:
+def _live_items(model: PreTrainedModel, plan: Plan) -> Iterator[Item]:
     state = model.state_dict()
     for target in plan.targets.values():
         module = quantized_module(model, target)
@@ -96,30 +87,71 @@ def _live_items(model: Any, plan: Plan) -> Iterator[Item]:
     yield from (_plain(key, tensor) for key, tensor in state.items() if key not in stacks)
 
 
+def _check_opens(model: PreTrainedModel, settings: dict[str, object], items: list[Item]) -> None:
+    """The files must hold all that a model made from their config needs."""
+    if getattr(model, "peft_config", None) or any(".base_layer." in item.name for item in items):
+        raise FuseQuantError(
+            "this model has a PEFT adapter, which a packed checkpoint can't hold. Merge it into the unquantized "
+            "model with merge_and_unload(), then patch and save"
+        )
+    if model.config.model_type not in CONFIG_MAPPING:
+        return
+    origin, held = Origin("this model"), {item.name.removesuffix(".weight"): item.like for item in items}
+    kind = next((kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")), None)
+    stock = meta_model(origin, stock_config(origin, settings)[0], model.dtype, kind)
+    matrices = list(stock_matrices(stock))
+    shapes = {key: tuple(like.shape) for key, like in stock.state_dict().items()}
+    for matrix in matrices:
+        shapes.pop(matrix.key, None)
+    for key, shape in (shapes | {f"{matrix.name}.weight": matrix.shape for matrix in matrices}).items():
+        like = held.get(key.removesuffix(".weight"), held.get(key))
+        if like is None and key in stock.all_tied_weights_keys:
+            continue
+        if isinstance(like, Quantized):
+            shape = shape[0], like.format.data_columns(shape[1])
+            like = like.data
+        if like is None or like.shape != shape:
+            raise FuseQuantError(f"{key} is missing or doesn't fit model.config, so the saved model would not open")
+
+
+def source_files(origin: Origin | None, with_tokenizer: bool = True) -> tuple[Files, Files]:
+    """Its licences, and its tokenizer."""
+    if origin is None:
+        return {}, {}
+    return companions.copied(origin, *LICENCES), companions.tokenizer_files(origin) if with_tokenizer else {}
+
+
 def save(
-    model: Any, directory: str | os.PathLike[str], *, tokenizer: Any = None, max_shard_size: int | str = "5GB"
+    model: PreTrainedModel,
+    directory: str | os.PathLike[str],
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    max_shard_size: int | str = "5GB",
 ) -> None:
     """Write a model from `patch` or `load`, packed. Without a `tokenizer`, its source's files are copied."""
     plan, most_bytes = plan_of(model), shard_bytes(max_shard_size)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise FuseQuantError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
-    items = list(_live_items(model, plan))
-    with staged(directory, plan.origin.folder if plan.origin else None) as folder:
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-        elif not Path(directory, _TOKENIZER_FILES[0]).exists() or Path(directory, CONFIG).exists():
-            _copy_files(plan.origin, _TOKENIZER_FILES, folder)
-        if getattr(model, "generation_config", None) is not None:
-            # Its save_pretrained refuses sampling settings that published models have.
-            model.generation_config.to_json_file(folder / _GENERATION_CONFIG)
-        write_weights(folder, items, most_bytes)
-        _write_config(model, plan, items, folder)
+    items, origin, source = list(_live_items(model, plan)), plan.origin, plan.settings
+    if origin is not None and source is None:
+        with contextlib.suppress(FuseQuantError):  # the model's own config then serves
+            stock_config(origin, found := read_settings(origin))
+            source = found
+    settings = saved_settings(model, source, Origin("this model"), plan.head is not None)
+    _check_opens(model, settings, items)
+    files, spare_tokenizer = source_files(origin, tokenizer is None)
+    files |= {} if tokenizer is None else companions.files_of_tokenizer(tokenizer)
+    if getattr(model, "generation_config", None) is not None:
+        # Its save_pretrained refuses sampling settings that published models have.
+        files[GENERATION_CONFIG] = model.generation_config.to_json_string(keys_to_pop=["compile_config"]).encode()
+    with staged(directory, origin.folder if origin else None, files, spare_tokenizer) as folder:
+        _write(folder, model, settings, items, most_bytes)
 
 
 class _Converted:
     """A checkpoint's items, made anew for each pass over them: a large model has a hundred thousand."""
 
-    def __init__(self, model: Any, plan: Plan, contents: Contents, device: torch.device) -> None:
+    def __init__(self, model: PreTrainedModel, plan: Plan, contents: Contents, device: torch.device) -> None:
         self.model, self.plan, self.contents, self.device = model, plan, contents, device
         self.packer = Packer(plan, contents)
 
@@ -146,6 +178,8 @@ class _Converted:
                 yield Item(matrix.name, weight.part(matrix.at), read, target.scheme)
                 done.add(matrix.key)
         for matrix in stock_matrices(model):
+            if matrix.key in contents.untrained:
+                continue
             if matrix.key not in done and (matrix.key not in contents.tied or self.plan.head):
                 stored = contents.matrices[matrix.name]
                 dtype = model.dtype if stored.format else DTYPES[stored.weight.kind]
@@ -159,17 +193,19 @@ class _Converted:
 def convert(name_or_dir: str, directory: Path, recipe: Recipe, device: torch.device, max_shard_size: int | str) -> Plan:
     """What `load` and then `save` would write, a matrix at a time."""
     most_bytes, origin = shard_bytes(max_shard_size), Origin.checked(name_or_dir)
-    with staged(directory, origin.folder) as folder:
+    if origin.folder and origin.find("adapter_config.json"):
+        raise FuseQuantError(f"{origin} has a PEFT adapter, which would be lost; merge it with merge_and_unload()")
+    files, tokenizer = source_files(origin)
+    with staged(directory, origin.folder, files | companions.copied(origin, GENERATION_CONFIG), tokenizer) as folder:
         checkpoint = open_checkpoint(origin)
         config, _ = stock_config(origin, checkpoint.settings)
         checkpoint.check_depth(config)
-        model = meta_model(origin, config, config.dtype or checkpoint.dtype)
+        model = meta_model(origin, config, checkpoint.dtype_for(config))
         contents = Contents(model, checkpoint.entries, checkpoint.declared, origin)
         plan = make_plan(model, recipe, contents.scheme_of)
         if contents.unexpected:
-            say_once(f"leaves out {len(contents.unexpected)} tensors that the model lacks, as {contents.unexpected[0]}")
-        items = _Converted(model, plan, contents, device)
-        _copy_files(origin, (*_TOKENIZER_FILES, _GENERATION_CONFIG), folder)
-        write_weights(folder, items, most_bytes)
-        _write_config(model, plan, items, folder)
+            first = printable(contents.unexpected[0])
+            say_once(f"leaves out {len(contents.unexpected)} tensors that the model lacks, as {first}")
+        settings = saved_settings(model, checkpoint.settings, origin, plan.head is not None)
+        _write(folder, model, settings, _Converted(model, plan, contents, device), most_bytes)
     return plan

@@ -14,12 +14,14 @@ from typing import Any
 import jinja2
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 from fusequant.errors import FuseQuantError
-from fusequant.models.checkpoints.files import Origin, reading
+from fusequant.models.checkpoints.config import context_length
+from fusequant.models.checkpoints.files import Origin
 from fusequant.models.checkpoints.reader import meta_model, read_settings, stock_config
 from fusequant.models.quantization.plan import make_plan
+from fusequant.models.tokenizer import load_tokenizer, opening
 from fusequant.runtime.recipes import Recipe
 
 File = str | os.PathLike[str]
@@ -32,7 +34,9 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _PIECE = 1 << 14  # characters tokenized at once, since a tokenizer takes hundreds of bytes for each
+_LONGEST_LINE = 100_000_000  # characters
 _CONTEXT = 256  # characters on either side of a cut between pieces that can change its tokens
+_OF_THE_WINDOW = ("max_position_embeddings", "rope_parameters", "rope_scaling")
 _SPREAD = 32  # calibration picks its windows from up to this many times as many
 
 
@@ -40,17 +44,25 @@ def _lines(path: Path) -> Iterator[str]:
     try:
         with path.open("rb") as file:
             encoding = next((name for mark, name in _MARKS.items() if file.peek(4).startswith(mark)), "utf-8-sig")
-            for line in io.TextIOWrapper(file, encoding):
-                if "\0" in line:
+            text, pieces, length = io.TextIOWrapper(file, encoding), list[str](), 0
+            while piece := text.readline(_PIECE):
+                if "\0" in piece:
                     raise FuseQuantError(f"{path} is binary, or UTF-16 without a byte order mark; save it as UTF-8")
-                yield line.removeprefix("\ufeff")  # files that were joined keep their marks
+                if (length := length + len(piece.removesuffix("\n"))) > _LONGEST_LINE:
+                    raise FuseQuantError(f"{path} has a line over the limit of {_LONGEST_LINE:,} characters; split it")
+                pieces.append(piece if pieces else piece.removeprefix("\ufeff"))  # joined files keep their marks
+                if piece.endswith("\n"):
+                    yield "".join(pieces)
+                    pieces, length = [], 0
+            if pieces:
+                yield "".join(pieces)
     except UnicodeError as error:
         raise FuseQuantError(f"{path} is binary, or text in neither UTF-8 nor UTF-16; save it as UTF-8") from error
     except (OSError, ValueError) as error:
         raise FuseQuantError(f"can't read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _document(line: str, where: str, tokenizer: Any) -> str:
+def _document(line: str, where: str, tokenizer: PreTrainedTokenizerBase) -> str:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -70,28 +82,30 @@ def _document(line: str, where: str, tokenizer: Any) -> str:
     return text
 
 
-def _passages(path: Path, tokenizer: Any) -> Iterator[str]:
+def _passages(path: Path, tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
     """Pieces of the file's text. A blank line follows each record of JSON Lines."""
-    lines, opening = _lines(path), []
+    lines, first = _lines(path), []
     for line in lines:
-        opening.append(line)
+        first.append(line)
         if line.strip():
             break
     else:
         raise FuseQuantError(f"{path} is empty")
+    # Each window gets a BOS token of its own, and a chat template writes another.
+    bos = tokenizer.bos_token if opening(tokenizer) else ""
     named_so = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    if named_so or (path.suffix.lower() != ".txt" and re.fullmatch(r'\{\s*".*\}', opening[-1].strip())):
-        for number, line in enumerate(itertools.chain(opening, lines), 1):
+    if named_so or (path.suffix.lower() != ".txt" and re.fullmatch(r'\{\s*".*\}', first[-1].strip())):
+        for number, line in enumerate(itertools.chain(first, lines), 1):
             if line.strip():
-                yield _document(line, f"line {number} of {path}", tokenizer) + "\n\n"
+                yield _document(line, f"line {number} of {path}", tokenizer).removeprefix(bos) + "\n\n"
     else:
-        yield from itertools.chain(opening, lines)
+        yield from (line.removeprefix(bos) for line in itertools.chain(first, lines))
 
 
-def _token_runs(passages: Iterable[str], tokenizer: Any) -> Iterator[list[int]]:
+def _token_runs(passages: Iterable[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[int]]:
     """The ids of the joined passages. Pieces overlap, so that no cut changes a token."""
 
-    def encode(text: str) -> Any:
+    def encode(text: str) -> BatchEncoding:
         return tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
 
     text, done = "", 0  # the ids of text[:done] are out already
@@ -108,7 +122,7 @@ def _token_runs(passages: Iterable[str], tokenizer: Any) -> Iterator[list[int]]:
     ]
 
 
-def checked_count(name: str, value: Any, least: int) -> int:
+def checked_count(name: str, value: object, least: int) -> int:
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         raise FuseQuantError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return value
@@ -119,23 +133,16 @@ class TextReader:
 
     def __init__(self, name_or_dir: File, seq_len: int | None, options: Mapping[str, Any] | None = None) -> None:
         self.origin = origin = Origin.checked(name_or_dir, options)
-        self.config, _ = stock_config(origin, read_settings(origin))
-        longest = (options or {}).get("max_position_embeddings", self.config.max_position_embeddings)
+        changes = {name: value for name, value in (options or {}).items() if name in _OF_THE_WINDOW}
+        self.config, _ = stock_config(origin, read_settings(origin), **changes)
+        longest = context_length(self.config)
         self.seq_len = min(USUAL_WINDOW, longest) if seq_len is None else checked_count("seq_len", seq_len, 2)
         if self.seq_len > longest:
             raise FuseQuantError(f"seq_len is {seq_len}, but the window of {origin} is {longest} tokens")
-        with reading(f"the tokenizer of {origin}"):
-            self.tokenizer = AutoTokenizer.from_pretrained(
-                origin.name, config=self.config, trust_remote_code=False, **origin.options
-            )
-        # Without its files, transformers builds a tokenizer that holds only the special tokens.
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise FuseQuantError(f"{origin} has no tokenizer files; copy them from the original model")
+        self.tokenizer = load_tokenizer(origin, self.config)
         if not self.tokenizer.is_fast:
             raise FuseQuantError(f"{origin} needs a tokenizer.json; save its fast tokenizer there")
-        self._opening = [
-            token for token in self.tokenizer("a")["input_ids"][:1] if token == self.tokenizer.bos_token_id
-        ]
+        self._opening = opening(self.tokenizer)
 
     def check_recipe(self, recipe: Recipe) -> None:
         make_plan(meta_model(self.origin, self.config, torch.bfloat16), recipe)

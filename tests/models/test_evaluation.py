@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import shutil
 import statistics
 import sys
 import weakref
@@ -14,6 +15,7 @@ import fusequant as fq
 from fusequant.models import calibration, evaluation
 from fusequant.models.evaluation import chart, products, scorer
 from tests.models.devices import on_ranks
+from tests.models.published import edit_config
 from tests.models.test_calibration import gain, small_model
 from tests.models.tiny import byte_tokenizer, logits
 from tests.support import relative_error, run
@@ -201,6 +203,7 @@ def test_mistakes_show_before_any_weights_load(granite, text, sample, tmp_path, 
     scoring, quantizing = ("eval", granite, "--text", text), ("quantize", granite, str(tmp_path / "out"))
     for arguments, message in (
         (("eval", granite, "--text", str(empty)), "is empty"),
+        (("eval", granite), "a --text to score, or a --task"),
         ((*scoring, "--calibrate", str(empty)), "is empty"),
         ((*scoring, "--seq-len", "97"), "is 96 tokens"),
         ((*scoring, "--max-tokens", "95"), "less than one window"),
@@ -264,6 +267,14 @@ def test_a_local_task_scores_as_the_models_likelihoods_say(granite, text, tmp_pa
     on_disk = "--device-map", str(device_map), "--offload-folder", str(tmp_path / "offload")
     table = run(capsys, "eval", granite, "--text", text, "--task", str(task), "--task-limit", "2", *on_disk)[1]
     assert table.splitlines()[-1].split() == ["quiz:", "acc", *["1.000", "±", "0.000"] * 2]
+    alone = json.loads(run(capsys, "eval", granite, "--task", str(task), "--json")[1])
+    assert (alone["tasks"], alone["perplexity"]) == (found["tasks"], None)
+    assert run(capsys, "eval", granite, "--task", str(task))[1].split()[0] == "task"
+    byte_tokenizer().save_pretrained(without_ends := shutil.copytree(granite, tmp_path / "without ends"))
+    with pytest.raises(fq.FuseQuantError, match="BOS or an EOS"):
+        fq.evaluate(without_ends, "fp8", tasks=task)
+    edit_config(without_ends, eos_token_id=[3])
+    assert fq.evaluate(without_ends, "fp8", tasks=task)[0].tasks == found["tasks"]
     data.unlink()
     with pytest.raises(fq.FuseQuantError, match=r"lm-eval can't load .*quiz\.jsonl"):
         fq.evaluate(granite, "fp8", text, tasks=task)

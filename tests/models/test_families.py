@@ -97,3 +97,19 @@ def test_a_gate_that_was_not_declared_is_never_lost(registry):
 def test_a_wrong_registration_is_refused(message, model_type, options):
     with pytest.raises(fq.FuseQuantError, match=message):
         fq.register_family(model_type, **options)
+
+
+def test_a_save_carries_its_family(registry, tmp_path):
+    fq.register_family("mixtral", linears={"MixtralAttention": ["q_proj"]}, experts="MixtralExperts")
+    fq.patch(model := tiny_model("mixtral", num_local_experts=4))
+    fq.save(model, tmp_path)
+    family = families.FAMILIES.pop("mixtral")
+    assert torch.equal(logits(fq.load(tmp_path)), logits(model)) and families.FAMILIES["mixtral"] == family
+
+
+def test_a_misspelt_class_or_attribute_is_named(registry):
+    with pytest.raises(fq.FuseQuantError, match=r"no class 'MixtralExpert'.* MixtralExperts"):
+        fq.register_family("mixtral", experts="MixtralExpert")
+    fq.register_family("mixtral", linears={"MixtralAttention": ["q_proj", "out_proj"]})
+    with pytest.raises(fq.FuseQuantError, match=r"MixtralAttention\.out_proj"):
+        fq.patch(tiny_model("mixtral", num_local_experts=4))

@@ -10,6 +10,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.models.calibration.batches import regrouped
 from fusequant.models.calibration.layerwise import Stepper
 from fusequant.models.calibration.solver import TargetSolver
+from fusequant.models.checkpoints.stored import check_finite
 from fusequant.models.generation.prompts import pick_device
 from fusequant.models.load import load
 from fusequant.models.patch import check_patchable, dequantize, put_in_place
@@ -17,23 +18,25 @@ from fusequant.models.quantization.plan import PLAN_ATTRIBUTE, Plan, make_plan
 from fusequant.models.reports import PatchReport
 from fusequant.models.texts import File
 from fusequant.runtime.distributed.expert_shard import any_shard
+from fusequant.runtime.modules.base import QuantModule
 from fusequant.runtime.recipes import Recipe, Scheme, as_recipe
 
 ONE_PROCESS = "calibration needs every expert in one process; run `fusequant quantize --calibrate` without torchrun"
 
 
-def _check_weights(model: Any) -> None:
+def _check_weights(model: PreTrainedModel) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_meta or hasattr(parameter, "full_tensor"):
             raise FuseQuantError(
                 f"{name} is offloaded, on the meta device or split among processes. "
                 "Load the whole model on the CPU, and pass device='cuda' to work on a GPU"
             )
-        if parameter.numel() and not torch.stack(parameter.aminmax()).isfinite().all():
-            raise FuseQuantError(f"{name} holds NaN or infinity, so it can't be calibrated; check the checkpoint")
+        check_finite(name, parameter)
 
 
-def _quantized_modules(model: Any, plan: Plan, batches: list[torch.Tensor], device: torch.device) -> dict[str, Any]:
+def _quantized_modules(
+    model: PreTrainedModel, plan: Plan, batches: list[torch.Tensor], device: torch.device
+) -> dict[str, QuantModule]:
     solver = TargetSolver(model, plan, device)
     with torch.autocast(device.type, enabled=False):
         Stepper(model, plan.targets, batches, device).run(solver)
@@ -66,7 +69,9 @@ def calibrate(
     return put_in_place(model, plan, modules)
 
 
-def load_calibrated(name: File, recipe: Recipe, batches: Any, device: torch.device | None, **options: Any) -> Any:
+def load_calibrated(
+    name: File, recipe: Recipe, batches: torch.Tensor, device: torch.device | None, **options: Any
+) -> PreTrainedModel:
     """A quantized checkpoint is decoded first, and so stands for the original."""
     model = load(name, None, **options)
     if hasattr(model, PLAN_ATTRIBUTE):

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from fusequant.errors import FuseQuantError
+from fusequant.models.checkpoints.config import context_length
 
 _TOKENS_A_PASS = 1024
 _TOKENS_AN_OPENING = 16
@@ -41,7 +43,7 @@ def _openings(tokens: Tensor) -> list[Tensor]:
     return [distinct[i * len(distinct) // count][None] for i in range(count)]
 
 
-def regrouped(batches: Iterable[Any], model: Any) -> list[Tensor]:
+def regrouped(batches: Iterable[Any], model: PreTrainedModel) -> list[Tensor]:
     """The longest come first."""
     if isinstance(batches, (Tensor, Mapping)):
         batches = [batches]
@@ -50,7 +52,7 @@ def regrouped(batches: Iterable[Any], model: Any) -> list[Tensor]:
     rows = sorted((row for i, batch in enumerate(batches) for row in _rows(batch, i)), key=len, reverse=True)
     if not rows:
         raise FuseQuantError("batches holds no tokens to calibrate on")
-    window, vocabulary = model.config.max_position_embeddings, model.get_input_embeddings().num_embeddings
+    window, vocabulary = context_length(model.config), model.config.get_text_config().vocab_size
     if len(rows[0]) > window:
         raise FuseQuantError(f"a batch has rows of {len(rows[0])} tokens, but the model's window is {window}")
     for extreme in map(int, torch.cat(rows).aminmax()):

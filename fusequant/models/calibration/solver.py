@@ -10,6 +10,7 @@ from fusequant.models.quantization.packer import LiveWeights, Packer
 from fusequant.models.quantization.plan import Plan
 from fusequant.models.quantization.targets import BlockDiagonalTarget, ExpertsTarget, MLPTarget, Target
 from fusequant.runtime.calibration.layers import Projection, calibrate_experts, calibrate_linear
+from fusequant.runtime.modules.base import QuantModule
 
 
 def _pairs(batches: list[Tensor], *shape: int) -> Tensor:
@@ -27,7 +28,7 @@ class TargetSolver:
     def __init__(self, model: Any, plan: Plan, device: torch.device) -> None:
         self.model, self.plan, self.device = model, plan, device
         self.packer = Packer(plan, LiveWeights(model))
-        self.modules: dict[str, nn.Module] = {}
+        self.modules: dict[str, QuantModule] = {}
 
     def _projection(self, target: Target, module: Any, attribute: str, bias: Tensor | None = None) -> Projection:
         matrices = [matrix for matrix in target.matrices() if matrix.attribute == attribute]
@@ -65,11 +66,11 @@ class TargetSolver:
     def _original(self, name: str) -> Tensor:
         return next(self.model.get_submodule(name).parameters())
 
-    def _plainly(self, name: str) -> nn.Module:
+    def _plainly(self, name: str) -> QuantModule:
         original = self._original(name)
         return self.packer.filled(self.plan.targets[name], original.device, original.dtype)
 
-    def quantized_module(self, name: str) -> nn.Module:
+    def quantized_module(self, name: str) -> QuantModule:
         """It goes where its original is. A target that no token reached is rounded plainly."""
         module = self.modules[name] if name in self.modules else self._plainly(name)
         return module.to(self._original(name).device).train(self.model.get_submodule(name).training)

@@ -1,21 +1,24 @@
 """Matches a checkpoint's tensors to a stock model's, from the files' headers alone."""
 
+import contextlib
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.forcing import say_once
 from fusequant.kernels.formats import Quantized
+from fusequant.models.checkpoints.config import fields_behind
 from fusequant.models.checkpoints.declared import Declared
 from fusequant.models.checkpoints.shards import DTYPES, FLOATS, Entry
-from fusequant.models.checkpoints.stored import ROLES, Stored, check_shape, identify
+from fusequant.models.checkpoints.stored import ROLES, Misfit, Stored, check_finite, check_shape, identify
 from fusequant.models.quantization.targets import Matrix, are_stacked_experts, expert_matrices
 from fusequant.runtime.recipes import Scheme
 
@@ -24,9 +27,26 @@ _ONE_EXPERT = re.compile(r"(.+)\.(\d{1,9})\.(gate_proj|up_proj|down_proj|w[123])
 _TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 # Another modality, the prediction layers of DeepSeek-V4, and what old releases saved of the rotary embedding.
 _UNUSED = re.compile(r"(^|\.)(mtp|vision_tower|mm_projector)\.|rotary_emb\.inv_freq$|\.[qkv]_scale$")
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.(eh_proj|enorm|hnorm|shared_head)?")
+_VALUES_AT_ONCE = 1 << 22
 
 
-def stock_matrices(model: Any) -> Iterator[Matrix]:
+def stored_layers(names: Iterable[str]) -> tuple[set[int], set[int]]:
+    """The numbers of a checkpoint's decoder layers, and of its prediction layers."""
+    found = {match.groups() for name in names if not _UNUSED.search(name) and (match := _LAYER.search(name))}
+    predicting = {int(number) for number, own_part in found if own_part}
+    return {int(number) for number, _ in found} - predicting, predicting
+
+
+def check_values(entry: Entry, dtype: torch.dtype) -> None:
+    """For a tensor that transformers will read as it is."""
+    if entry.kind in FLOATS:
+        flat = entry._replace(shape=(size := math.prod(entry.shape),))
+        for first in range(0, size, _VALUES_AT_ONCE):
+            check_finite(entry.name, flat.rows(first, min(_VALUES_AT_ONCE, size - first)).read(), dtype)
+
+
+def stock_matrices(model: nn.Module) -> Iterator[Matrix]:
     for name, module in model.named_modules():
         if are_stacked_experts(module):
             yield from expert_matrices(name, module)
@@ -37,7 +57,9 @@ def stock_matrices(model: Any) -> Iterator[Matrix]:
 class _Names:
     """From a tensor's name in a file to its key in the model, or to the key that one expert's matrix would have."""
 
-    def __init__(self, model: Any, keys: Mapping[str, Tensor], key_mapping: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, keys: Mapping[str, Tensor], key_mapping: Mapping[str, str] | None
+    ) -> None:
         conversions = get_model_conversion_mapping(model, key_mapping and dict(key_mapping))  # type: ignore[arg-type]
         self.renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
         self.keys, self.prefix = keys, f"{model.base_model_prefix}."
@@ -72,18 +94,19 @@ class Contents:
     """Every tensor that the model needs is there and has its shape, or the constructor raises.
 
     `matrices` are by the name of their `Matrix`, and `tensors` are the others, by key. `unused` names what belongs to
-    a part that the model lacks by design, and `unexpected` the rest.
+    a part that the model lacks by design, and `unexpected` the rest. Only an empty tensor or a task's head, such as a
+    classifier, may be missing: those keys are `untrained`, and transformers initializes them.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         entries: Mapping[str, Entry],
         declared: Declared,
         where: object,
         key_mapping: Mapping[str, str] | None = None,
     ) -> None:
-        self.declared, self.dtype, self.where = declared, model.config.dtype, where
+        self.declared, self.config, self.where = declared, model.config, where
         self.unused: list[str] = []
         self.unexpected: list[str] = []
         state = model.state_dict()
@@ -91,9 +114,15 @@ class Contents:
         self.tied: dict[str, str] = {}  # keys that the files lack, to the keys that they share a tensor with
         for pair in model.all_tied_weights_keys.items():
             self.tied |= {key: other for key, other in (pair, pair[::-1]) if key not in found and other in found}
+        has_task_head = model.base_model is not model and model.get_output_embeddings() is None
+        outside = (key for key in state if has_task_head and not key.startswith(f"{model.base_model_prefix}."))
+        empty = (key for key, like in state.items() if not like.numel())
+        self.untrained = {key for key in (*outside, *empty) if key not in found}
         self.matrices: dict[str, Stored] = {}
         stacks: dict[str, Stored] = {}
         for matrix in stock_matrices(model):
+            if matrix.key in self.untrained:
+                continue
             if matrix.where and matrix.key in found:
                 shape = tuple(state[matrix.key].shape)
                 if matrix.key not in stacks:
@@ -101,15 +130,20 @@ class Contents:
                 self.matrices[matrix.name] = stacks[matrix.key].cut(matrix, shape[0])
             else:
                 self.matrices[matrix.name] = self._identified(matrix.name, f"{matrix.name}.weight", found, matrix.shape)
-        held = {matrix.key for matrix in stock_matrices(model)}
+        held = {matrix.key for matrix in stock_matrices(model)} | self.untrained
         self.tensors = {key: self._plain(key, found, like) for key, like in state.items() if key not in held}
+        for entry in (entry for key, entry in self.tensors.items() if key.endswith(".tid2eid")):
+            if not 0 <= (chosen := entry.read()).min() <= chosen.max() < self.config.n_routed_experts:
+                raise FuseQuantError(f"{entry.name} names experts that the model lacks; check the checkpoint")
 
-    def _by_key(self, entries: Mapping[str, Entry], names: _Names, config: Any) -> dict[str, dict[str, Entry]]:
+    def _by_key(
+        self, entries: Mapping[str, Entry], names: _Names, config: PreTrainedConfig
+    ) -> dict[str, dict[str, Entry]]:
         found: dict[str, dict[str, Entry]] = defaultdict(dict)
         for name, entry in entries.items():
             key, suffix = names.key_and_suffix(name)
             if key is None or suffix == "bias":
-                layer = re.search(r"(?:^|\.)layers\.(\d{1,9})\.", name)
+                layer = _LAYER.search(name)
                 predicts = layer is not None and int(layer[1]) == config.num_hidden_layers
                 (self.unused if predicts or _UNUSED.search(name) else self.unexpected).append(name)
             elif suffix not in ROLES:
@@ -120,21 +154,28 @@ class Contents:
                 raise FuseQuantError(f"{self.where} has both {first.name} and {name}; remove the stale one")
         return dict(found)
 
-    def _required(self, key: str, found: Mapping[str, dict[str, Entry]]) -> dict[str, Entry]:
-        if "weight" not in (tensors := found.get(self.tied.get(key, key), {})):
-            raise FuseQuantError(f"{self.where} lacks {key}; its files are incomplete or don't fit its config")
-        return tensors
+    @contextlib.contextmanager
+    def _fitting(self, key: str, found: Mapping[str, dict[str, Entry]]) -> Iterator[dict[str, Entry]]:
+        """The key's tensors, by role."""
+        try:
+            if "weight" not in (tensors := found.get(self.tied.get(key, key), {})):
+                raise Misfit(f"{self.where} lacks {key}; its files are incomplete or don't fit its config")
+            yield tensors
+        except Misfit as error:
+            raise FuseQuantError(f"{error}. That follows from {fields_behind(key, self.config)}") from None
 
     def _identified(self, name: str, key: str, found: Mapping[str, dict[str, Entry]], shape: tuple[int, ...]) -> Stored:
-        return identify(name, self._required(key, found), shape, self.declared)
+        with self._fitting(key, found) as tensors:
+            return identify(name, tensors, shape, self.declared)
 
     def _plain(self, key: str, found: Mapping[str, dict[str, Entry]], like: Tensor) -> Entry:
-        entry, *others = self._required(key, found).values()
-        if others or entry.kind not in DTYPES or (entry.kind in FLOATS) != like.is_floating_point():
-            raise FuseQuantError(
-                f"{entry.name} is stored as {entry.kind}, or with scales; the model needs {like.dtype}"
-            )
-        check_shape(entry, like.shape)
+        with self._fitting(key, found) as tensors:
+            entry, *others = tensors.values()
+            if others or entry.kind not in DTYPES or (entry.kind in FLOATS) != like.is_floating_point():
+                raise FuseQuantError(
+                    f"{entry.name} is stored as {entry.kind}, or with scales; the model needs {like.dtype}"
+                )
+            check_shape(entry, like.shape)
         return entry
 
     def scheme_of(self, name: str, wanted: Scheme | None) -> Scheme | None:
@@ -154,7 +195,7 @@ class Contents:
 
     def matrix(self, matrix: Matrix) -> Tensor | Quantized:
         weight = self.matrices[matrix.name].read()
-        return weight.to(self.dtype or torch.float32) if isinstance(weight, Tensor) else weight
+        return weight.to(self.config.dtype or torch.float32) if isinstance(weight, Tensor) else weight
 
     def tensor(self, key: str) -> Tensor:
         return self.tensors[key].read()

@@ -12,7 +12,7 @@ from fusequant.runtime.recipes import SCHEMES, Scheme
 
 FORMAT_VERSION = 1
 SECTION = "fusequant"
-_METHODS = ("fp8", "compressed-tensors", "modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
+METHODS = ("fp8", "compressed-tensors", "modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
 _FP8 = Format("e4m3", (1, 128))
 _BLOCKS = Format("e4m3", (128, 128))
 _MODELOPT: dict[str, tuple[Format, Format | str | None]] = {
@@ -24,6 +24,13 @@ _MODELOPT: dict[str, tuple[Format, Format | str | None]] = {
     "MXFP8": (MXFP8, MXFP8),
     "FP8_PB_WO": (_BLOCKS, None),
 }
+
+
+def own_section(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What fusequant added to a config.json that it wrote. Of any other, nothing."""
+    config = settings.get("quantization_config")
+    section = config.get(SECTION) if isinstance(config, dict) else None
+    return section if isinstance(section, dict) else {}
 
 
 class Group(NamedTuple):
@@ -88,9 +95,7 @@ def _groups(config: Mapping[str, Any], where: str) -> Iterator[Group]:
             yield Group(own[name].weights, own[name].activations, targets, exact=True)
         elif group.get("weights") and (weights := _format(group["weights"])):
             yield Group(weights, _activations(group.get("input_activations")), targets)
-    algorithms = [config.get("quant_algo"), config.get("moe_quant_algo")]
-    algorithms += [layer.get("quant_algo") for layer in (config.get("quantized_layers") or {}).values()]
-    yield from (Group(*_MODELOPT[name]) for name in dict.fromkeys(algorithms) if name in _MODELOPT)
+    yield from (Group(*_MODELOPT[name]) for name in dict.fromkeys(_algorithms(config)) if name in _MODELOPT)
     if config.get("quant_method") == "fp8" and config.get("weight_block_size"):
         rows, columns = map(int, config["weight_block_size"])
         scheme = config.get("activation_scheme", "dynamic")
@@ -98,23 +103,48 @@ def _groups(config: Mapping[str, Any], where: str) -> Iterator[Group]:
         yield Group(Format("e4m3", (rows, columns)), activations)
 
 
+def _unreadable(config: Mapping[str, Any]) -> Iterator[str]:
+    for group in (config.get("config_groups") or {}).values():
+        if (weights := group.get("weights")) and SECTION not in config and not _format(weights):
+            yield f"{weights['num_bits']}-bit {weights.get('type', 'int')} by {weights.get('strategy') or 'tensor'}"
+    yield from (str(name) for name in _algorithms(config) if name not in (*_MODELOPT, "MIXED_PRECISION", None))
+    if config.get("quant_method") == "fp8" and not config.get("weight_block_size"):
+        yield "FP8 without a weight_block_size"
+
+
+def _algorithms(config: Mapping[str, Any]) -> list[str | None]:
+    layers = (config.get("quantized_layers") or {}).values()
+    return [config.get("quant_algo"), config.get("moe_quant_algo"), *(layer.get("quant_algo") for layer in layers)]
+
+
+def _expert_format(config: Mapping[str, Any]) -> Format | None:
+    """ModelOpt's, where it has quantized the routed experts apart from the rest."""
+    layers = (config.get("quantized_layers") or {}).items()
+    names = [config.get("moe_quant_algo"), *(about.get("quant_algo") for key, about in layers if ".experts" in key)]
+    return next((_MODELOPT[name][0] for name in names if name in _MODELOPT), None)
+
+
 @dataclass
 class Declared:
     groups: list[Group] = field(default_factory=list)
     powers_of_two: bool = False  # activation scales are rounded up to them
     fp4_experts: bool = False
+    experts: Format | None = None  # outweighs `fp4_experts`, which a config inherits from its original
+    unreadable: list[str] = field(default_factory=list)  # formats that it names, and that we lack
 
     def add(self, config: Any, where: str) -> None:
         """Take in one quantization config."""
         try:
             method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
-            if method not in _METHODS:
+            if method not in METHODS:
                 raise FuseQuantError(
-                    f"{where} has the quantization method {method!r}; fusequant reads {', '.join(_METHODS[:3])}"
+                    f"{where} has the quantization method {method!r}; fusequant reads {', '.join(METHODS[:3])}"
                 )
             if config.get("transform_config"):
                 raise FuseQuantError(f"{where} has a transform_config, whose rotations fusequant doesn't apply")
             self.groups += _groups(config, where)
+            self.unreadable += _unreadable(config)
+            self.experts = self.experts or _expert_format(config)
             self.powers_of_two |= config.get("scale_fmt") == "ue8m0"
             self.fp4_experts |= config.get("expert_dtype") == "fp4"
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -137,8 +167,19 @@ class Declared:
             fmt = fmt._replace(scale="pow2")
         return Scheme(weights, fmt)
 
+    def check_readable(self) -> None:
+        """For a command that has only the config's word. `load` goes by the tensors."""
+        if self.unreadable:
+            raise FuseQuantError(f"the config declares {self.unreadable[0]}, a format that fusequant doesn't read")
+        for group in self.groups:
+            try:
+                Scheme(group.weights)
+            except FuseQuantError as error:
+                raise FuseQuantError(f"the config declares a format that fusequant doesn't read: {error}") from error
+
     def likely_schemes(self) -> list[Scheme]:
         """All that the tensors should turn out to need, without a look at them."""
+        self.check_readable()
         formats = [group.weights for group in self.groups] + [MXFP4] * self.fp4_experts
         formats += [fmt._replace(scale="pow2") for fmt in formats if self.powers_of_two and fmt.scale == "fp32"]
         own = [Scheme(g.weights, g.activations) for g in self.groups if g.exact]  # type: ignore[arg-type]

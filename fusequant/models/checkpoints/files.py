@@ -25,10 +25,12 @@ _TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
-_LARGEST_PARSED = 1 << 20  # a vocabulary is slow to parse twice, and its reader names its own faults
+_LARGEST_TEXT = 1 << 28
 
 
 def _text(path: Path) -> str:
+    if path.stat().st_size > _LARGEST_TEXT:
+        raise FuseQuantError(f"{path} is larger than {_LARGEST_TEXT >> 20} MiB, the most that fusequant reads of one")
     raw = path.read_bytes()
     if raw.startswith(codecs.BOM_UTF8):
         raise FuseQuantError(f"{path} starts with a byte order mark; save it as UTF-8 without one")
@@ -48,6 +50,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise FuseQuantError(f"{path} must hold one JSON object")
     return content
+
+
+def check_text(path: Path) -> None:
+    if path.name in _TEXT_FILES:
+        (read_json if path.suffix == ".json" else _text)(path)
 
 
 @contextlib.contextmanager
@@ -92,7 +99,7 @@ class Origin:
             raise FuseQuantError(f"{origin.folder} is not a model folder with a {CONFIG}")
         with reading(origin):
             for path in filter(Path.is_file, (origin.folder / name for name in _TEXT_FILES)):
-                (read_json if path.suffix == ".json" and path.stat().st_size < _LARGEST_PARSED else _text)(path)
+                check_text(path)
         return origin
 
     @property
@@ -117,20 +124,20 @@ class Origin:
         with reading(self):
             return None if (path := self.find(name)) is None else read_json(path)
 
-    def shards(self, variant: str | None = None, named: object = None) -> list[Path]:
-        """The files of weights. `named` is the config's own choice of file or index."""
+    def shards(self, variant: str | None = None, named: object = None) -> tuple[list[Path], dict[str, str]]:
+        """The files of weights, and the index's map to them. `named` is the config's own choice of file or index."""
         names = [f"model.{variant}.safetensors", f"{WEIGHTS}.index.{variant}.json"] if variant else [WEIGHTS, INDEX]
         names = names if named is None else [_check_inside(named, f"the config of {self}")]
         path = next(filter(None, map(self.find, names)), None)
         if path is None:
             raise FuseQuantError(f"{self} has no {' or '.join(names)}; fusequant never unpickles, so convert any other")
         if path.suffix != ".json":
-            return [path]
+            return [path], {}
         index = read_json(path)
         if not isinstance(files := index.get("weight_map"), dict) or not files or "metadata" not in index:
             raise FuseQuantError(f"{path} must hold a weight_map from tensors to files, and metadata")
         listed = sorted({_check_inside(name, path) for name in files.values()})
         if self.folder is not None:
-            return [self.folder / name for name in listed]
+            return [self.folder / name for name in listed], files
         with reading(self):
-            return [Path(shard) for shard in cached_files(self.name, listed, **self.options) or ()]
+            return [Path(shard) for shard in cached_files(self.name, listed, **self.options) or ()], files

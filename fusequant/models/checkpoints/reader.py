@@ -1,23 +1,25 @@
 """From a name to a config and the headers of its weights, with no memory spent on either's say-so."""
 
+import contextlib
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
-from transformers.activations import ACT2FN
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from fusequant.errors import FuseQuantError
-from fusequant.models.checkpoints.declared import Declared
+from fusequant.models import hf_compat
+from fusequant.models.checkpoints.config import check_config, check_settings
+from fusequant.models.checkpoints.contents import stored_layers
+from fusequant.models.checkpoints.declared import Declared, own_section
 from fusequant.models.checkpoints.files import CONFIG, Origin, reading
 from fusequant.models.checkpoints.shards import Entry, read_entries
-from fusequant.models.families import family_of
+from fusequant.models.families import FAMILIES, family_of, register_family
 
-_MODELOPT_CONFIG = "hf_quant_config.json"
-_MOST_LAYERS = 4096
+MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 def _text_model(settings: dict[str, Any]) -> dict[str, Any]:
@@ -33,13 +35,13 @@ def _text_model(settings: dict[str, Any]) -> dict[str, Any]:
 def read_settings(origin: Origin) -> dict[str, Any]:
     if (settings := origin.json(CONFIG)) is None:
         raise FuseQuantError(f"{origin} has no {CONFIG}")
-    family_of(settings.get("model_type"))
-    settings = _text_model(settings)
-    if str(activation := settings.get("hidden_act", "silu")) not in ACT2FN:
-        raise FuseQuantError(f"the config of {origin} has hidden_act {activation!r}, which transformers doesn't know")
-    # Even a config's lists, and a model with no weights, grow with this.
-    if isinstance(layers := settings.get("num_hidden_layers"), int) and not 0 < layers <= _MOST_LAYERS:
-        raise FuseQuantError(f"the config of {origin} has num_hidden_layers {layers}, which no files can back")
+    model_type, family = settings.get("model_type"), own_section(settings).get("family")
+    if family and isinstance(model_type, str) and model_type not in FAMILIES:
+        with reading(f"the family in the {CONFIG} of {origin}"):
+            register_family(model_type, **family)
+    family_of(model_type)
+    settings = hf_compat.portable(PreTrainedConfig._decode_special_floats(_text_model(settings)))
+    check_settings(settings, origin)
     return settings
 
 
@@ -47,24 +49,50 @@ def read_declared(origin: Origin, settings: Mapping[str, Any]) -> Declared:
     declared = Declared(fp4_experts=settings.get("expert_dtype") == "fp4")
     if settings.get("quantization_config"):
         declared.add(settings["quantization_config"], f"the {CONFIG} of {origin}")
-    if modelopt := origin.json(_MODELOPT_CONFIG):
-        declared.add(modelopt.get("quantization", modelopt), f"the {_MODELOPT_CONFIG} of {origin}")
+    if modelopt := origin.json(MODELOPT_CONFIG):
+        declared.add(modelopt.get("quantization", modelopt), f"the {MODELOPT_CONFIG} of {origin}")
     return declared
 
 
-def stock_config(origin: Origin, settings: Mapping[str, Any], **changes: Any) -> tuple[Any, dict[str, Any]]:
+def _built(settings: Mapping[str, Any], changes: Mapping[str, object]) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    kind = CONFIG_MAPPING[settings["model_type"]]
+    return kind.from_dict(copy.deepcopy(dict(settings)), return_unused_kwargs=True, **changes)  # type: ignore[return-value]
+
+
+def _culprits(settings: Mapping[str, Any], changes: Mapping[str, object]) -> Iterator[str]:
+    """The fields without which transformers takes the rest. Its own errors don't always say."""
+    for name in settings:
+        with contextlib.suppress(Exception):
+            _built({key: value for key, value in settings.items() if key != name}, changes)
+            yield name
+
+
+def stock_config(
+    origin: Origin, settings: Mapping[str, Any], **changes: object
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """The config without its quantization or code, and those of `changes` that aren't its own."""
     kept = {key: value for key, value in settings.items() if key not in ("quantization_config", "auto_map")}
+    check_settings({**kept, **changes}, origin)
+    try:
+        config, others = _built(kept, changes)
+    except Exception as error:
+        fields = " or ".join(list(_culprits(kept, changes)))
+        raise FuseQuantError(f"can't load {fields and f'{fields} in '}the {CONFIG} of {origin}: {error}") from error
     with reading(f"the {CONFIG} of {origin}"):
-        kind = CONFIG_MAPPING[settings["model_type"]]
-        config, others = kind.from_dict(copy.deepcopy(kept), return_unused_kwargs=True, **changes)  # type: ignore[misc]
+        check_config(config, origin)
     config.name_or_path = origin.name
     return config, others
 
 
-def meta_model(origin: Origin, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+def meta_model(
+    origin: Origin, config: PreTrainedConfig, dtype: torch.dtype, kind: type[PreTrainedModel] | None = None
+) -> PreTrainedModel:
+    """By default, with its language-model head."""
     with reading(origin), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        if kind is None:
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        else:
+            model = kind._from_config(config, dtype=dtype)
     model.config.dtype = dtype
     return model
 
@@ -76,22 +104,30 @@ class Checkpoint:
     declared: Declared
     entries: dict[str, Entry]
 
-    def __deepcopy__(self, memo: Any) -> "Checkpoint":
+    def __deepcopy__(self, memo: object) -> "Checkpoint":
         return self
 
-    @property
-    def dtype(self) -> torch.dtype:
-        """For a config that names none. Most of a quantized checkpoint's floats are scales, so the largest counts."""
+    def dtype_for(self, config: PreTrainedConfig) -> torch.dtype:
+        """The config's, or else that of the largest tensor: most of a quantized checkpoint's floats are scales."""
+        if isinstance(config.dtype, torch.dtype):
+            return config.dtype
         kinds = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
         floats = [entry for entry in self.entries.values() if entry.kind in kinds and "scale" not in entry.name]
         return kinds[max(floats, key=lambda entry: torch.Size(entry.shape).numel()).kind] if floats else torch.bfloat16
 
-    def check_depth(self, config: Any) -> None:
-        layers = {match[1] for name in self.entries if (match := re.search(r"(?:^|\.)(\d+)\.", name))}
-        if config.num_hidden_layers > len(layers):
+    def check_depth(self, config: PreTrainedConfig) -> None:
+        """Only a caller who asks for fewer layers than the files' own config may drop some."""
+        (layers, predicting), depth = stored_layers(self.entries), config.num_hidden_layers
+        if not layers and not predicting:  # a registered family may call them otherwise
+            layers = {int(match[1]) for name in self.entries if (match := re.search(r"(?:^|\.)(\d{1,9})\.", name))}
+        elif depth == self.settings.get("num_hidden_layers", depth) and max(layers, default=0) >= depth:
             raise FuseQuantError(
-                f"{self.origin} lacks layers: its config has num_hidden_layers {config.num_hidden_layers}, "
-                f"and its files hold {len(layers)}"
+                f"{self.origin} has layers that would be dropped: its config has num_hidden_layers {depth}, and its "
+                f"files hold layer {max(layers)}, counted from 0"
+            )
+        if depth > len(layers):
+            raise FuseQuantError(
+                f"{self.origin} lacks layers: its config has num_hidden_layers {depth}, its files {len(layers)}"
             )
 
 
@@ -99,5 +135,5 @@ def open_checkpoint(origin: Origin, variant: str | None = None) -> Checkpoint:
     settings = read_settings(origin)
     declared = read_declared(origin, settings)
     with reading(origin):
-        entries = read_entries(origin.shards(variant, settings.get("transformers_weights")))
+        entries = read_entries(*origin.shards(variant, settings.get("transformers_weights")))
     return Checkpoint(origin, settings, declared, entries)

@@ -81,10 +81,18 @@ def _entries(path: Path) -> Iterable[Entry]:
         yield Entry(name, path, kind, shape, 8 + length + start, notes.get(name))
 
 
-def read_entries(paths: Sequence[Path]) -> dict[str, Entry]:
+def _are_equal(first: Entry, second: Entry) -> bool:
+    if (first.kind, first.shape) != (second.kind, second.shape) or first.kind not in DTYPES:
+        return False
+    return torch.equal(first.read().view(-1).view(torch.uint8), second.read().view(-1).view(torch.uint8))
+
+
+def read_entries(paths: Sequence[Path], index: Mapping[str, str]) -> dict[str, Entry]:
+    """Of a tensor in two files transformers takes the later, which is right if the index says so or both agree."""
     entries: dict[str, Entry] = {}
     for entry in (entry for path in paths for entry in _entries(path)):
-        if (first := entries.setdefault(entry.name, entry)) is not entry:
+        first, entries[entry.name] = entries.get(entry.name), entry
+        if first and first.path.name == Path(index.get(entry.name, first.path)).name and not _are_equal(first, entry):
             raise FuseQuantError(f"{entry.name} is in both {first.path} and {entry.path}; remove the stale file")
     return entries
 

@@ -2,34 +2,22 @@
 
 import contextlib
 import ctypes
-import json
 import os
 import shutil
 from collections.abc import Iterator
-from fnmatch import fnmatch
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fusequant.errors import FuseQuantError
-from fusequant.models.checkpoints.declared import SECTION
-from fusequant.models.checkpoints.files import CONFIG, INDEX, WEIGHTS
+from fusequant.errors import FuseQuantError, printable
+from fusequant.kernels.forcing import say_once
+from fusequant.models.checkpoints import ownership
+from fusequant.models.checkpoints.companions import LICENCES, Files
+from fusequant.models.checkpoints.files import CONFIG
 
 _STAGING = ".fusequant-unfinished"
 _LOCK = f"{_STAGING}.lock"
-_WEIGHT_FILES = (WEIGHTS, INDEX, "model-*-of-*.safetensors", "pytorch_model*.bin", "hf_quant_config.json")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-
-
-def _is_of_weights(name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in _WEIGHT_FILES)
-
-
-def _is_ours(folder: Path) -> bool:
-    try:
-        return SECTION in json.loads((folder / CONFIG).read_bytes())["quantization_config"]
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
 
 
 def _sync(path: Path) -> None:
@@ -87,63 +75,82 @@ def _link_or_copy(source: str | Path, target: str | Path) -> None:
         shutil.copy2(source, target, follow_symlinks=False)
 
 
-def _replace(target: Path, staging: Path) -> None:
+def _replace(target: Path, staging: Path, earlier: set[str]) -> None:
     """The user's other files stay."""
-    for path in target.iterdir():
-        if _is_of_weights(path.name) or path.name == _STAGING or (staging / path.name).exists():
-            continue
-        if path.is_dir() and not path.is_symlink():
-            shutil.copytree(path, staging / path.name, symlinks=True, copy_function=_link_or_copy)
-        else:
-            _link_or_copy(path, staging / path.name)
-    shutil.copymode(target, staging)
+
+    def is_earlier(path: Path) -> bool:
+        parts = list(path.iterdir()) if path.is_dir() and not path.is_symlink() else []
+        return all(map(is_earlier, parts)) if parts else path.relative_to(target).as_posix() in earlier
+
+    def left_out(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if name == _STAGING or is_earlier(Path(folder, name))]
+
+    shutil.copytree(target, staging, True, left_out, _link_or_copy, dirs_exist_ok=True)
     _exchange(staging, target)
 
 
 def _move_in(target: Path, staging: Path) -> None:
     """The config goes last, and until then the folder is no checkpoint."""
-    (target / CONFIG).unlink(missing_ok=True)
-    for path in target.iterdir():
-        if _is_of_weights(path.name):
-            path.unlink()
-    for path in sorted(staging.iterdir(), key=lambda path: path.name == CONFIG):
-        path.replace(target / path.name)
+    for path in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda path: path == staging / CONFIG):
+        (place := target / path.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
+        path.replace(place)
 
 
-def _holds_checkpoint(target: Path, source: Path | None) -> bool:
-    if source is not None and source.exists() and source.samefile(target):
-        raise FuseQuantError(f"{target} is where this model came from, and a save never overwrites its source")
-    was_interrupted = (target / _STAGING).exists() and not (target / CONFIG).exists()
-    if was_interrupted or not any(_is_of_weights(path.name) for path in target.iterdir()):
-        return False
-    if not _is_ours(target):
-        raise FuseQuantError(f"{target} holds a model that fusequant didn't save; choose another folder")
-    if os.path.ismount(target) or Path.cwd().is_relative_to(target):
-        raise FuseQuantError(
-            f"{target} is a mount point or the working directory, so its model can't be replaced safely"
-        )
-    return True
+def _clear(target: Path) -> None:
+    """Removes what a save left that failed or was killed."""
+    for name in ownership.half_moved(target, target / _STAGING):
+        (target / name).unlink()
+    for staging in (target / _STAGING, _beside(target)):
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _beside(target: Path) -> Path:
+    return target.parent / f".{target.name}{_STAGING}"
 
 
 @contextlib.contextmanager
-def staged(directory: str | os.PathLike[str], source: Path | None) -> Iterator[Path]:
-    """A folder to write into, config last. Its files reach `directory` only if the block ends without an error."""
+def staged(
+    directory: str | os.PathLike[str], source: Path | None, files: Files, spare_tokenizer: Files
+) -> Iterator[Path]:
+    """A folder with `files`, for the weights and then the config. It reaches `directory` only if the block ends well.
+
+    `spare_tokenizer` joins them, unless the user has saved another there.
+    """
     if not isinstance(directory, (str, os.PathLike)) or not os.fspath(directory):
         raise FuseQuantError(f"the directory must be a path, not {directory!r}")
     try:
-        target = Path(directory).expanduser().resolve()
+        target = Path(os.path.expanduser(directory)).resolve()
+        if source is not None and source.exists() and target.exists() and source.samefile(target):
+            raise FuseQuantError(f"{target} is where this model came from, and a save never overwrites its source")
         with _made(target), _locked(target):
-            replacing = _holds_checkpoint(target, source)
-            staging = target.with_name(f".{target.name}{_STAGING}") if replacing else target / _STAGING
-            shutil.rmtree(staging, ignore_errors=True)  # what a killed save left
-            staging.mkdir()
+            _clear(target)
+            earlier = ownership.earlier_model(target)
+            if earlier and (os.path.ismount(target) or Path.cwd().is_relative_to(target)):
+                raise FuseQuantError(
+                    f"{target} is a mount point or the working directory, so its model can't be replaced safely"
+                )
+            if spare_tokenizer and ownership.has_own_tokenizer(target, earlier, spare_tokenizer):
+                say_once(f"keeps the tokenizer that is in {printable(target)}, and copies none from the model's source")
+                files = {name: files[name] for name in files if name not in LICENCES or not (target / name).exists()}
+            else:
+                files = spare_tokenizer | files
+            files = ownership.to_write(target, earlier, files)
+            (staging := _beside(target) if earlier else target / _STAGING).mkdir()
             try:
+                for name, content in files.items():
+                    (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                    (staging / name).write_bytes(content)
                 yield staging
-                for path in staging.iterdir():
+                for path in staging.rglob("*"):
                     _sync(path)
-                (_replace if replacing else _move_in)(target, staging)
-                _sync(target.parent if replacing else target)
+                # Writing may have taken hours, in which the user may have put files there.
+                ownership.to_write(target, earlier := ownership.earlier_model(target), files)
+                if staging.parent == target:
+                    _move_in(target, staging)
+                else:
+                    _replace(target, staging, earlier)
+                _sync(staging.parent)
             finally:
-                shutil.rmtree(staging, ignore_errors=True)
+                _clear(target)
     except (OSError, ValueError) as error:
         raise FuseQuantError(f"can't save to {directory}: {error}") from error

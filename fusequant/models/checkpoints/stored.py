@@ -62,9 +62,24 @@ def _factor(entry: Entry) -> tuple[float, float]:
     return value, reciprocal(value)
 
 
+class Misfit(FuseQuantError):
+    """A tensor is missing or misshapen, which a field of the config may explain."""
+
+
 def check_shape(entry: Entry, shape: tuple[int, ...]) -> None:
     if entry.shape != tuple(shape):
-        raise FuseQuantError(f"{entry.name} has shape {entry.shape}; the config asks for {tuple(shape)}")
+        raise Misfit(f"{entry.name} has shape {entry.shape}; the config asks for {tuple(shape)}")
+
+
+def check_finite(name: str, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`dtype` is one that the values will be cast to."""
+    if values.is_floating_point() and values.numel() and not values.is_meta:
+        extremes = torch.stack(values.detach().aminmax())
+        if not extremes.isfinite().all():
+            raise FuseQuantError(f"{name} holds NaN or infinity; check the checkpoint")
+        if not extremes.to(dtype or values.dtype).isfinite().all():
+            raise FuseQuantError(f"{name} holds values that are too large for {dtype}; load it in another dtype")
+    return values
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import errno
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,13 +15,25 @@ from fusequant.kernels.forcing import say_once
 from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format, Quantized, input_scale_of
 from fusequant.kernels.reference import scales
 from fusequant.models.checkpoints.declared import FORMAT_VERSION, SECTION
+from fusequant.models.checkpoints.engines import Layer, fused_names
 from fusequant.models.checkpoints.shards import ShardWriter
-from fusequant.models.checkpoints.stored import exactness_note, reciprocal
+from fusequant.models.checkpoints.stored import check_finite, exactness_note, reciprocal
+from fusequant.models.progress import progress
 from fusequant.models.quantization.packer import fused_with
-from fusequant.models.reports import progress
-from fusequant.runtime.recipes import Scheme
+from fusequant.runtime.recipes import SCHEMES, Scheme
 
 _LAYOUTS = {MXFP4: "mxfp4-pack-quantized", MXFP8: "mxfp8-quantized"}
+_USUAL_WEIGHTS = {scheme.weights for scheme in SCHEMES.values()}
+# transformers drops the scales of experts, or the experts themselves, and runs on. It alone reads a quantization config
+# inside the quantization config, in place of the outer one. This one is invalid, and the error shows its key.
+_STOP_TRANSFORMERS = {
+    "quantization_config": {
+        "config_groups": {
+            "transformers would misread this checkpoint: open it with fusequant.load, or call "
+            "fusequant.register_with_transformers() first": None
+        }
+    }
+}
 _EXPERT = re.compile(r"(?<=\.)\d+(?=\.\w+$)")
 
 
@@ -78,6 +90,8 @@ def write_weights(folder: Path, items: Iterable[Item], most_bytes: int) -> None:
         raise OSError(errno.ENOSPC, f"the weights take {writer.size / 1e9:.2f} GB, and {free / 1e9:.2f} GB are free")
     for item in progress(items, "Writing"):
         value = item.read()
+        if isinstance(value, Tensor):
+            check_finite(item.name, value)
         for name, tensor in _tensors(item.name, value).items():
             writer.write(name, tensor)
         factors |= {name: scale.item() for name, scale in _global_scales(item.name, value).items()}
@@ -100,7 +114,7 @@ def _group(scheme: Scheme, with_input_scales: bool, targets: list[str]) -> dict[
     weights, fmt, inputs = scheme.weights, scheme.activations, None
     if fmt == NVFP4:
         inputs = _arguments(NVFP4, "local") if with_input_scales else None
-    elif fmt and fmt.element == weights.element and fmt.block[1] == weights.block[1]:
+    elif fmt and ((fmt.element, fmt.block[1]) == (weights.element, weights.block[1]) or weights == MXFP4):
         inputs = _arguments(fmt, True)
     layout = _LAYOUTS.get(weights, "float-quantized" if weights.element == "e4m3" else "nvfp4-pack-quantized")
     return {"targets": targets, "weights": _arguments(weights, False), "input_activations": inputs, "format": layout}
@@ -119,14 +133,24 @@ def _targets(names: Sequence[str], everything: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def quantization_config(items: Iterable[Item]) -> dict[str, Any]:
-    by_scheme: dict[tuple[Scheme, bool], list[str]] = defaultdict(list)
-    plain = ["lm_head"] * all(not item.name.startswith("lm_head") for item in items)
+def layers_of(items: Iterable[Item]) -> dict[str, Layer]:
+    """Every matrix, by the name of its module."""
+    layers = {}
     for item in items:
-        if item.scheme is not None and isinstance(item.like, Quantized):
-            by_scheme[item.scheme, input_scale_of(item.like) is not None].append(item.name)
-        elif item.name.endswith(".weight") and item.like.ndim == 2:  # type: ignore[union-attr]
-            plain.append(item.name.removesuffix(".weight"))
+        if isinstance(item.like, Quantized):
+            layers[item.name] = Layer(item.scheme, tuple(item.like.data.shape), input_scale_of(item.like) is not None)
+        elif item.name.endswith(".weight") and item.like.ndim == 2:
+            layers[item.name.removesuffix(".weight")] = Layer(None, tuple(item.like.shape))
+    return layers
+
+
+def quantization_config(layers: Mapping[str, Layer], has_experts: bool, own: Mapping[str, object]) -> dict[str, Any]:
+    """`own` goes in our section."""
+    by_scheme: dict[tuple[Scheme, bool], list[str]] = defaultdict(list)
+    plain, fused = ["lm_head"] * ("lm_head" not in layers), fused_names(layers)
+    for name, layer in layers.items():
+        names = by_scheme[layer.scheme, layer.has_input_scale] if layer.scheme else plain
+        names += [name, *fused.get(name, ())]
     everything = [*plain, *(name for names in by_scheme.values() for name in names)]
     groups, schemes = {}, {}
     for i, ((scheme, with_input_scales), names) in enumerate(by_scheme.items()):
@@ -135,6 +159,7 @@ def quantization_config(items: Iterable[Item]) -> dict[str, Any]:
         activations = scheme.activations and str(scheme.activations)
         schemes[f"group_{i}"] = {"weights": str(scheme.weights), "activations": activations}
     layout, *others = {group["format"] for group in groups.values()}
+    is_misread = has_experts or any(scheme.weights not in _USUAL_WEIGHTS for scheme, _ in by_scheme)
     return {
         "quant_method": "compressed-tensors",
         "format": "mixed-precision" if others else layout,
@@ -142,5 +167,6 @@ def quantization_config(items: Iterable[Item]) -> dict[str, Any]:
         "config_groups": groups,
         "ignore": _targets(plain, everything),
         "kv_cache_scheme": None,
-        SECTION: {"format_version": FORMAT_VERSION, "schemes": schemes},
+        SECTION: {"format_version": FORMAT_VERSION, "schemes": schemes, **own},
+        **(_STOP_TRANSFORMERS if is_misread else {}),
     }

@@ -7,6 +7,9 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from torch import nn
+from transformers import PreTrainedModel
+
 from fusequant.errors import FuseQuantError
 from fusequant.models.calibration import ONE_PROCESS, load_calibrated
 from fusequant.models.evaluation.harness import Harness, Metrics
@@ -53,13 +56,14 @@ def _result(run: _Run, baseline: _Run | None, calibrated: bool, tokens: int) -> 
     scores, compared = run.scores, dict[str, Any]()
     if baseline is not None:
         compared = {"baseline": baseline.label, "baseline_seconds": baseline.scores.seconds, "layers": scores.layers}
+        compared["baseline_tasks"] = baseline.tasks
+    if baseline is not None and tokens:
         for name, (value, error) in {
             "baseline_perplexity": perplexity_and_error(baseline.scores.losses),
             "kl": mean_and_error(scores.divergences),
             "top1_agreement": mean_and_error(scores.agreements),
         }.items():
             compared |= {name: value, f"{name}_se": error}
-        compared["baseline_tasks"] = baseline.tasks
     perplexity = perplexity_and_error(scores.losses)
     return Evaluation(run.label, calibrated, tokens, scores.seconds, *perplexity, tasks=run.tasks, **compared)
 
@@ -67,7 +71,7 @@ def _result(run: _Run, baseline: _Run | None, calibrated: bool, tokens: int) -> 
 def evaluate(
     name_or_dir: File,
     recipes: Choice | Iterable[Choice],
-    text: File,
+    text: File | None = None,
     *,
     seq_len: int | None = None,
     max_tokens: int = 8192,
@@ -79,16 +83,16 @@ def evaluate(
     task_limit: int | None = None,
     **options: Any,
 ) -> list[Evaluation]:
-    """Score each recipe on the file `text`, against the checkpoint as it is stored, or against `baseline`.
+    """Score each recipe on the file `text` and on `tasks`, against the checkpoint as it is stored or `baseline`.
 
     The recipe None is the checkpoint as it is stored. `options` go to `fusequant.load`. See docs/accuracy.md.
     """
     reader = TextReader(name_or_dir, seq_len, options)
-    chosen, windows = _checked_recipes(recipes, reader), reader.first(text, max_tokens)
+    chosen, windows = _checked_recipes(recipes, reader), None if text is None else reader.first(text, max_tokens)
     samples = None if calibrate is None else reader.spread(calibrate, calibration_tokens)
     if calibrate is not None and None in chosen:
         raise FuseQuantError("calibration needs a recipe to quantize with")
-    if calibrate is not None and os.path.samefile(os.path.expanduser(calibrate), os.path.expanduser(text)):
+    if calibrate and text and os.path.samefile(os.path.expanduser(calibrate), os.path.expanduser(text)):
         raise FuseQuantError(f"{text} can't be both calibrated on and scored, which would flatter it; use two files")
     if calibrate is not None and options.get("expert_parallel"):
         raise FuseQuantError(ONE_PROCESS)
@@ -97,27 +101,30 @@ def evaluate(
     original = baseline or (name_or_dir if any(chosen) else None)
     if by_layer and original is None:
         raise FuseQuantError("figures by layer compare two models; name a recipe, or the original as the baseline")
-    harness = Harness(tasks, task_limit, reader.tokenizer)
-    layers = weakref.WeakSet[Any]()
+    harness = Harness(tasks, task_limit, reader.tokenizer, reader.config)
+    if text is None and (by_layer or not harness.tasks):
+        raise FuseQuantError("figures by layer need --text" if by_layer else "give a --text to score, or a --task")
+    layers = weakref.WeakSet[nn.Module]()
 
-    def candidate(recipe: Recipe | None) -> Any:
+    def candidate(recipe: Recipe | None) -> PreTrainedModel:
         if recipe is None or samples is None:
             return load(name_or_dir, recipe, **options)
         return load_calibrated(name_or_dir, recipe, samples, None, **options)
 
-    def run(make: Callable[[], Any], is_baseline: bool = False) -> _Run:
+    def run(make: Callable[[], PreTrainedModel], is_baseline: bool = False) -> _Run:
         if layers:
             gc.collect()  # the last model is in a reference cycle, as one with a device map's hooks is
         model = make()
         layers.update(decoder_layers(model))
         label = str(getattr(model, PLAN_ATTRIBUTE, model.dtype)).removeprefix("torch.")
-        return _Run(label, scorer.score(model, label, is_baseline), harness.score(model))
+        return _Run(label, scorer.score(model, label, is_baseline) if scorer else Scores(), harness.score(model))
 
     with contextlib.closing(Trace()) as trace:
-        scorer = Scorer(windows, trace, by_layer)
+        scorer = None if windows is None else Scorer(windows, trace, by_layer)
         first = None if original is None else run(lambda: load(original, None, **options), is_baseline=True)
         runs = [run(lambda recipe=recipe: candidate(recipe)) for recipe in chosen]  # type: ignore[misc]
     unchanged = baseline is None and samples is None and first and all(each.label == first.label for each in runs)
     if unchanged and not by_layer:
         first = None  # the checkpoint has this recipe already, and a KL of 0 would flatter it
-    return [_result(each, first, samples is not None, windows[:, 1:].numel()) for each in runs]
+    tokens = 0 if windows is None else windows[:, 1:].numel()
+    return [_result(each, first, samples is not None, tokens) for each in runs]

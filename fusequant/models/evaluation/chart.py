@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fusequant.errors import FuseQuantError
+from fusequant.errors import FuseQuantError, printable
 from fusequant.models.evaluation.results import Evaluation
 
 _KINDS = (".png", ".svg", ".pdf")
@@ -33,7 +33,7 @@ def check_chart(path: Path) -> None:
 def draw_chart(results: Sequence[Evaluation], title: str, path: Path) -> None:
     keys = [key for key in _PANELS if any(layer[key] is not None for layer in results[0].layers)]
     figure = _figure_class()(figsize=(5.5 * len(keys) + 1.5, 4), layout="constrained")
-    figure.suptitle(title.encode(errors="replace").decode(), parse_math=False)
+    figure.suptitle(printable(title), parse_math=False)
     for key, axes in zip(keys, figure.subplots(1, len(keys), squeeze=False)[0], strict=True):
         for result in results:
             values = [math.nan if layer[key] is None else layer[key] for layer in result.layers]

@@ -12,15 +12,16 @@ from typing import Any
 class Evaluation:
     """One recipe's figures. Each `_se` is a standard error over windows, and None if there is only one window.
 
-    Without a baseline, all that compares with one is None. `layers` holds a dict for each layer, with `snr_db` and
-    `rerouted`. `tasks` and `baseline_tasks` map a task's name to lm-evaluation-harness's metrics.
+    Without a baseline, all that compares with one is None, and without a text, all that is measured on one.
+    `layers` holds a dict for each layer, with `snr_db` and `rerouted`.
+    `tasks` and `baseline_tasks` map a task's name to lm-evaluation-harness's metrics.
     """
 
     recipe: str
     calibrated: bool
     tokens: int
     seconds: float
-    perplexity: float
+    perplexity: float | None
     perplexity_se: float | None
     baseline: str | None = None
     baseline_seconds: float | None = None
@@ -44,7 +45,9 @@ def mean_and_error(windows: Sequence[float]) -> tuple[float, float | None]:
     return statistics.fmean(windows), statistics.stdev(windows) / len(windows) ** 0.5 if len(windows) > 1 else None
 
 
-def perplexity_and_error(losses: Sequence[float]) -> tuple[float, float | None]:
+def perplexity_and_error(losses: Sequence[float]) -> tuple[float | None, float | None]:
+    if not losses:
+        return None, None
     loss, error = mean_and_error(losses)
     perplexity = math.exp(loss) if loss < 700 else math.inf
     return perplexity, None if error is None else perplexity * error

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
+from fusequant.errors import printable
 from fusequant.models.evaluation.results import Evaluation
 
 
@@ -58,5 +59,5 @@ def _by_task(results: Sequence[Evaluation]) -> str:
 
 
 def as_tables(results: Sequence[Evaluation]) -> str:
-    wanted = ((_summary, True), (_by_task, results[0].tasks), (_by_layer, results[0].layers))
-    return "\n\n".join(table(results) for table, present in wanted if present)
+    wanted = ((_summary, results[0].tokens), (_by_task, results[0].tasks), (_by_layer, results[0].layers))
+    return printable("\n\n".join(table(results) for table, present in wanted if present))

@@ -1,6 +1,12 @@
 """The model families, one file each: which modules to swap, and how their layers read to the decoder."""
 
+import importlib
+import itertools
 from collections.abc import Iterable, Mapping
+
+from torch import nn
+from transformers import CONFIG_MAPPING, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.families import (
@@ -27,6 +33,7 @@ FAMILIES = {
     "qwen3": qwen.QWEN3,
     "qwen3_moe": qwen.QWEN3_MOE,
 }
+BUILT_IN = tuple(FAMILIES)
 
 
 def family_of(model_type: object) -> Family:
@@ -36,6 +43,40 @@ def family_of(model_type: object) -> Family:
             "Add another with fusequant.register_family"
         )
     return FAMILIES[model_type]
+
+
+def _check_classes(model_type: str, family: Family) -> None:
+    """A model whose code transformers lacks is checked when it is patched."""
+    if model_type not in MODEL_MAPPING_NAMES:
+        return
+    code = vars(importlib.import_module(CONFIG_MAPPING[model_type].__module__.replace(".configuration_", ".modeling_")))
+    known = [name for name, kind in code.items() if isinstance(kind, type) and issubclass(kind, nn.Module)]
+    for name in filter(None, (*family.linears, family.mlp, family.experts)):
+        if name not in known:
+            raise FuseQuantError(f"{model_type} has no class {name!r}; its modules are {', '.join(known)}")
+
+
+def check_names(model: PreTrainedModel) -> None:
+    """A misspelt name would leave its layers unquantized."""
+    if (model_type := model.config.model_type) in BUILT_IN:
+        return
+    family, modules = family_of(model_type), list(model.modules())
+    clamp = (family.clamp,) if family.clamp else ()
+    for kind, attributes in {family.mlp: clamp, family.experts: clamp, **family.linears}.items():
+        found = [module for module in modules if type(module).__name__ == kind]
+        if kind and not found and model_type not in MODEL_MAPPING_NAMES:
+            raise FuseQuantError(f"the family {model_type!r} names the class {kind!r}, which this model lacks")
+        for name in attributes if found else ():
+            if not any(hasattr(module, name) for module in found):
+                raise FuseQuantError(f"the family {model_type!r} names {kind}.{name}, which this model lacks")
+
+
+def registration(model_type: str) -> dict[str, object] | None:
+    """The arguments with which a user registered this family, for a checkpoint to keep."""
+    if model_type in BUILT_IN:
+        return None
+    family = family_of(model_type)
+    return {"linears": dict(family.linears), "mlp": family.mlp, "experts": family.experts, "clamp": family.clamp}
 
 
 def register_family(
@@ -52,10 +93,12 @@ def register_family(
     if not isinstance(linears or {}, Mapping) or any(isinstance(names, str) for names in (linears or {}).values()):
         raise FuseQuantError("linears maps a class's name to its attributes, as in {'MyAttention': ['q_proj']}")
     family = Family({kind: tuple(names) for kind, names in (linears or {}).items()}, mlp, experts, clamp=clamp)
-    for name in (*family.linears, mlp, experts, clamp):
+    for name in (*family.linears, *itertools.chain(*family.linears.values()), mlp, experts, clamp):
         if not isinstance(name, str | None):
             raise FuseQuantError(f"give classes and attributes by name, not as {name!r}")
     if not (family.linears or mlp or experts):
         raise FuseQuantError("give at least one of linears, mlp and experts")
-    if FAMILIES.setdefault(model_type, family) != family:
+    if FAMILIES.get(model_type, family) != family:
         raise FuseQuantError(f"the model type {model_type!r} is registered already")
+    _check_classes(model_type, family)
+    FAMILIES[model_type] = family

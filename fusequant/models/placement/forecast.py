@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from tabulate import tabulate
+from transformers import PreTrainedModel
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.formats import FLOAT_DTYPES, MXFP4
+from fusequant.models.checkpoints.config import context_length
 from fusequant.models.checkpoints.declared import Declared, Group
 from fusequant.models.checkpoints.files import Origin
 from fusequant.models.checkpoints.reader import meta_model, read_declared, read_settings, stock_config
@@ -32,24 +34,26 @@ def _ignored(origin: Origin, settings: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys(name.replace("language_model.", "") for names in lists for name in names))
 
 
-def _declared_schemes(model: Any, declared: Declared, ignored: list[str]) -> Callable[[str], Scheme | None]:
+def _declared_schemes(model: PreTrainedModel, declared: Declared, ignored: list[str]) -> Callable[[str], Scheme | None]:
     """What the tensors should turn out to be, if the config tells the truth."""
     experts = tuple(f"{name}." for name in routed_experts(model))
     head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
     patterns = [name if name.startswith("re:") else "re:" + fnmatch.translate(name) for name in ignored if "*" in name]
     patterns += [name for name in ignored if name.startswith("re:")]
     by_pattern, by_name = Group(MXFP4, None, tuple(patterns)), set(ignored)
+    # Where ModelOpt took only the experts of an FP8 release, what it ignored is FP8 still.
+    original = [group for group in declared.groups if declared.experts and group.weights.block[0] > 1]
 
     def stored(name: str) -> Scheme | None:
         parents = itertools.accumulate(name.split("."), lambda parent, part: f"{parent}.{part}")
-        if not by_name.isdisjoint(parents) or by_pattern.is_aimed_at(name):
+        if not original and (not by_name.isdisjoint(parents) or by_pattern.is_aimed_at(name)):
             return None
-        if declared.fp4_experts and name.startswith(experts):
-            return declared.scheme(name, MXFP4, False)
+        if (declared.experts or declared.fp4_experts) and name.startswith(experts):
+            return declared.scheme(name, declared.experts or MXFP4, True)
         groups = [group for group in declared.groups if group.is_aimed_at(name)]
         groups += [group for group in declared.groups if "Linear" in group.targets]
         groups += [group for group in declared.groups if not group.targets and name != head]
-        if not groups:
+        if not (groups := original * (name != head) if original else groups):
             return None
         fmt = groups[0].weights
         if fmt.scale == "fp32" and model.config.model_type == "deepseek_v4" and not groups[0].exact:
@@ -115,26 +119,26 @@ class Forecast:
 
 def forecast(
     name_or_dir: str,
-    recipe: Recipe | str | None,
+    recipe: Recipe | None,
     devices: int,
     memory: int,
     split: Split | None = None,
     tokens: int | None = None,
     batch: int = 1,
 ) -> Forecast:
-    """The recipe "auto" keeps the formats that the config declares, and else is fp8."""
+    """What the recipe leaves alone keeps the format that the config declares."""
     origin = Origin.checked(name_or_dir)
     settings = read_settings(origin)
     config, declared = stock_config(origin, settings)[0], read_declared(origin, settings)
+    declared.check_readable()
     if (dtype := config.dtype or torch.bfloat16) not in FLOAT_DTYPES:
         raise FuseQuantError(f"the config of {origin} has the dtype {dtype}; it must be bfloat16, float16 or float32")
     model = meta_model(origin, config, dtype)
     if (experts := sum(len(stack.down_proj) for stack in routed_experts(model).values())) > _MOST_EXPERTS:
         raise FuseQuantError(f"the config of {origin} has {experts:,} experts; fusequant takes {_MOST_EXPERTS:,}")
-    chosen = (None if declared.groups or declared.fp4_experts else Recipe()) if isinstance(recipe, str) else recipe
     split = split or ("experts" if experts else "layers")
-    tokens = min(_USUAL_TOKENS, config.max_position_embeddings) if tokens is None else tokens
+    tokens = min(_USUAL_TOKENS, context_length(config)) if tokens is None else tokens
     sizer = Sizer(model, _declared_schemes(model, declared, _ignored(origin, settings)), tokens, batch)
-    layout = sizer.layout(chosen, split, devices, memory)
-    remedies = [] if layout.fits(memory) else sizer.remedies(chosen, split, devices, memory)
-    return Forecast(sizer.packed(chosen)[1], sizer.weight_bytes(chosen), split, memory, tokens, batch, layout, remedies)
+    layout = sizer.layout(recipe, split, devices, memory)
+    remedies = [] if layout.fits(memory) else sizer.remedies(recipe, split, devices, memory)
+    return Forecast(sizer.packed(recipe)[1], sizer.weight_bytes(recipe), split, memory, tokens, batch, layout, remedies)

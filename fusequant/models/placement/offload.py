@@ -10,18 +10,21 @@ import shutil
 import uuid
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from accelerate.hooks import AlignDevicesHook, SequentialHook, add_hook_to_module  # type: ignore[import-untyped]
 from accelerate.utils import OffloadedWeightsLoader, PrefixedDataset, named_module_tensors  # type: ignore[import-untyped]
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations.accelerate import offload_weight
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.forcing import say_once
 from fusequant.runtime.packed_weight import PackedWeight
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def _remove_own(path: str, process: int) -> None:
@@ -33,14 +36,16 @@ class OwnFolder(os.PathLike[str]):
     """A name inside an offload folder, so that no two models share a file. It is deleted with its last hook."""
 
     def __init__(self, parent: str | os.PathLike[str]) -> None:
-        self.parent: str = parent.parent if isinstance(parent, OwnFolder) else os.path.abspath(parent)
+        self.parent: str = (
+            parent.parent if isinstance(parent, OwnFolder) else os.path.abspath(os.path.expanduser(parent))
+        )
         self.path = os.path.join(self.parent, f"fusequant-{uuid.uuid4().hex}")
         weakref.finalize(self, _remove_own, self.path, os.getpid())
 
     def __fspath__(self) -> str:
         return self.path
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
 
@@ -118,7 +123,7 @@ def execution_device(module: nn.Module) -> torch.device | None:
     return next(iter(_execution_devices(module)), None)
 
 
-def input_device(model: Any) -> torch.device:
+def input_device(model: PreTrainedModel) -> torch.device:
     """`model.device` is the meta device if the embedding is offloaded."""
     return (model.device.type == "meta" and execution_device(model)) or model.device
 
@@ -153,7 +158,7 @@ def _written(name: str, state: Mapping[str, Tensor], folder: OwnFolder) -> Mappi
     return OffloadedWeightsLoader(save_folder=folder, index=index)
 
 
-def placed_like(name: str, new: nn.Module, old: nn.Module) -> nn.Module:
+def placed_like(name: str, new: _Module, old: nn.Module) -> _Module:
     """Give `new` the device of `old`, and offload it to where that is. `old` doesn't change."""
     if "_hf_hook" in vars(new) or (device := execution_device(old)) is None:
         return new

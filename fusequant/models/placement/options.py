@@ -72,7 +72,7 @@ def take_placing(options: MutableMapping[str, Any], expert_parallel: Any) -> Pla
     """Checks the options that place a model, and leaves them as `from_pretrained` should get them."""
     placing = Placing(_limits(options.get("max_memory") or {}), options.get("offload_folder") is None)
     if (folder := options.get("offload_folder")) is not None:
-        if not isinstance(folder, str | os.PathLike):
+        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise FuseQuantError(f"offload_folder must be a path, not {folder!r}")
         options["offload_folder"] = OwnFolder(folder)
     if expert_parallel is not False and expert_parallel is not None:

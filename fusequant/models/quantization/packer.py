@@ -1,13 +1,13 @@
 """Fills a target's quantized module, from a live model's weights or a checkpoint's."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fusequant.errors import FuseQuantError
 from fusequant.kernels.formats import NVFP4, Quantized
 from fusequant.kernels.reference import casts
+from fusequant.models.checkpoints.stored import check_finite
 from fusequant.models.quantization.plan import Plan
 from fusequant.models.quantization.targets import Matrix, Target
 from fusequant.runtime.modules.base import QuantModule
@@ -26,7 +26,7 @@ class Source(Protocol):
 
 
 class LiveWeights:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.tensor = model.get_parameter
 
     def matrix(self, matrix: Matrix) -> Tensor | Quantized:
@@ -71,10 +71,7 @@ class Packer:
         return module
 
     def bias(self, key: str) -> Tensor:
-        values = self.source.tensor(key).detach()
-        if not values.isfinite().all():
-            raise FuseQuantError(f"{key} holds NaN or infinity; check the checkpoint")
-        return values
+        return check_finite(key, self.source.tensor(key).detach())
 
     def copy_biases(self, target: Target, module: QuantModule) -> None:
         for key, bias in target.biases(module).items():

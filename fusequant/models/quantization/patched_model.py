@@ -10,6 +10,7 @@ from fusequant.models import hf_compat
 from fusequant.models.families import family_of
 from fusequant.models.generation import fast_path
 from fusequant.models.placement.expert_parallel import refuse_saving
+from fusequant.models.quantization import stock_api
 from fusequant.models.quantization.plan import PLAN_ATTRIBUTE, Plan
 from fusequant.models.save import save
 from fusequant.runtime.distributed.expert_shard import any_shard
@@ -54,10 +55,12 @@ def repair_norms(model: Any) -> None:
 def mark(model: Any, plan: Plan) -> None:
     setattr(model, PLAN_ATTRIBUTE, plan)
     model.save_pretrained = refuse_saving if any_shard(model) else _SavePretrained(model)
+    stock_api.attach(model)  # last, so that no twin holds its methods
 
 
 def unmark(model: Any) -> None:
     delattr(model, PLAN_ATTRIBUTE)
+    stock_api.detach(model)
     fast_path.release(model)
     if not any_shard(model):
         del model.save_pretrained

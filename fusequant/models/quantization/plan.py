@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.checkpoints.files import Origin
-from fusequant.models.families import Family, family_of
+from fusequant.models.families import Family, check_names, family_of
 from fusequant.models.placement.expert_parallel import refuse_saving
 from fusequant.models.quantization.targets import (
     PROJECTIONS,
@@ -38,6 +39,7 @@ class Plan:
     skipped: dict[str, str] = field(default_factory=dict)  # module name to reason
     head: str | None = None  # the target that is the output head
     origin: Origin | None = None  # where the weights came from
+    settings: dict[str, object] | None = None  # the config.json there
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(
@@ -60,7 +62,7 @@ class Plan:
 
 @dataclass
 class _Planner:
-    model: Any
+    model: PreTrainedModel
     family: Family
     recipe: Recipe
     scheme_of: SchemeOf
@@ -70,6 +72,8 @@ class _Planner:
         family, (parent_name, _, attribute) = self.family, name.rpartition(".")
         kind, parent = type(module).__name__, type(self.model.get_submodule(parent_name)).__name__
         clamp = getattr(module, family.clamp, None) if family.clamp else None
+        if any(not part.numel() for part in module.parameters(recurse=kind == family.mlp)):
+            return "it is empty"
         if kind == family.experts:
             if not are_stacked_experts(module):
                 return "its parameters are not gate_up_proj and down_proj, stacked as in DeepSeek's"
@@ -119,9 +123,10 @@ def _check_patterns(model: nn.Module, recipe: Recipe) -> None:
             raise FuseQuantError(f"the skip pattern {pattern!r} matches no module; see model.named_modules() for names")
 
 
-def make_plan(model: Any, recipe: Recipe | None, scheme_of: SchemeOf = lambda _, wanted: wanted) -> Plan:
+def make_plan(model: PreTrainedModel, recipe: Recipe | None, scheme_of: SchemeOf = lambda _, wanted: wanted) -> Plan:
     """Changes nothing."""
     planner = _Planner(model, family_of(model.config.model_type), recipe or Recipe(None), scheme_of)
+    check_names(model)
     _check_patterns(model, planner.recipe)
     plan = Plan(recipe, tensor_bytes(model))
 
@@ -144,7 +149,7 @@ def make_plan(model: Any, recipe: Recipe | None, scheme_of: SchemeOf = lambda _,
     return plan
 
 
-def plan_of(model: Any, whole: bool = True) -> Plan:
+def plan_of(model: nn.Module, whole: bool = True) -> Plan:
     """Unless `whole` is false, a model that holds one rank's shard is refused: it must never be saved."""
     plan = getattr(model, "__dict__", {}).get(PLAN_ATTRIBUTE)
     if plan is None:
@@ -157,7 +162,10 @@ def plan_of(model: Any, whole: bool = True) -> Plan:
 
 
 def quantized_module(model: nn.Module, target: Target) -> QuantModule:
-    module = model.get_submodule(target.name)
+    try:
+        module = model.get_submodule(target.name)
+    except AttributeError as error:
+        raise FuseQuantError(f"{target.name} was removed after patching; change the model first, then patch") from error
     if not isinstance(module, QuantModule):
         raise FuseQuantError(f"{target.name} was replaced by a {type(module).__name__} after patching; put it back")
     return module

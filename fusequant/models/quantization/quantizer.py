@@ -15,24 +15,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from fusequant.errors import FuseQuantError
-from fusequant.models.checkpoints.contents import Contents, stock_matrices
-from fusequant.models.checkpoints.files import CONFIG, Origin
+from fusequant.errors import FuseQuantError, printable
+from fusequant.models.checkpoints.config import check_config
+from fusequant.models.checkpoints.contents import Contents, check_values, stock_matrices
+from fusequant.models.checkpoints.files import CONFIG, INDEX, Origin
 from fusequant.models.checkpoints.reader import Checkpoint, meta_model, read_declared, read_settings
 from fusequant.models.checkpoints.shards import Entry, read_entries
+from fusequant.models.checkpoints.stored import check_finite
 from fusequant.models.placement.expert_parallel import check_split, keep_in_step, routed_experts, shrink
 from fusequant.models.placement.fit import check_fit
 from fusequant.models.placement.offload import adopt, execution_device, expose_as_parameters, placed_like, release
 from fusequant.models.placement.options import Placing, keep_whole, main_device
 from fusequant.models.placement.sizes import Sizer, keep_precision
+from fusequant.models.progress import progress
 from fusequant.models.quantization.packer import Packer, decoded
-from fusequant.models.quantization.patched_model import mark, repair_norms
+from fusequant.models.quantization.patched_model import mark
 from fusequant.models.quantization.plan import make_plan
+from fusequant.models.quantization.repairs import repair
 from fusequant.models.quantization.targets import Matrix, Target, skeleton
 from fusequant.models.reports import tensor_bytes
 from fusequant.runtime.distributed.ranks import Ranks
@@ -74,7 +79,7 @@ class _Conversion(WeightConverter):
         super().__init__(_METHOD, _METHOD, [ConversionOps])  # type: ignore[list-item]
         self.keys, self.tasks = keys, tasks
 
-    def __deepcopy__(self, memo: Any) -> "_Conversion":
+    def __deepcopy__(self, memo: object) -> "_Conversion":
         return _Conversion(self.keys, self.tasks)
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
@@ -90,9 +95,9 @@ def _in_step(ranks: Ranks, task: _Task) -> Mapping[str, Tensor]:
     return task()
 
 
-def _checkpoint_of(files: Iterable[str], name: str) -> Checkpoint:
+def _checkpoint_of(files: Iterable[str], config: PreTrainedConfig) -> Checkpoint:
     """For a caller who went to `from_pretrained` directly."""
-    paths = [Path(os.path.abspath(file)) for file in files]
+    name, paths = str(config.name_or_path), [Path(os.path.abspath(file)) for file in files]
     root = os.path.abspath(name) if os.path.isdir(name) else None
     folder = next((parent for parent in paths[0].parents if (parent / CONFIG).is_file()), None) if paths else None
     if folder is None:
@@ -102,7 +107,11 @@ def _checkpoint_of(files: Iterable[str], name: str) -> Checkpoint:
             raise FuseQuantError(f"the index of {name} names {path}, which is outside the model's folder")
     origin = Origin.checked(folder)
     settings = read_settings(origin)
-    return Checkpoint(origin if root else Origin(name), settings, read_declared(origin, settings), read_entries(paths))
+    entries = read_entries(paths, (origin.json(INDEX) or {}).get("weight_map") or {})
+    checkpoint = Checkpoint(origin if root else Origin(name), settings, read_declared(origin, settings), entries)
+    check_config(config, name)
+    checkpoint.check_depth(config)
+    return checkpoint
 
 
 @register_quantizer(_METHOD)
@@ -143,7 +152,7 @@ class _Quantizer(HfQuantizer):
     def _sizer(self) -> Sizer:
         config = copy.deepcopy(self.model.config)
         vars(config).pop("quantization_config", None)
-        stock = meta_model(self.checkpoint.origin, config, self.dtype)
+        stock = meta_model(self.checkpoint.origin, config, self.dtype, type(self.model))
         return Sizer(stock, lambda name: self.contents.scheme_of(name, None))
 
     def _device(self, key: str) -> torch.device:
@@ -163,10 +172,11 @@ class _Quantizer(HfQuantizer):
     def _assembled(self, matrices: list[Matrix], like: Tensor) -> Mapping[str, Tensor]:
         values = torch.empty_like(like, device=self._device(matrices[0].key))
         for matrix in matrices:
-            values[matrix.where] = decoded(self.contents.matrices[matrix.name].read(), matrix)
+            weight = decoded(self.contents.matrices[matrix.name].read(), matrix)
+            values[matrix.where] = check_finite(f"{matrix.name}.weight", weight, like.dtype)
         return {matrices[0].key: values}
 
-    def _place_modules(self, model: Any) -> None:
+    def _place_modules(self, model: PreTrainedModel) -> None:
         contents = self.contents
         for target in self.plan.targets.values():
             entries = [entry for matrix in target.matrices() for entry in contents.matrices[matrix.name].entries()]
@@ -184,7 +194,8 @@ class _Quantizer(HfQuantizer):
         """What no target took stays as it is, or is stacked and decoded."""
         contents, by_key = self.contents, defaultdict(list)
         for matrix in stock_matrices(model):
-            by_key[matrix.key].append(matrix)
+            if matrix.key not in contents.untrained:
+                by_key[matrix.key].append(matrix)
         for key, matrices in by_key.items():
             entries = [entry for matrix in matrices for entry in contents.matrices[matrix.name].entries()]
             if key in contents.tied:
@@ -194,11 +205,15 @@ class _Quantizer(HfQuantizer):
             else:
                 self._add_task(key, entries, functools.partial(self._assembled, matrices, model.get_parameter(key)))
         self.renamed |= {entry.name: key for key, entry in contents.tensors.items() if entry.name not in self.claimed}
-        known = {*self.renamed, *self.claimed, *contents.unexpected}
+        state = model.state_dict()
+        for name, key in progress(self.renamed.items(), "Checking weights"):
+            check_values(self.checkpoint.entries[name], state[key].dtype)
+        self.renamed |= {name: printable(name) for name in contents.unexpected}  # transformers prints these
+        known = {*self.renamed, *self.claimed}
         self.renamed |= {name: _UNUSED for name in self.checkpoint.entries if name not in known}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _UNUSED}
 
-    def _shard_experts(self, model: Any, ranks: Ranks) -> None:
+    def _shard_experts(self, model: PreTrainedModel, ranks: Ranks) -> None:
         """The plan was made for all experts, so that every rank has the same."""
         check_split(model, ranks.count)
         plan = self.plan
@@ -211,7 +226,7 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
         self.dtype, given = model.config.dtype, self.options._checkpoint
-        self.checkpoint = checkpoint = given or _checkpoint_of(checkpoint_files or (), model.config.name_or_path)
+        self.checkpoint = checkpoint = given or _checkpoint_of(checkpoint_files or (), model.config)
         self.contents = Contents(
             model, checkpoint.entries, checkpoint.declared, checkpoint.origin, self.options._key_mapping
         )
@@ -256,7 +271,7 @@ class _Quantizer(HfQuantizer):
         for module in model.modules():
             vars(module).pop("is_quantized", None)
             vars(getattr(module, "config", module)).pop("_is_quantized", None)
-        repair_norms(model)
+        repair(model)
         plan, self.model, model._no_split_modules = self.plan, None, self.unsplit
         self.tasks.clear()  # they refer back to this quantizer
         for name in self.keys_by_module if self.may_dispatch else ():
@@ -278,5 +293,5 @@ class _Quantizer(HfQuantizer):
         for name in plan.targets:
             for weight in model.get_submodule(name)._weights():
                 weight.tensors()  # lays it out for its back end now, and not in the first call
-        plan.origin = self.checkpoint.origin.lasting()
+        plan.origin, plan.settings = self.checkpoint.origin.lasting(), self.checkpoint.settings
         mark(model, plan)
