@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fusequant.models.evaluation import evaluate
     from fusequant.models.evaluation.results import Evaluation
     from fusequant.models.families import register_family
+    from fusequant.models.generation.choice import set_decoder
     from fusequant.models.generation.generate import generate
     from fusequant.models.load import load
     from fusequant.models.patch import dequantize, patch, report
@@ -46,6 +47,7 @@ __all__ = [
     "report",
     "save",
     "set_backend",
+    "set_decoder",
 ]
 
 # Imported on first use: `fusequant --help` needs no torch, and the operators need no transformers.
@@ -67,6 +69,7 @@ _HOMES = {
     "report": "models.patch",
     "save": "models.save",
     "set_backend": "kernels.forcing",
+    "set_decoder": "models.generation.choice",
 }
 
 

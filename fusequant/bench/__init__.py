@@ -20,7 +20,19 @@ from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch
 from fusequant.kernels.cuda.support import device_obstacle
 
-_GPU_SUITES = ("ops", "producers", "gemm", "fp4", "experts", "fp4_experts", "model", "modes", "recipes")
+_GPU_SUITES = (
+    "ops",
+    "producers",
+    "gemm",
+    "fp4",
+    "experts",
+    "fp4_experts",
+    "model",
+    "calls",
+    "trained",
+    "modes",
+    "recipes",
+)
 _SUITES = (*_GPU_SUITES, "cpu", "memory")
 
 

@@ -1,9 +1,10 @@
-"""Full-size DeepSeek-V2-Lite in fp8 against stock BF16, both through transformers' own `generate`, at batch 1."""
+"""Full-size DeepSeek-V2-Lite in fp8 on its modules against stock BF16, both in transformers' own loop, at batch 1."""
 
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import fusequant as fq
 from fusequant.bench.model import patched_copy, prompt_of, random_v2_lite
 from fusequant.bench.timing import step_rates
 from fusequant.models.reports import tensor_bytes
@@ -18,6 +19,11 @@ def _median_in_turns(models: Sequence[Any], rounds: int, rates: Callable[[Any], 
 
 
 def measure() -> list[dict[str, Any]]:
+    with fq.set_decoder("modules"):
+        return _rows()
+
+
+def _rows() -> list[dict[str, Any]]:
     stock, prompt = random_v2_lite(), prompt_of(1, 128)
     models = stock, patched_copy(stock, "fp8")
     figures = {

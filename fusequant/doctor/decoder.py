@@ -1,4 +1,4 @@
-"""Checks `fq.generate`'s fused steps and graph together, on a tiny DeepSeek-V3."""
+"""Checks the fused decoder's steps and graph together, on a tiny DeepSeek-V3."""
 
 import torch
 
@@ -17,12 +17,12 @@ def decoder(device: str, recipe: str, tolerance: float) -> str:
     # The other checks need no transformers, whose import is slow.
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from fusequant.models.generation import fast_path
-
     config = AutoConfig.for_model("deepseek_v3", **_EXPERTS, **_WIDTHS, **_ATTENTION, eos_token_id=None)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().to(device)
     fq.patch(model, recipe)
-    options = {"max_new_tokens": _STEPS, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
-    out = fast_path.generate(model, torch.arange(2, 22, device=device)[None], options)
-    expected = model(out.sequences).logits[:, -_STEPS - 1 : -1]
+    ids, options = torch.arange(2, 22, device=device)[None], {"max_new_tokens": _STEPS, "do_sample": False}
+    with fq.set_decoder("fused"):
+        out = model.generate(ids, **options, return_dict_in_generate=True, output_logits=True)
+    with fq.set_decoder("modules"):
+        expected = model(out.sequences).logits[:, -_STEPS - 1 : -1]
     return f"off by {check_close('the logits', torch.stack(out.logits, 1), expected, tolerance):.1g}"

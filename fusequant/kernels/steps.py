@@ -1,13 +1,14 @@
-"""The arguments of the steps that a decoder takes between its GEMMs. `reference.steps` defines each step."""
+"""The steps that a decoder takes between its GEMMs, and their arguments. `reference.steps` defines each."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from fusequant.kernels.formats import Format, Quantized
 
-# What `attend_to_prompt` takes: the widths of a head's own key, of its query and of its value.
-PROMPT_WIDTHS = (64, 64, 64), (128, 128, 128), (128, 192, 128)
+PAGE_SIZE = 64  # tokens. A cache is [slots, heads, width], and page p is its slots from p × PAGE_SIZE on.
 
 
 class Update(NamedTuple):
@@ -34,8 +35,8 @@ class Routing(NamedTuple):
     rounded: bool = False  # logits, weights and the steps of sqrtsoftplus pass through the model's dtype
 
 
-class Mixing(NamedTuple):
-    """A residual of several `streams`, whose mix takes `rounds` of Sinkhorn's normalization."""
+class Sinkhorn(NamedTuple):
+    """A hyper-connection has several residual `streams`, whose mix takes `rounds` of normalization."""
 
     streams: int
     rounds: int
@@ -51,7 +52,7 @@ class Head(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    """`pairing` says which two values turn together: "halves", "pairs", or "pairs_to_halves", which also moves them.
+    """`pairing` says which two values rotate together: "halves", "pairs", or "pairs_to_halves", which also moves them.
 
     A `latent` key has no value beside it: its normed part is one. That part is stored as `cast` would leave it.
     """
@@ -64,15 +65,28 @@ class Rotary(NamedTuple):
     cast: Format | None = None
 
 
-class Place(NamedTuple):
-    """A batch's place in its caches: the slots filled before this call, and each row's first slot that isn't padding.
+class Span(NamedTuple):
+    """One request's rows among the queries and among the keys. Its query i sees its keys up to i + `offset`."""
 
-    `angles` has a row for each position, of cosines and then sines.
-    """
+    first_query: int
+    queries: int
+    first_key: int
+    keys: int
+    offset: int
 
-    length: Tensor
-    starts: Tensor
-    angles: Tensor
+
+class Varlen(NamedTuple):
+    """Requests of different lengths, laid end to end. `table` holds the same numbers on the device."""
+
+    spans: tuple[Span, ...]
+    table: Tensor
+
+
+class Pages(NamedTuple):
+    """For each query, the pages of its sequence and how many tokens of it there are."""
+
+    block_table: Tensor
+    seq_lens: Tensor
 
 
 class Projection(NamedTuple):
@@ -83,3 +97,86 @@ class Projection(NamedTuple):
     activations: Format | None
     bias: Tensor | None = None
     routed: bool = False
+
+
+class Limits(NamedTuple):
+    """The models that a back end's steps take. Every width is a `multiple`."""
+
+    dtypes: tuple[torch.dtype, ...]
+    multiple: int
+    widest_head: int
+    widest_latent: int
+    most_streams: int
+
+    def take(self, rotary: Rotary) -> bool:
+        widths = *rotary.query, *rotary.key, rotary.rotated
+        is_narrow = rotary.query.width <= self.widest_head and rotary.key.normed <= self.widest_latent
+        return is_narrow and all(width % self.multiple == 0 for width in widths)
+
+
+class Steps(Protocol):
+    """A `window` is the number of latest keys that a query sees, its own included."""
+
+    def add_norm(
+        self,
+        residual: Tensor,
+        update: Update,
+        multiplier: float,
+        weight: Tensor,
+        eps: float,
+        router: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor | None]: ...
+
+    def route(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def weigh_streams(
+        self, logits: Tensor, bias: Tensor, scales: Tensor, sinkhorn: Sinkhorn
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+    def rope_and_store(
+        self,
+        projected: Sequence[Tensor],
+        norms: Sequence[Tensor | None],
+        eps: float,
+        input_scale: Tensor | None,
+        rotary: Rotary,
+        positions: Tensor,
+        cos_sin_cache: Tensor,
+        slot_mapping: Tensor,
+        cache: Tensor,
+    ) -> Tensor: ...
+
+    def prefill_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        common: Tensor | None,
+        values: Tensor,
+        varlen: Varlen,
+        scale: float,
+        window: int | None = None,
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def absorb_queries(self, queries: Tensor, weight: Tensor | Quantized, key_width: int) -> Tensor: ...
+
+    def decode_attention(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        pages: Pages,
+        scale: float,
+        width: int,
+        window: int | None = None,
+        weight: Tensor | Quantized | None = None,
+    ) -> Tensor: ...
+
+    def project(
+        self,
+        projections: Sequence[Projection],
+        dtype: torch.dtype,
+        indices: Tensor | None = None,
+        gated: bool = False,
+        clamp: float | None = None,
+    ) -> list[Tensor]: ...

@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor, nn
 from transformers import Cache
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
+# The name of the cache, as an argument and as a result.
+CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 # Older releases cache DeepSeek-V3.2's keys and values expanded, for every head.
 EXPANDS_SPARSE_LATENTS = not hasattr(Cache, "update_compressed_states")
 

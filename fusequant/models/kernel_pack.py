@@ -10,15 +10,15 @@ import torch
 from tqdm.auto import tqdm
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels.cuda import steps
 from fusequant.kernels.cuda.jit import compiler, cute_compiler, packs
 from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import FLOAT_DTYPES
 from fusequant.models.checkpoints.files import Origin
 from fusequant.models.checkpoints.reader import meta_model, read_declared, read_settings, stock_config
-from fusequant.models.generation.eligibility import Undescribable, describe
+from fusequant.models.families.layers import Unsupported
+from fusequant.models.generation.eligibility import describe
+from fusequant.models.generation.engine import kernels_of, projector_for
 from fusequant.models.quantization.plan import Plan, make_plan
-from fusequant.runtime.decoder import sessions
 from fusequant.runtime.modules.base import QuantModule
 from fusequant.runtime.modules.inventory import programs_of
 from fusequant.runtime.recipes import Recipe
@@ -49,9 +49,10 @@ def _decoder_programs(stock: Any, modules: dict[str, QuantModule], arch: str) ->
     for name, module in modules.items():
         model.set_submodule(name, module)
     try:
-        return sessions.programs_of(describe(model), steps, arch)
-    except Undescribable:
+        decoder = describe(model.base_model)
+    except Unsupported:
         return []
+    return kernels_of(decoder, projector_for(decoder, {"hopper"}), arch)
 
 
 def needed_programs(

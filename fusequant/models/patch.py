@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.checkpoints.files import Origin
-from fusequant.models.generation.eligibility import decoder_status
+from fusequant.models.generation.engine import decoder_status
 from fusequant.models.placement.offload import brought_in, execution_device, is_offloaded, placed_like, release
 from fusequant.models.quantization.packer import LiveWeights, Packer, fused_with
 from fusequant.models.quantization.patched_model import mark, repair_norms, unmark

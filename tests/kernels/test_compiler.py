@@ -18,7 +18,7 @@ from fusequant.kernels.cuda.quant.producer_spec import Producer
 from fusequant.kernels.cuda.specs import Finish
 from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format
-from fusequant.kernels.steps import Mixing
+from fusequant.kernels.steps import Sinkhorn
 from fusequant.models.kernel_pack import needed_programs
 from fusequant.runtime.modules.inventory import programs_of
 from fusequant.runtime.recipes import SCHEMES
@@ -121,13 +121,14 @@ def test_the_decoder_s_steps_compile_for_hopper(tmp_path):
     """They differ by recipe only in the thin products, so one model mixes two."""
     tiny_model("deepseek_v3", **WHOLE_RUNS).config.save_pretrained(tmp_path)
     programs = needed_programs(str(tmp_path), fq.Recipe("fp8", experts="nvfp4"), "sm_90a", "auto", print)
-    programs.append(("cuda.residual.hyper_connection:weigh_streams", Mixing(4, 20, 1e-6)))
-    programs.append(("cuda.attention.prefill:prompt_attention", BF16, 128, 64, 128, tilings.PROMPT))
-    by_name = {program[0]: program for program in programs if ".steps." in program[0]}
+    programs.append(("cuda.residual.hyper_connection:weigh_streams", Sinkhorn(4, 20, 1e-6)))
+    programs.append(("cuda.attention.prefill:prefill_attention", BF16, 128, 64, 128, tilings.PROMPT))
+    steps = ("cuda.attention.", "cuda.residual.", "cuda.moe.router", "cuda.gemm.gemv")
+    by_name = {program[0]: program for program in programs if program[0].startswith(steps)}
     assert len(by_name) == 9
     for program, _, code in instructions(dict.fromkeys(by_name.values(), ("sm_90a",))):
-        # The prompt's attention is launched in the ordinary way, after the previous kernel has ended.
-        assert has(code, "HGMMA") if "prompt" in program[0] else waits_for_the_previous_kernel(code), program
+        # Prefill attention is launched in the ordinary way, after the previous kernel has ended.
+        assert has(code, "HGMMA") if "prefill" in program[0] else waits_for_the_previous_kernel(code), program
         assert has(code, "HMMA") == program[0].endswith(("thin_gemm", "shares")), program
 
 

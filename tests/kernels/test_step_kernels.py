@@ -7,7 +7,7 @@ import fusequant as fq
 from fusequant.kernels.cuda import steps
 from fusequant.kernels.formats import NVFP4
 from fusequant.kernels.reference import steps as reference
-from fusequant.kernels.steps import PROMPT_WIDTHS, Head, Mixing, Place, Projection, Rotary, Routing, Update
+from fusequant.kernels.steps import PAGE_SIZE, Head, Pages, Projection, Rotary, Routing, Sinkhorn, Span, Update, Varlen
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import SCHEMES
 from tests.kernels.test_layer_kernels import ONE_PRODUCT, assert_rows_close
@@ -64,13 +64,8 @@ def test_route(kernel_device, experts, routing):
 
 
 def test_weigh_streams(kernel_device):
-    arguments = torch.randn(35, 24) * 3, torch.randn(24), torch.tensor([0.5, 2.0, 20.0]), Mixing(4, 20, 1e-6)
+    arguments = torch.randn(35, 24) * 3, torch.randn(24), torch.tensor([0.5, 2.0, 20.0]), Sinkhorn(4, 20, 1e-6)
     torch.testing.assert_close(*on_both(kernel_device, "weigh_streams", *arguments), rtol=1e-4, atol=1e-6)
-
-
-def place_at(length, starts, rotated=2):
-    angles = torch.rand(length + 8, rotated // 2) * 7
-    return Place(torch.tensor([length]).int(), torch.tensor(starts).int(), torch.cat([angles.cos(), angles.sin()], 1))
 
 
 def latent(own, rank, rotated, pairing, cast):
@@ -87,58 +82,63 @@ def latent(own, rank, rotated, pairing, cast):
     ],
     ids=["grouped", "fp8", "nvfp4", "nvfp4 with a scale"],
 )
-def test_rotate_and_store(kernel_device, rotary, given):
+def test_rope_and_store(kernel_device, rotary, given):
     key_heads, width = (1, rotary.key.width) if rotary.latent else (2, 2 * rotary.key.width)
     sizes = [6 * rotary.query.width] + [key_heads * rotary.key.width] * (1 if rotary.latent else 2)
     projected = torch.randn(6, sum(sizes)).to(BF16).split(sizes, 1)
     norms = [torch.randn(head.normed).to(BF16) if head.normed else None for head in rotary[:2]]
-    given, place = None if given is None else torch.tensor(given), place_at(4, [0, 5], rotary.rotated)
-    caches = [torch.full((2, key_heads, 9, width), 7.0, dtype=BF16, device=device) for device in (kernel_device, "cpu")]
+    angles, slots = torch.rand(12, rotary.rotated // 2) * 7, torch.tensor([70, 71, 3, 127, 128, 64]).int()
+    where = torch.tensor([4, 5, 0, 11, 2, 2]).int(), torch.cat([angles.cos(), angles.sin()], 1), slots
+    arguments = projected, norms, 1e-6, None if given is None else torch.tensor(given), rotary, *where
+    caches = [torch.full((192, key_heads, width), 7.0, dtype=BF16, device=device) for device in (kernel_device, "cpu")]
     with poisoned():
-        actual = steps.rotate_and_store(
-            *moved((projected, norms, 1e-6, given, rotary, place), kernel_device), caches[0]
-        )
-    expected = reference.rotate_and_store(projected, norms, 1e-6, given, rotary, place, caches[1])
-    for ours, theirs in zip((*actual, caches[0][:, :, 4:7]), (*expected, caches[1][:, :, 4:7]), strict=True):
-        assert ours is theirs is None or relative_error(ours, theirs) < 1e-3
-    assert (caches[0][:, :, [0, 3, 7, 8]] == 7).all()
+        actual = steps.rope_and_store(*moved(arguments, kernel_device), caches[0])
+    expected = reference.rope_and_store(*arguments, caches[1])
+    assert relative_error(actual, expected) < 1e-3 and relative_error(caches[0][slots], caches[1][slots]) < 1e-3
+    assert (caches[0] != 7).any((1, 2)).sum() == len(slots)
 
 
-@pytest.mark.parametrize(("own", "width", "value_width"), PROMPT_WIDTHS)
-def test_attention_over_a_prompt(kernel_device, own, width, value_width):
+@pytest.mark.parametrize(("own", "shared", "value_width"), [*steps.PREFILL_WIDTHS, (16, 8, 24)])
+def test_prefill_attention(kernel_device, own, shared, value_width):
+    """Requests are (queries, keys, offset): fresh prompts, second turns, and earlier and later segments of keys."""
     dtype = FP16 if own == 64 else BF16
-    for tokens, starts in [(1, [0]), (129, [128, 0]), (700, [0, 5, 256, 390])]:
-        queries, starts = (torch.randn(len(starts), tokens, 6, width) * 3).to(dtype), torch.tensor(starts).int()
-        cache = torch.randn(len(starts), 2, tokens + 3, width + value_width).to(dtype)
-        cache[:, :, tokens:] = torch.nan
+    ragged = [(129, 129, 0), (1, 1, 0), (5, 700, 695), (300, 260, 900), (300, 100, -200), (390, 390, 0)]
+    for requests, window in [([(1, 1, 0)], None), (ragged, None), (ragged, 150)]:
+        counts, key_counts, offsets = torch.tensor(requests).T
+        table = torch.stack(
+            [counts.cumsum(0) - counts, counts, key_counts.cumsum(0) - key_counts, key_counts, offsets], 1
+        )
+        varlen = Varlen(tuple(Span(*row) for row in table.tolist()), table.int())
+        queries = (torch.randn(counts.sum(), 6, own + shared) * 3).to(dtype)
+        rows = torch.randn(key_counts.sum() + 3, 2, own + shared + value_width).to(dtype)
+        rows[-3:] = torch.nan
+        keys, common, values = rows[:-3].tensor_split([own, own + shared], -1)
+        arguments = queries, keys, common[:, :1] if shared else None, values, varlen, 0.1, window
+        (actual, log_sums), (expected, expected_log_sums) = on_both(kernel_device, "prefill_attention", *arguments)
+        sees = expected_log_sums[:, 0] > -1e9
+        assert actual.isfinite().all() and log_sums.isfinite().all() and (log_sums[~sees] < -1e9).all()
+        assert_rows_close(actual[sees], expected[sees].double(), 2 * ONE_PRODUCT)
+        torch.testing.assert_close(log_sums[sees], expected_log_sums[sees], rtol=0, atol=1e-3)
 
-        def run(backend, queries, cache, starts, tokens=tokens):
-            keys, common, values = cache[:, :, :tokens].transpose(1, 2).tensor_split([own, width], -1)
-            return backend.attend_to_prompt(
-                queries, keys, common[:, :, :1] if width > own else None, values, starts, 0.1
-            )
 
-        with poisoned():
-            actual = run(steps, *moved((queries, cache, starts), kernel_device)).cpu()
-        live = torch.arange(tokens) >= starts[:, None]
-        assert actual.isfinite().all()
-        assert_rows_close(actual[live], run(reference, queries, cache, starts)[live].double(), 2 * ONE_PRODUCT)
-
-
-def cache_with_garbage(place, heads, width, dtype=BF16):
-    cache = torch.randn(len(place.starts), heads, int(place.length) + 9, width).to(dtype)
-    cache[:, :, int(place.length) + 1 :] = torch.nan
-    for row, start in zip(cache, place.starts, strict=True):
-        row[:, :start] = torch.nan
-    return cache
+def scattered_pages(lengths, heads, width, dtype=BF16, window=None):
+    """Pages in any order. What no query may see is NaN, and the pages behind a window are gone."""
+    columns = max(lengths) // PAGE_SIZE + 2
+    table = (torch.randperm(len(lengths) * columns) + 1).view(len(lengths), -1).int()
+    cache = torch.full(((table.numel() + 1) * PAGE_SIZE, heads, width), torch.nan, dtype=dtype)
+    for pages, length in zip(table, lengths, strict=True):
+        seen = torch.arange(length)[-(window or length) :]
+        cache[pages[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE] = torch.randn(len(seen), heads, width).to(dtype)
+        pages[: seen[0] // PAGE_SIZE] = 0
+    return cache, Pages(table, torch.tensor(lengths).int())
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "width", "dtype"), [(40, 2, 128, BF16), (3, 3, 40, FP16)])
 def test_grouped_attention(kernel_device, heads, key_heads, width, dtype):
-    for length, starts in [(0, [0]), (64, [0, 64, 3]), (4500, [17])]:
-        place, queries = place_at(length, starts), torch.randn(len(starts), heads, width).to(dtype)
-        arguments = queries, cache_with_garbage(place, key_heads, 2 * width, dtype), place, 0.2, width
-        actual, expected = on_both(kernel_device, "attend", *arguments)
+    for lengths, window in [([1], None), ([65, 1, 64, 62], None), ([4500], None), ([4500, 3, 256, 300], 200)]:
+        queries = torch.randn(len(lengths), heads, width).to(dtype)
+        arguments = queries, *scattered_pages(lengths, key_heads, 2 * width, dtype, window), 0.2, width, window
+        actual, expected = on_both(kernel_device, "decode_attention", *arguments)
         assert_rows_close(actual, expected.double(), 2 * ONE_PRODUCT)
 
 
@@ -148,12 +148,12 @@ def test_grouped_attention(kernel_device, heads, key_heads, width, dtype):
 )
 def test_latent_attention(kernel_device, recipe, heads, own, rank, rotated):
     weight = packed(recipe, heads * (own + own + 8), rank)
-    for length, starts in [(200, [0]), (70, list(range(10)))]:
-        place, queries = place_at(length, starts), torch.randn(len(starts), heads, own + rotated).to(BF16)
+    for lengths in ([201], list(range(62, 72))):
+        queries = torch.randn(len(lengths), heads, own + rotated).to(BF16)
         actual, absorbed = on_both(kernel_device, "absorb_queries", queries, weight, own)
         assert_rows_close(actual, absorbed.double(), 1e-3)
-        arguments = absorbed, cache_with_garbage(place, 1, rank + rotated), place, 0.05, own + 8, weight
-        actual, expected = on_both(kernel_device, "attend", *arguments)
+        arguments = absorbed, *scattered_pages(lengths, 1, rank + rotated), 0.05, own + 8, None, weight
+        actual, expected = on_both(kernel_device, "decode_attention", *arguments)
         assert_rows_close(actual, expected.double(), 2 * ONE_PRODUCT)
 
 

@@ -1,6 +1,5 @@
 """`fusequant build`, and the packs that it writes."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -15,8 +14,6 @@ from fusequant.kernels import dispatch, forcing
 from fusequant.kernels.cuda import support
 from fusequant.kernels.cuda.jit import compiler, packs
 from fusequant.kernels.cuda.moe import routes
-from fusequant.models.generation import fast_path
-from fusequant.models.generation.eligibility import Undescribable
 from fusequant.models.kernel_pack import build_pack, needed_programs
 from tests.models.published import FORMATS, publish
 from tests.models.tiny import WHOLE_RUNS, byte_tokenizer, tiny_model
@@ -87,8 +84,8 @@ def test_the_list_holds_all_that_loading_and_generating_ask_for(family, dtype, r
         model = fq.load(tmp_path, recipe, dtype=dtype)
         for batch, tokens in ((1, 1), (40, 90)):
             fq.generate(model, torch.ones(batch, tokens, dtype=torch.long), max_new_tokens=2)
-            with contextlib.suppress(Undescribable):
-                fast_path.generate(model, torch.ones(batch, tokens, dtype=torch.long), {"max_new_tokens": 2})
+            with fq.set_decoder("fused"):
+                fq.generate(model, torch.ones(batch, tokens, dtype=torch.long), max_new_tokens=2)
     assert recipe is None or {name for name, *_ in asked} == {name for name, *_ in listed}
     assert asked and set(asked) <= set(listed)
 

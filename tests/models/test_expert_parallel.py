@@ -19,7 +19,6 @@ from fusequant.bench.cpu import MODEL
 from fusequant.cli import main
 from fusequant.models import evaluation
 from fusequant.models.checkpoints.shards import Entry
-from fusequant.models.generation.eligibility import Undescribable, describe
 from tests.models import published
 from tests.models.devices import downloaded, expert_bytes, on_ranks
 from tests.models.tiny import IDS, WHOLE_RUNS, byte_tokenizer, logits, tiny_model
@@ -107,8 +106,8 @@ def _generate(rank, folder):
     beams = copy.deepcopy(model).generate(IDS, max_new_tokens=2, num_beams=2)
     with pytest.raises(fq.FuseQuantError, match="different tokens"):
         model(IDS.roll(rank, 1))
-    with pytest.raises(Undescribable, match="has a hook"):
-        describe(model.bfloat16())
+    with fq.set_decoder("fused"), pytest.raises(fq.FuseQuantError, match="has a hook"):
+        model(IDS)
     return sampled, unruly, beams
 
 

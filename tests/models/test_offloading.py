@@ -8,7 +8,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fusequant as fq
-from fusequant.models.generation.eligibility import Undescribable, describe
 from fusequant.runtime.packed_weight import PackedWeight
 from tests.models import published
 from tests.models.devices import families
@@ -69,8 +68,7 @@ def test_a_quantized_checkpoint_goes_to_disk_packed(tmp_path):
     assert on_disk == pytest.approx(resident_bytes(whole.model.layers[1]), rel=0.03)
     with pytest.raises(fq.FuseQuantError, match="offloaded"):
         fq.save(model, tmp_path / "saved")
-    with pytest.raises(Undescribable, match="has a hook"):
-        describe(model)
+    assert "has a hook" in fq.report(model).decoder
     del model
     gc.collect()
     assert not any(offload.iterdir()) and not (tmp_path / "saved").exists()

@@ -1,6 +1,7 @@
 """Launchers with the signatures of `reference.steps`."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +14,15 @@ from fusequant.kernels.cuda import tilings
 from fusequant.kernels.cuda.jit.compiler import launch
 from fusequant.kernels.cuda.specs import MOST_SHARES, Operand, Thin, ThinPart
 from fusequant.kernels.formats import Quantized, ceil_div
+from fusequant.kernels.reference import steps as reference
 from fusequant.kernels.replay import scratch
-from fusequant.kernels.steps import Mixing, Place, Projection, Rotary, Routing, Update
+from fusequant.kernels.steps import Limits, Pages, Projection, Rotary, Routing, Sinkhorn, Update, Varlen
 
 _MOST_FUSED_LOGITS = 2048  # beyond these, repeating the norm costs more than a GEMM's launch
+# What the prefill kernel takes: the widths of a head's own key, of the key that heads share, and of a value.
+PREFILL_WIDTHS = (64, 0, 64), (128, 0, 128), (128, 64, 128)
+LIMITS = Limits((torch.bfloat16, torch.float16), multiple=8, widest_head=256, widest_latent=512, most_streams=8)
+_NO_WINDOW = 1 << 30
 
 
 def add_norm(
@@ -45,40 +51,65 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing, dtype: torch.dt
     return indices, weights
 
 
-def weigh_streams(logits: Tensor, bias: Tensor, scales: Tensor, mixing: Mixing) -> tuple[Tensor, Tensor, Tensor]:
-    out, count = torch.empty_like(logits), mixing.streams
-    launch(("cuda.residual.hyper_connection:weigh_streams", mixing), logits, bias, scales, out)
+def weigh_streams(logits: Tensor, bias: Tensor, scales: Tensor, sinkhorn: Sinkhorn) -> tuple[Tensor, Tensor, Tensor]:
+    out, count = torch.empty_like(logits), sinkhorn.streams
+    launch(("cuda.residual.hyper_connection:weigh_streams", sinkhorn), logits, bias, scales, out)
     merge, spread, mix = out.split([count, count, count * count], 1)
     return merge, spread, mix.unflatten(1, (count, count))
 
 
-def rotate_and_store(
+def rope_and_store(
     projected: Sequence[Tensor],
     norms: Sequence[Tensor | None],
     eps: float,
     input_scale: Tensor | None,
     rotary: Rotary,
-    place: Place,
+    positions: Tensor,
+    cos_sin_cache: Tensor,
+    slot_mapping: Tensor,
     cache: Tensor,
-) -> tuple[Tensor, Tensor | None]:
-    q = projected[0]
-    queries, latents = q.new_empty(q.shape), q.new_empty((len(q), rotary.key.normed)) if rotary.latent else None
-    launch(
-        ("cuda.attention.rope:rotate_and_store", q.dtype, rotary, input_scale is not None),
-        *(*projected, None)[:3], *norms, None if input_scale is None else input_scale.view(1), *place,
-        cache.flatten(0, 2), queries, latents, cache.shape[2], len(q) // len(cache), eps,
-    )  # fmt: skip
-    return queries.view(len(q), -1, rotary.query.width), latents
-
-
-def attend_to_prompt(
-    queries: Tensor, keys: Tensor, common: Tensor | None, values: Tensor, starts: Tensor, scale: float
 ) -> Tensor:
-    out, own = queries.new_empty((*queries.shape[:3], values.shape[3])), keys.shape[3]
-    sizes = own, queries.shape[3] - own, values.shape[3]
-    program = "cuda.attention.prefill:prompt_attention", out.dtype, *sizes, tilings.PROMPT
-    launch(program, queries, keys, keys if common is None else common, values, starts, out, scale)
-    return out
+    q = projected[0]
+    queries = q.new_empty(q.shape)
+    launch(
+        ("cuda.attention.rope:rope_and_store", q.dtype, rotary, input_scale is not None),
+        *(*projected, None)[:3], *norms, None if input_scale is None else input_scale.view(1),
+        positions, cos_sin_cache, slot_mapping, cache.flatten(0, 1), queries, eps,
+    )  # fmt: skip
+    return queries.view(len(q), -1, rotary.query.width)
+
+
+def _widened(rows: Tensor, width: int) -> Tensor:
+    return rows if rows.shape[2] == width else F.pad(rows, (0, width - rows.shape[2]))
+
+
+def prefill_attention(
+    queries: Tensor,
+    keys: Tensor,
+    common: Tensor | None,
+    values: Tensor,
+    varlen: Varlen,
+    scale: float,
+    window: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Narrower heads are padded with zeros, and wider ones left to the reference."""
+    own, width = keys.shape[2], values.shape[2]
+    needed = own, queries.shape[2] - own, width
+    sizes = next((sizes for sizes in PREFILL_WIDTHS if all(map(operator.ge, sizes, needed))), None)
+    if sizes is None:
+        return reference.prefill_attention(queries, keys, common, values, varlen, scale, window)
+    if sizes != needed:
+        queries = torch.cat([_widened(queries[..., :own], sizes[0]), _widened(queries[..., own:], sizes[1])], -1)
+        keys, values = _widened(keys, sizes[0]), _widened(values, sizes[2])
+        common = None if common is None else _widened(common, sizes[1])
+    out = queries.new_empty((*queries.shape[:2], sizes[2]))
+    log_sums = queries.new_empty(queries.shape[:2], dtype=torch.float32)
+    launch(
+        ("cuda.attention.prefill:prefill_attention", out.dtype, *sizes, tilings.PROMPT),
+        queries, keys, keys if common is None else common, values, varlen.table, out, log_sums,
+        max(span.queries for span in varlen.spans), window or _NO_WINDOW, scale,
+    )  # fmt: skip
+    return out[..., :width], log_sums
 
 
 def _matrix(weight: Tensor | Quantized) -> tuple[Operand, tuple[Any, ...], int, int]:
@@ -98,29 +129,35 @@ def absorb_queries(queries: Tensor, weight: Tensor | Quantized, key_width: int) 
     return out
 
 
-def attend(
-    queries: Tensor, cache: Tensor, place: Place, scale: float, width: int, weight: Tensor | Quantized | None = None
+def decode_attention(
+    queries: Tensor,
+    cache: Tensor,
+    pages: Pages,
+    scale: float,
+    width: int,
+    window: int | None = None,
+    weight: Tensor | Quantized | None = None,
 ) -> Tensor:
-    (batch, heads, key_width), (_, key_heads, slots, row_width) = queries.shape, cache.shape
+    (tokens, heads, key_width), (_, key_heads, row_width) = queries.shape, cache.shape
     operand, tensors, rows, mixed = (None, (), 0, width) if weight is None else _matrix(weight)
-    blocks = batch * key_heads * ceil_div(heads // key_heads, 16)
-    count = max(1, min(2 * settings.usable_multiprocessors(cache.device) // blocks, MOST_SHARES))
-    shares, log_sums = (
+    blocks = tokens * key_heads * ceil_div(heads // key_heads, 16)
+    splits = max(1, min(2 * settings.usable_multiprocessors(cache.device) // blocks, MOST_SHARES))
+    partials, log_sums = (
         queries.new_empty(shape, dtype=torch.float32)
-        for shape in ((batch * heads * count, mixed), (batch * heads, count))
+        for shape in ((tokens * heads * splits, mixed), (tokens * heads, splits))
     )
     sizes = row_width, key_width, key_width if weight is None else 0, mixed
     launch(
-        ("cuda.attention.decode:attention_shares", queries.dtype, *sizes),
-        queries.flatten(0, 1), cache.flatten(0, 2), place.length, place.starts, shares, log_sums,
-        key_heads, heads // key_heads, slots, scale,
+        ("cuda.attention.decode:split_kv_attention", queries.dtype, *sizes),
+        queries.flatten(0, 1), cache.flatten(0, 1), *pages, partials, log_sums,
+        key_heads, heads // key_heads, window or _NO_WINDOW, scale,
     )  # fmt: skip
-    out = queries.new_empty((batch, heads * width))
+    out = queries.new_empty((tokens, heads * width))
     if weight is None:
-        launch(("cuda.attention.absorb:merge", out.dtype, width), shares, log_sums, out.view(-1, width))
+        launch(("cuda.attention.absorb:merge", out.dtype, width), partials, log_sums, out.view(-1, width))
     else:
         program = "cuda.attention.absorb:merge_and_expand", out.dtype, operand, mixed, width
-        launch(program, shares, log_sums, *tensors, out, heads, rows // heads)
+        launch(program, partials, log_sums, *tensors, out, heads, rows // heads)
     return out
 
 

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from fusequant.kernels.formats import Quantized
 from fusequant.kernels.reference import casts, fused, layers
-from fusequant.kernels.steps import Head, Mixing, Place, Projection, Rotary, Routing, Update
+from fusequant.kernels.steps import PAGE_SIZE, Head, Pages, Projection, Rotary, Routing, Sinkhorn, Update, Varlen
+
+_MOST_SCORES = 1 << 26
+_MASKED = -1e30  # finite, so that a query that sees nothing stays finite
 
 
 def add_norm(
@@ -56,13 +59,13 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing, dtype: torch.dt
     return indices, route_weights(scores, indices, routing, dtype)
 
 
-def weigh_streams(logits: Tensor, bias: Tensor, scales: Tensor, mixing: Mixing) -> tuple[Tensor, Tensor, Tensor]:
+def weigh_streams(logits: Tensor, bias: Tensor, scales: Tensor, sinkhorn: Sinkhorn) -> tuple[Tensor, Tensor, Tensor]:
     """Each stream's share of a block's input, its share of the block's result, and their [from, to] mix."""
-    count, eps = mixing.streams, mixing.eps
+    count, eps = sinkhorn.streams, sinkhorn.eps
     sizes = [count, count, count * count]
     merge, spread, mix = map(torch.addcmul, bias.split(sizes), logits.split(sizes, 1), scales)
     mix = mix.unflatten(1, (count, count)).softmax(2) + eps
-    for side in [1] + [2, 1] * (mixing.rounds - 1):
+    for side in [1] + [2, 1] * (sinkhorn.rounds - 1):
         mix = mix / (mix.sum(side, keepdim=True) + eps)
     return merge.sigmoid() + eps, 2 * spread.sigmoid(), mix
 
@@ -74,55 +77,71 @@ def _normed(rows: Tensor, head: Head, weight: Tensor | None, eps: float) -> Tens
     return torch.cat([fused.rms_norm(rows[..., : head.normed], weight, eps), rows[..., head.normed :]], -1)
 
 
-def _rotated(rows: Tensor, head: Head, rotary: Rotary, angles: Tensor) -> Tensor:
-    before, turning, after = rows.tensor_split([head.rotated_from, head.rotated_from + rotary.rotated], -1)
-    a, b = turning.chunk(2, -1) if rotary.pairing == "halves" else (turning[..., ::2], turning[..., 1::2])
-    cos, sin = angles[:, None].chunk(2, -1)
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if rotary.pairing == "pairs" else -2)
-    return torch.cat([before, turned.flatten(-2).to(rows.dtype), after], -1)
+def _apply_rope(rows: Tensor, head: Head, rotary: Rotary, cos_sin: Tensor) -> Tensor:
+    before, rotating, after = rows.tensor_split([head.rotated_from, head.rotated_from + rotary.rotated], -1)
+    a, b = rotating.chunk(2, -1) if rotary.pairing == "halves" else (rotating[..., ::2], rotating[..., 1::2])
+    cos, sin = cos_sin[:, None].chunk(2, -1)
+    rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if rotary.pairing == "pairs" else -2)
+    return torch.cat([before, rotated.flatten(-2).to(rows.dtype), after], -1)
 
 
-def rotate_and_store(
+def rope_and_store(
     projected: Sequence[Tensor],
     norms: Sequence[Tensor | None],
     eps: float,
     input_scale: Tensor | None,
     rotary: Rotary,
-    place: Place,
+    positions: Tensor,
+    cos_sin_cache: Tensor,
+    slot_mapping: Tensor,
     cache: Tensor,
-) -> tuple[Tensor, Tensor | None]:
-    """Write keys and values to the cache [batch, heads, slots, width]. Returns queries, and any latent before its cast.
+) -> Tensor:
+    """Write each token's keys and values to its slot of the cache, and return its queries [tokens, heads, width].
 
-    `projected` holds queries, keys and any values, a row for each token of each of the batch's sequences.
+    `projected` holds queries, keys and any values. A row of `cos_sin_cache` has a position's cosines, then its sines.
     """
-    slots = place.length + torch.arange(len(projected[0]) // len(cache), device=cache.device)
-    angles = place.angles[(slots - place.starts[:, None]).clamp(min=0).flatten()]
     queries, keys = (
-        _rotated(_normed(rows, head, weight, eps), head, rotary, angles)
+        _apply_rope(_normed(rows, head, weight, eps), head, rotary, cos_sin_cache[positions])
         for rows, head, weight in zip(projected, rotary[:2], norms, strict=False)
     )
     if rotary.latent:
-        latent = keys[:, 0, : rotary.key.normed].clone()
-        keys[:, 0, : rotary.key.normed] = layers.as_activations(latent, rotary.cast, latent.dtype, input_scale)
+        latent = keys[:, 0, : rotary.key.normed]
+        latent.copy_(layers.as_activations(latent, rotary.cast, latent.dtype, input_scale))
     else:
-        latent, keys = None, torch.cat([keys, projected[2].reshape(keys.shape)], -1)
-    cache[:, :, slots] = keys.unflatten(0, (len(cache), -1)).transpose(1, 2)
-    return queries, latent
+        keys = torch.cat([keys, projected[2].reshape(keys.shape)], -1)
+    cache[slot_mapping] = keys
+    return queries
 
 
-def attend_to_prompt(
-    queries: Tensor, keys: Tensor, common: Tensor | None, values: Tensor, starts: Tensor, scale: float
-) -> Tensor:
-    """All are [batch, tokens, heads, width]. Each key ends with the one head of `common`.
+def prefill_attention(
+    queries: Tensor,
+    keys: Tensor,
+    common: Tensor | None,
+    values: Tensor,
+    varlen: Varlen,
+    scale: float,
+    window: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """All are [tokens, heads, width], and each key ends with the one head of `common`.
 
-    What the rows of padding get is finite, and means nothing.
+    Returns the result and the logarithm of its softmax's sum, with which results over other keys merge. For a query
+    that sees no key, the result is finite and the logarithm is far below any other.
     """
-    keys = keys if common is None else torch.cat([keys, common.expand(-1, -1, keys.shape[2], -1)], -1)
-    slots = torch.arange(queries.shape[1], device=queries.device)
-    seen = (slots <= slots[:, None]) & (slots >= starts[:, None, None]) | (slots == slots[:, None])
-    q, k, v = (rows.transpose(1, 2).float() for rows in (queries, keys, values))
-    mixed = F.scaled_dot_product_attention(q, k, v, seen[:, None], scale=scale, enable_gqa=True)
-    return mixed.transpose(1, 2).to(queries.dtype)
+    keys = keys if common is None else torch.cat([keys, common.expand(-1, keys.shape[1], -1)], -1)
+    out = queries.new_empty((*queries.shape[:2], values.shape[2]))
+    log_sums = queries.new_empty(queries.shape[:2], dtype=torch.float32)
+    for first_query, count, first_key, key_count, offset in varlen.spans:
+        k, v = (rows[first_key : first_key + key_count].float().transpose(0, 1)[:, None] for rows in (keys, values))
+        step = max(1, _MOST_SCORES // (key_count * queries.shape[1]))
+        for top in range(0, count, step):
+            rows = slice(first_query + top, first_query + min(top + step, count))
+            q = queries[rows].float().transpose(0, 1).unflatten(0, (len(k), -1))
+            last = torch.arange(q.shape[2], device=q.device)[:, None] + (top + offset)
+            distance = last - torch.arange(key_count, device=q.device)
+            scores = (q @ k.mT * scale).where((distance >= 0) & (distance < (window or math.inf)), _MASKED)
+            out[rows] = (scores.softmax(-1) @ v).flatten(0, 1).transpose(0, 1)
+            log_sums[rows] = scores.logsumexp(-1).flatten(0, 1).T
+    return out, log_sums
 
 
 def _by_head(weight: Tensor | Quantized, heads: int) -> Tensor:
@@ -136,17 +155,27 @@ def absorb_queries(queries: Tensor, weight: Tensor | Quantized, key_width: int) 
     return torch.cat([absorbed.to(queries.dtype), queries[..., key_width:]], -1)
 
 
-def attend(
-    queries: Tensor, cache: Tensor, place: Place, scale: float, width: int, weight: Tensor | Quantized | None = None
+def decode_attention(
+    queries: Tensor,
+    cache: Tensor,
+    pages: Pages,
+    scale: float,
+    width: int,
+    window: int | None = None,
+    weight: Tensor | Quantized | None = None,
 ) -> Tensor:
-    """One query a sequence, over its slots up to and with this call's, to `width` values a head.
+    """Each query over its own pages, to `width` values a head.
 
     With a `weight`, the cache holds latents, whose weighted sum then passes each head's last `width` rows of it.
     """
-    (batch, heads, key_width), slots = queries.shape, torch.arange(cache.shape[2], device=cache.device)
-    seen = (slots >= place.starts[:, None]) & (slots <= place.length)
-    rows = cache.float().where(seen[:, None, :, None], 0.0)
-    scores = queries.float().view(batch, cache.shape[1], -1, key_width) @ rows[..., :key_width].mT * scale
+    (tokens, heads, key_width), rows = (
+        queries.shape,
+        cache.unflatten(0, (-1, PAGE_SIZE))[pages.block_table].flatten(1, 2),
+    )
+    distance = pages.seq_lens[:, None] - 1 - torch.arange(rows.shape[1], device=cache.device)
+    seen = (distance >= 0) & (distance < (window or math.inf))
+    rows = rows.where(seen[:, :, None, None], 0.0).float().transpose(1, 2)
+    scores = queries.float().view(tokens, cache.shape[1], -1, key_width) @ rows[..., :key_width].mT * scale
     mixed = (scores.where(seen[:, None, None], -math.inf).softmax(-1) @ rows).flatten(1, 2)
     if weight is None:
         return mixed[..., key_width:].flatten(1).to(queries.dtype)

@@ -1,17 +1,20 @@
 """One model's pass over the windows."""
 
-import contextlib
+import functools
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.evaluation.layers import LayerWatch
 from fusequant.models.evaluation.products import wide_products
 from fusequant.models.evaluation.traces import Head, Trace
+from fusequant.models.generation.choice import set_decoder
+from fusequant.models.generation.engine import decoder_status
 from fusequant.models.placement.offload import input_device
 from fusequant.models.reports import progress
 
@@ -51,15 +54,25 @@ class Scorer:
                 sums[1] -= actual.sub_(wanted).mul_(wanted.exp_()).sum().item()
         return (sums / len(targets)).tolist()
 
+    def _pass(self, model: Any, ids: Tensor, watch: LayerWatch) -> ModelOutput:
+        """Scores come from the path that generates. The figures by layer need hooks, and so the modules."""
+        run = functools.partial(model.base_model, input_ids=ids, use_cache=False, return_dict=True)
+        if not self.by_layer:
+            return run()
+        is_fused = decoder_status(model) == "fused"
+        with set_decoder("modules"), watch.watching(model):
+            output = run()
+        return run() if is_fused else output
+
     @torch.no_grad()
     def score(self, model: Any, label: str, is_baseline: bool = False) -> Scores:
         scores, head, watch, start = Scores(), None, LayerWatch(self.trace, is_baseline), time.perf_counter()
         step = max(1, _LOGITS_AT_ONCE // model.config.vocab_size)
         device = input_device(model)
-        with wide_products(device), watch.watching(model) if self.by_layer else contextlib.nullcontext():
+        with wide_products(device):
             for watch.batch, ids in enumerate(progress(self.batches, f"Scoring {label}")):
-                output = model.base_model(input_ids=ids.to(device), use_cache=False, return_dict=True)
-                head, hidden = head or Head(model, type(output)), output.last_hidden_state
+                output = self._pass(model, ids.to(device), watch)
+                head, hidden = head or Head(model, type(output)), output["last_hidden_state"]
                 if is_baseline:
                     self.trace.write(watch.batch, hidden)
                 expected = self.trace.read(watch.batch, hidden.device) if self.baseline_head else [None] * len(ids)

@@ -7,8 +7,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from fusequant.models import hf_compat
 from fusequant.models.families import deepseek_v3, layers
 from fusequant.models.families.family import LATENT_ATTENTION, Family, cached_values
-from fusequant.runtime.decoder.attention import TokenIndexer
 from fusequant.runtime.decoder.decoder import Decoder, Layer
+from fusequant.runtime.decoder.indexer import TokenIndexer
 
 if TYPE_CHECKING:
     from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32DecoderLayer

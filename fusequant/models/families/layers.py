@@ -2,44 +2,61 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from fusequant.kernels.steps import Head, Rotary, Routing
-from fusequant.runtime.decoder.attention import GroupedAttention, LatentAttention, Norm, TokenIndexer
-from fusequant.runtime.decoder.decoder import Decoder, Layer
+from fusequant.models.shadows import shadow
+from fusequant.runtime.decoder.attention import Attention, GroupedAttention, LatentAttention, Norm
+from fusequant.runtime.decoder.decoder import Decoder, Layer, Rope
+from fusequant.runtime.decoder.indexer import TokenIndexer
 from fusequant.runtime.decoder.moe import FeedForward, Router
 from fusequant.runtime.modules.experts import QuantExperts
 from fusequant.runtime.modules.linear import QuantLinear, is_plain_linear
 
-_WIDEST_HEAD, _WIDEST_LATENT = 256, 512
+# transformers' families share attribute names and no base class.
+Stock: TypeAlias = Any
+VARYING_ROPES = ("dynamic", "longrope")
 
 
-class Undescribable(Exception):
-    """Its text is the reason."""
+class Unsupported(Exception):
+    """Its text is the reason that the modules run."""
 
 
 def require(condition: object, otherwise: str) -> None:
     if not condition:
-        raise Undescribable(otherwise)
+        raise Unsupported(otherwise)
 
 
-def norm_of(module: Any) -> Norm:
+def norm_of(module: Stock) -> Norm:
     return Norm(module.weight, module.variance_epsilon)
 
 
-def _angles(rotary_embedding: nn.Module, like: Tensor, count: int) -> Tensor:
-    angles = rotary_embedding(like, torch.arange(count, device=like.device)[None])
+def unused(rotary_embedding: Stock) -> Stock:
+    """A copy that has seen no call: dynamic rope remembers its longest, and would let one call change the next."""
+    fresh = shadow(rotary_embedding)
+    for name, original in rotary_embedding.named_buffers():
+        if name.endswith("original_inv_freq"):
+            setattr(fresh, name.replace("original_", ""), original.clone())
+    for name in [name for name in vars(fresh) if name.endswith("max_seq_len_cached")]:
+        setattr(fresh, name, fresh.original_max_seq_len)
+    return fresh
+
+
+def _cos_sin(rotary_embedding: Stock, like: Tensor, count: int) -> Tensor:
+    module = unused(rotary_embedding) if rotary_embedding.rope_type in VARYING_ROPES else rotary_embedding
+    angles = module(like, torch.arange(count, device=like.device)[None])
     cos, sin = (angles.real, angles.imag) if isinstance(angles, Tensor) else (both.chunk(2, -1)[0] for both in angles)
     return torch.cat([cos[0], sin[0]], -1).float()
 
 
-def latent_attention(module: Any, rotated: int, pairing: str, indexer: TokenIndexer | None = None) -> LatentAttention:
+def latent_attention(module: Stock, rotated: int, pairing: str, indexer: TokenIndexer | None = None) -> LatentAttention:
     rank, own, expansion = module.kv_lora_rank, module.qk_nope_head_dim, module.kv_b_proj
     require(isinstance(expansion, QuantLinear) or is_plain_linear(expansion), "kv_b_proj was replaced")
-    require(rank <= _WIDEST_LATENT and rotated == module.qk_rope_head_dim, "its latents have an unusual shape")
+    require(rotated == module.qk_rope_head_dim, "its rope doesn't match its heads")
     cast = expansion.scheme.activations if isinstance(expansion, QuantLinear) else None
     low_rank = None if module.q_lora_rank is None else (norm_of(module.q_a_layernorm), module.q_b_proj)
     return LatentAttention(
@@ -55,16 +72,15 @@ def latent_attention(module: Any, rotated: int, pairing: str, indexer: TokenInde
     )
 
 
-def grouped_attention(module: Any, rotated: int) -> GroupedAttention:
-    require(getattr(module, "sliding_window", None) is None, "it has a sliding window")
+def grouped_attention(module: Stock, rotated: int) -> GroupedAttention:
     norms = (norm_of(module.q_norm), norm_of(module.k_norm)) if hasattr(module, "q_norm") else None
     head = Head(module.head_dim, module.head_dim if norms else 0, 0)
     projections, key_heads = (module.q_proj, module.k_proj, module.v_proj), module.config.num_key_value_heads
-    rotary = Rotary(head, head, rotated, "halves")
-    return GroupedAttention(projections, module.o_proj, norms, rotary, key_heads, module.scaling)
+    rotary, window = Rotary(head, head, rotated, "halves"), getattr(module, "sliding_window", None)
+    return GroupedAttention(projections, module.o_proj, norms, rotary, key_heads, module.scaling, window)
 
 
-def feed_forward(block: Any, routing: Callable[..., Routing] | None, router: str = "gate") -> FeedForward:
+def feed_forward(block: Stock, routing: Callable[[Stock], Routing] | None, router: str = "gate") -> FeedForward:
     if routing is None or not hasattr(block, "experts"):
         return FeedForward(block)
     require(isinstance(block.experts, QuantExperts), "its experts are not quantized")
@@ -74,26 +90,23 @@ def feed_forward(block: Any, routing: Callable[..., Routing] | None, router: str
     return FeedForward(shared, block.experts, Router(gate.weight, bias, routing(gate), table))
 
 
-def layer(stock: Any, attention: Any, block: FeedForward) -> Layer:
-    if rotary := getattr(attention, "rotary", None):
-        sizes = (*rotary.query, *rotary.key, rotary.rotated)
-        require(all(size % 8 == 0 for size in sizes) and sizes[0] <= _WIDEST_HEAD, "its heads have an unusual width")
+def layer(stock: Stock, attention: Attention, block: FeedForward) -> Layer:
     return Layer(norm_of(stock.input_layernorm), attention, norm_of(stock.post_attention_layernorm), block)
 
 
-def decoder(model: Any, read_layer: Callable[..., Layer]) -> Decoder:
-    body, embedding = model.model, model.get_input_embeddings().weight
-    layers = (read_layer(stock, 2 * len(body.rotary_emb.inv_freq)) for stock in body.layers)
-    angles = functools.partial(_angles, body.rotary_emb, embedding)
-    return Decoder(
-        embedding, tuple(layers)[: model.config.num_hidden_layers], norm_of(body.norm), model.lm_head, angles
-    )
+def decoder(base: PreTrainedModel, read_layer: Callable[[Stock, int], Layer]) -> Decoder:
+    model: Stock = base
+    embedding, rotary = model.embed_tokens.weight, model.rotary_emb
+    rotated = 2 * len(rotary.inv_freq)
+    layers = tuple(read_layer(stock, rotated) for stock in list(model.layers)[: base.config.num_hidden_layers])
+    rope = Rope(functools.partial(_cos_sin, rotary, embedding), rotated, rotary.rope_type in VARYING_ROPES)
+    return Decoder(embedding, layers, norm_of(model.norm), rope)
 
 
-def grouped_decoder(routing: Callable[..., Routing] | None = None) -> Callable[[Any], Decoder]:
-    """For a family that is Llama's layers, with experts where `routing` is given."""
+def grouped_decoder(routing: Callable[[Stock], Routing] | None = None) -> Callable[[PreTrainedModel], Decoder]:
+    """For a family that has Llama's layers, with experts where `routing` is given."""
 
-    def read_layer(stock: nn.Module, rotated: int) -> Layer:
+    def read_layer(stock: Stock, rotated: int) -> Layer:
         return layer(stock, grouped_attention(stock.self_attn, rotated), feed_forward(stock.mlp, routing))
 
     return functools.partial(decoder, read_layer=read_layer)

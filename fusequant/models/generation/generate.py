@@ -1,34 +1,134 @@
-"""Generating tokens."""
+"""`generate`, for a patched model and as `fusequant.generate`."""
 
+import contextlib
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
+from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation import BaseStreamer
 
 from fusequant.errors import FuseQuantError
-from fusequant.models.generation import fast_path
-from fusequant.models.generation.eligibility import Undescribable
+from fusequant.models import hf_compat
+from fusequant.models.families.layers import Stock, Unsupported
+from fusequant.models.generation import engine
+from fusequant.models.generation.eligibility import is_hooked
+from fusequant.models.generation.forward import forward
+from fusequant.models.generation.kv_cache import KVCache
+from fusequant.models.generation.sampling import Loop
+from fusequant.models.methods import Method
 from fusequant.models.placement.offload import input_device
+from fusequant.models.quantization.plan import PLAN_ATTRIBUTE
 
 
-def generate(model: Any, input_ids: Tensor | None = None, **options: Any) -> Any:
-    """Takes the arguments of `model.generate` and gives its result. Tokens and mask may be on any device."""
+def _takes_own_loop(model: Stock, config: GenerationConfig, named: dict[str, Any]) -> bool:
+    """It calls neither the model nor its base after the prefill."""
+    base, is_stock = model.base_model, type(model).__module__.startswith("transformers.")
+    is_watched = is_hooked(model) or is_hooked(model.lm_head) or base._forward_hooks or base._forward_pre_hooks
+    is_plain = named.get("use_cache") and named.get(hf_compat.CACHE) is not None and not config.output_hidden_states
+    return bool(is_stock and is_plain and not is_watched and isinstance(vars(base).get("forward"), Method))
+
+
+class _Fused:
+    """transformers finds its decoding loops on a model's class. So a call runs on a stand-in of a subclass with
+    these methods, which has the model's own `__dict__`."""
+
+    __slots__ = ()
+    _model: Stock
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self._model(*arguments, **named)
+
+    def _prepare_cache_for_generation(self, config: GenerationConfig, *arguments: Any, **named: Any) -> None:
+        if config.cache_implementation == "static":  # it asks for graphs, and pages have them
+            config.cache_implementation = None
+        self._model._prepare_cache_for_generation(config, *arguments, **named)
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        synced_gpus: bool = False,
+        streamer: BaseStreamer | None = None,
+        **named: Any,
+    ) -> Any:
+        model, loop = self._model, None
+        if not synced_gpus and _takes_own_loop(model, generation_config, named):
+            with contextlib.suppress(Unsupported):  # `forward` says why
+                loop = Loop(model, input_ids, generation_config, named)
+        if loop:
+            return loop.run(logits_processor, stopping_criteria, streamer)
+        choosing = logits_processor, stopping_criteria, generation_config
+        return model._sample(input_ids, *choosing, synced_gpus, streamer, **named)
+
+
+@functools.cache
+def _fused_class(kind: type) -> type:
+    return type(kind.__name__, (_Fused, kind), {"__slots__": ("_model",), "__module__": kind.__module__})
+
+
+def model_generate(model: Stock, *arguments: Any, **named: Any) -> Any:
+    kind, cache = model.__class__, named.get("cache", named.get("past_key_values"))
+    try:
+        engine.runner_for(model.base_model)
+    except Unsupported as reason:
+        engine.fall_back(model.base_model, reason)
+        return kind.generate(model, *arguments, **named)
+    if cache is not None and type(cache) not in (DynamicCache, KVCache):
+        return kind.generate(model, *arguments, **named)
+    fused: object = object.__new__(_fused_class(kind))
+    object.__setattr__(fused, "__dict__", vars(model))
+    object.__setattr__(fused, "_model", model)
+    return kind.generate(fused, *arguments, **named)
+
+
+def install(model: Stock) -> None:
+    """Leaves a method that someone else has set, such as accelerate's hook."""
+    if "forward" not in vars(base := model.base_model):
+        base.forward = Method(base, "forward", forward)
+    if "generate" not in vars(model) and hasattr(model, "generate") and hasattr(model, "lm_head"):
+        model.generate = Method(model, "generate", model_generate)
+
+
+def uninstall(model: Stock) -> None:
+    for owner, name in ((model, "generate"), (model.base_model, "forward")):
+        if isinstance(vars(owner).get(name), Method):
+            delattr(owner, name)
+    engine.release(model.base_model)
+
+
+def _checked_ids(model: Stock, ids: Tensor) -> Tensor:
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int64, torch.int32):
+        raise FuseQuantError("input_ids must be an integer tensor of shape (batch, tokens), in int64 or int32")
+    # On a GPU, an id outside the embedding would take the whole CUDA context down.
+    vocabulary = model.get_input_embeddings().num_embeddings
+    if ((ids < 0) | (ids >= vocabulary)).any():
+        raise FuseQuantError(f"input_ids must lie in [0, {vocabulary}); use this model's own tokenizer")
+    return ids
+
+
+def generate(model: Stock, inputs: Tensor | None = None, *arguments: Any, **options: Any) -> Any:
+    """`model.generate`, with the ids checked, and its tensors moved to the model's device."""
     if not callable(getattr(model, "generate", None)):
         raise FuseQuantError(f"{type(model).__name__} can't generate; load the model with its language-model head")
-    if input_ids is not None:
-        if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or input_ids.is_floating_point():
-            raise FuseQuantError("input_ids must be an integer tensor of shape (batch, tokens)")
-        if input_ids.numel() == 0:
+    if (named_ids := options.pop("input_ids", None)) is not None and inputs is not None:
+        raise FuseQuantError("give the tokens as inputs or as input_ids, not as both")
+    if (inputs := named_ids if inputs is None else inputs) is not None:
+        inputs = _checked_ids(model, inputs).to(input_device(model))
+        if inputs.numel() == 0 and options.get("inputs_embeds") is None:
             raise FuseQuantError("input_ids is empty; give at least one token")
-        # On a GPU, an id outside the embedding would take the whole CUDA context down.
-        vocabulary = model.get_input_embeddings().num_embeddings
-        if ((input_ids < 0) | (input_ids >= vocabulary)).any():
-            raise FuseQuantError(f"input_ids must lie in [0, {vocabulary}); use this model's own tokenizer")
-        input_ids = input_ids.to(input_device(model))
-    if isinstance(options.get("attention_mask"), Tensor):
-        options["attention_mask"] = options["attention_mask"].to(input_device(model))
-    if input_ids is not None and input_ids.is_cuda:
-        try:
-            return fast_path.generate(model, input_ids, options)
-        except Undescribable as reason:
-            fast_path.say_slow(reason)
-    return model.generate(input_ids, **options)
+    for name in (
+        "attention_mask",
+        "position_ids",
+        "inputs_embeds",
+        "negative_prompt_ids",
+        "negative_prompt_attention_mask",
+    ):
+        if isinstance(options.get(name), Tensor):
+            options[name] = options[name].to(input_device(model))
+    if PLAN_ATTRIBUTE in vars(model):
+        install(model)  # a model that an earlier release pickled lacks the methods
+    return model.generate(inputs, *arguments, **options)

@@ -1,14 +1,13 @@
-"""What a model gains besides its quantized modules: its plan, a `save_pretrained` that packs, and repairs."""
+"""What a model gains besides its quantized modules: its plan, the decoder, and a `save_pretrained` that packs."""
 
-import copy
 import os
-import weakref
 from typing import Any
 
 from fusequant.errors import FuseQuantError
 from fusequant.models import hf_compat
 from fusequant.models.families import family_of
-from fusequant.models.generation import fast_path
+from fusequant.models.generation.generate import install, uninstall
+from fusequant.models.methods import WeaklyBound
 from fusequant.models.placement.expert_parallel import refuse_saving
 from fusequant.models.quantization.plan import PLAN_ATTRIBUTE, Plan
 from fusequant.models.save import save
@@ -17,21 +16,7 @@ from fusequant.runtime.distributed.expert_shard import any_shard
 _WITHOUT_EFFECT = ("safe_serialization", "save_original_format", "save_peft_format")
 
 
-class _SavePretrained:
-    """A bound method would keep the model alive in a cycle.
-
-    Its twin shares its modules, and serves a model that nothing else holds, as in `load(...).save_pretrained(...)`.
-    """
-
-    def __init__(self, model: Any) -> None:
-        self.__setstate__((model, copy.copy(model)))
-
-    def __getstate__(self) -> tuple[Any, Any]:
-        return self._model() or self._twin, self._twin
-
-    def __setstate__(self, state: tuple[Any, Any]) -> None:
-        self._model, self._twin = weakref.ref(state[0]), state[1]
-
+class _SavePretrained(WeaklyBound):
     def __call__(
         self,
         save_directory: str | os.PathLike[str],
@@ -44,7 +29,7 @@ class _SavePretrained:
             if name not in _WITHOUT_EFFECT and value not in (None, False):
                 raise FuseQuantError(f"save_pretrained can't take {name} for a quantized model; see fusequant.save")
         if is_main_process:
-            save(self.__getstate__()[0], save_directory, max_shard_size=max_shard_size)
+            save(self.model, save_directory, max_shard_size=max_shard_size)
 
 
 def repair_norms(model: Any) -> None:
@@ -53,11 +38,12 @@ def repair_norms(model: Any) -> None:
 
 def mark(model: Any, plan: Plan) -> None:
     setattr(model, PLAN_ATTRIBUTE, plan)
+    install(model)
     model.save_pretrained = refuse_saving if any_shard(model) else _SavePretrained(model)
 
 
 def unmark(model: Any) -> None:
     delattr(model, PLAN_ATTRIBUTE)
-    fast_path.release(model)
+    uninstall(model)
     if not any_shard(model):
         del model.save_pretrained

@@ -1,1 +1,1 @@
-"""A decoder that generates from its own cache, with fused steps and CUDA graphs."""
+"""One decoder for every call and every back end. docs/architecture.md follows a token through it."""

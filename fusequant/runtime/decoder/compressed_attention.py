@@ -1,24 +1,28 @@
-"""DeepSeek-V4's attention: one head of keys that are also the values, from a sliding window and from pooled groups.
+"""DeepSeek-V4's attention: one head of keys that are also the values, from a sliding window and from compressed groups.
 
-Between the products it is plain PyTorch with fixed shapes, which a graph can replay. Recent rows lie in rings, by slot.
-Groups are counted from each sequence's first token, so padding changes nothing.
+Between the products it is plain PyTorch. Groups are counted from each sequence's first token.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusequant.kernels.steps import Update
-from fusequant.runtime.decoder import indexer as indexing
-from fusequant.runtime.decoder.attention import Cache, Call, Norm
+from fusequant.kernels.steps import Limits, Update
+from fusequant.runtime.decoder.attention import Norm
+from fusequant.runtime.decoder.forward_batch import ForwardBatch, QueryBlock
+from fusequant.runtime.decoder.indexer import best_keys
+from fusequant.runtime.decoder.kv_cache import CacheSpec, LayerCache
+from fusequant.runtime.decoder.projector import Projector
 
 
-def _turned(rows: Tensor, turns: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rotates the last pairs of FP32 `rows` in place, by complex `turns`."""
-    torch.view_as_complex(rows[..., -2 * turns.shape[-1] :].unflatten(-1, (-1, 2))).mul_(turns)
+def _apply_rope(rows: Tensor, phases: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rotates the last pairs of FP32 `rows` in place, by complex `phases`."""
+    torch.view_as_complex(rows[..., -2 * phases.shape[-1] :].unflatten(-1, (-1, 2))).mul_(phases)
     return rows.to(dtype)
 
 
@@ -26,55 +30,77 @@ def _normed(rows: Tensor, norm: Norm) -> Tensor:
     return F.rms_norm(rows.float(), rows.shape[-1:], norm.weight.float(), norm.eps)
 
 
-def _remember(ring: Tensor, rows: Tensor, slots: Tensor) -> None:
-    size = ring.shape[1]
-    ring.index_copy_(1, slots[-size:] % size, rows[:, -size:])
+def _gather(cache: Tensor, slots: Tensor, exists: Tensor) -> Tensor:
+    """What a slot holds before it is written may be NaN, which no mask on the scores would hide."""
+    return cache[:, 0][slots].where(exists[..., None], 0.0)
 
 
-class Pooling(NamedTuple):
-    """Makes an entry of each `len(bias)` tokens. Where projections are twice as wide as entries, their first halves
-    count towards the next group."""
+class Compressor(NamedTuple):
+    """Makes an entry of each `rate` tokens, and keeps it in the page of the last. Where projections are twice as wide
+    as entries, their first halves count towards the next group."""
 
     values: nn.Module
     gates: nn.Module
     bias: Tensor
     norm: Norm
 
-    def empty_cache(self, like: Tensor, batch: int, slots: int) -> Cache:
-        (rate, width), entry = self.bias.shape, len(self.norm.weight)
-        return like.new_zeros(batch, rate * width // entry, 2 * width), like.new_zeros(batch, slots // rate + 1, entry)
+    @property
+    def rate(self) -> int:
+        return len(self.bias)
 
-    def __call__(self, x: Tensor, cache: Cache, call: Call, turns: Tensor) -> Tensor:
-        """The entries so far. That of a group that isn't whole yet is written too, and must not be seen."""
-        (ring, entries), (batch, tokens), rate = cache, call.positions.shape, len(self.bias)
-        rows = torch.cat([self.values(x), self.gates(x)], -1).view(batch, tokens, -1)
-        _remember(ring, rows, call.slots)
-        if call.is_prompt:
-            groups = torch.arange(-(-tokens // rate), device=x.device).expand(batch, -1)
-        else:
-            rows, groups = ring, call.positions // rate
-        members = groups[..., None] * rate + torch.arange(rate - ring.shape[1], rate, device=x.device)
-        places = (members + call.place.starts[:, None, None]) % rows.shape[1]
-        values, gates = rows[torch.arange(batch, device=x.device)[:, None, None], places].float().chunk(2, -1)
-        gates = (gates.unflatten(2, (-1, rate)) + self.bias).flatten(2, 3)
-        if ring.shape[1] > rate:
+    @property
+    def reach(self) -> int:
+        """How many tokens an entry reads."""
+        return self.bias.numel() // len(self.norm.weight)
+
+    @property
+    def cache_specs(self) -> Sequence[CacheSpec]:
+        return CacheSpec(1, 2 * self.bias.shape[1], self.reach), CacheSpec(1, len(self.norm.weight), None, self.rate)
+
+    def _group_ends(self, batch: ForwardBatch) -> tuple[slice | Tensor, slice | Tensor]:
+        """The rows that may end a group, and their sequences. In a graph that is all of them."""
+        if batch.is_decode:
+            return slice(None), slice(None)
+        ends = [
+            (request.start + row, request.sequence)
+            for request in batch.requests
+            for row in range(-(request.cached + 1) % self.rate, request.length, self.rate)
+        ]
+        rows, sequences = batch.to_device(np.array(ends).reshape(-1, 2).T)
+        return rows, sequences
+
+    def store(self, x: Tensor, cache: LayerCache, batch: ForwardBatch, phases: Tensor) -> None:
+        (recent, entries), rate, reach = cache, self.rate, self.reach
+        recent[batch.slot_mapping[reach]] = torch.cat([self.values(x), self.gates(x)], -1)[:, None]
+        rows, sequences = self._group_ends(batch)
+        ends = batch.seq_lens[rows, None]
+        members = ends + torch.arange(-reach, 0, device=x.device)
+        values, gates = _gather(recent, batch.slots(reach, sequences, members), members >= 0).float().chunk(2, -1)
+        gates = (gates.unflatten(1, (reach // rate, rate)) + self.bias).flatten(1, 2)
+        if reach > rate:
             half = entries.shape[2]
-            values, gates = (torch.cat([t[:, :, :rate, :half], t[:, :, rate:, half:]], 2) for t in (values, gates))
+            values, gates = (torch.cat([t[:, :rate, :half], t[:, rate:, half:]], 1) for t in (values, gates))
             gates.masked_fill_(members[..., None] < 0, -math.inf)
-        pooled = _turned(_normed((values * gates.softmax(2)).sum(2), self.norm), turns[groups * rate], x.dtype)
-        entries.scatter_(1, groups[..., None].expand_as(pooled), pooled)
-        return entries[:, : groups.shape[1]] if call.is_prompt else entries
+        pooled = _normed((values * gates.softmax(1)).sum(1, keepdim=True), self.norm)
+        slots = batch.slots(None, sequences, ends - 1, rate).where(ends % rate == 0, 0)
+        entries[slots[:, 0]] = _apply_rope(pooled, phases[(ends - rate).clamp(min=0)], x.dtype)
+
+    def entry_slots(self, batch: ForwardBatch, block: QueryBlock) -> tuple[Tensor, Tensor]:
+        """The slots [sequences, entries] of all entries, and which of them each token may see."""
+        ends = torch.arange(1, block.keys // self.rate + 1, device=block.seq_lens.device) * self.rate
+        slots = batch.slots(None, block.sequences, (ends - 1).expand(len(block.seq_lens), -1), self.rate)
+        return slots, ends <= block.seq_lens[..., None]
 
 
 class EntryIndexer(NamedTuple):
-    pooling: Pooling
+    compressor: Compressor
     queries: nn.Module
     head_weights: nn.Linear
     top_k: int
 
 
 class CompressedAttention(NamedTuple):
-    """The table of angles has two kinds side by side, as complex numbers. Layers that pool use the second."""
+    """The cos_sin_cache has two kinds side by side, as complex numbers. Layers that compress use the second."""
 
     projections: tuple[nn.Module, nn.Module]
     low_rank_query: tuple[Norm, nn.Module]
@@ -84,13 +110,17 @@ class CompressedAttention(NamedTuple):
     output_groups: int
     window: int
     scale: float
-    pooling: Pooling | None
+    compressor: Compressor | None
     indexer: EntryIndexer | None
 
-    def empty_cache(self, like: Tensor, batch: int, slots: int) -> Cache:
-        poolings = filter(None, (self.pooling, self.indexer and self.indexer.pooling))
-        window = like.new_zeros(batch, self.window, len(self.key_norm.weight))
-        return window, *(part for pooling in poolings for part in pooling.empty_cache(like, batch, slots))
+    @property
+    def cache_specs(self) -> Sequence[CacheSpec]:
+        compressors = filter(None, (self.compressor, self.indexer and self.indexer.compressor))
+        window = CacheSpec(1, len(self.key_norm.weight), self.window)
+        return window, *(spec for compressor in compressors for spec in compressor.cache_specs)
+
+    def fits(self, limits: Limits) -> bool:
+        return len(self.low_rank_query[0].weight) % limits.multiple == 0
 
     def _attend(self, queries: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
         scores = (queries.flatten(1, 2) @ keys.mT).unflatten(1, queries.shape[1:3]).float() * self.scale
@@ -98,52 +128,49 @@ class CompressedAttention(NamedTuple):
         weights = torch.cat([scores.where(visible[:, :, None], -math.inf), sinks], -1).softmax(-1)[..., :-1]
         return (weights.flatten(1, 2).to(keys.dtype) @ keys).view_as(queries)
 
-    def _in_window(self, keys: Tensor, ring: Tensor, call: Call, part: slice) -> tuple[Tensor, Tensor]:
+    def _in_window(self, cache: Tensor, batch: ForwardBatch, block: QueryBlock) -> tuple[Tensor, Tensor]:
         """The keys that some of these tokens may see, and which sees which."""
-        own = call.slots[part, None]
-        if call.is_prompt:
-            near = slice(max(0, part.start - self.window + 1), part.stop)
-            keys, slots = keys[:, near], call.slots[near]
-        else:
-            keys, slots = ring, own - (own - torch.arange(self.window, device=own.device)) % self.window
-        return keys, (slots <= own) & (slots > own - self.window) & (slots >= call.place.starts[:, None, None])
+        seq_lens = block.seq_lens
+        tokens = seq_lens[:, :1] + torch.arange(-self.window, seq_lens.shape[1] - 1, device=seq_lens.device)
+        distance, exists = seq_lens[..., None] - tokens[:, None], tokens >= 0
+        visible = (distance > 0) & (distance <= self.window) & exists[:, None]
+        return _gather(cache, batch.slots(self.window, block.sequences, tokens), exists), visible
 
-    def _in_entries(self, entries: Tensor, index: Cache, call: Call, part: slice) -> tuple[Tensor, Tensor]:
-        whole = (call.positions[:, part, None] + 1) // len(self.pooling.bias)  # type: ignore[union-attr]
-        visible = torch.arange(entries.shape[1], device=whole.device) < whole
-        if self.indexer is None or entries.shape[1] <= self.indexer.top_k:
-            return entries, visible
-        chosen = indexing.best_keys(index[0][:, part], index[1][:, part], index[2], visible, self.indexer.top_k)
-        if call.is_prompt:
-            return entries, indexing.as_mask(chosen, entries.shape[1])
-        return indexing.chosen_rows(entries, chosen), chosen >= 0
+    def _in_entries(
+        self, compressor: Compressor, cache: LayerCache, index: Sequence[Tensor], batch: ForwardBatch, block: QueryBlock
+    ) -> tuple[Tensor, Tensor]:
+        slots, visible = compressor.entry_slots(batch, block)
+        exists = visible[:, -1]
+        if self.indexer and slots.shape[1] > self.indexer.top_k:
+            queries, head_weights = map(block.of, index)
+            chosen = best_keys(queries, head_weights, cache[4][:, 0][slots], visible, self.indexer.top_k)
+            if chosen.shape[1] == 1:
+                return _gather(cache[2], slots.gather(1, chosen[:, 0].clamp(min=0)), chosen[:, 0] >= 0), chosen >= 0
+            visible = F.pad(torch.zeros_like(visible), (1, 0)).scatter_(-1, chosen + 1, True)[..., 1:]
+        return _gather(cache[2], slots, exists), visible
 
-    def __call__(self, x: Tensor, cache: Cache, call: Call) -> Tensor:
-        projector, shape, (norm, second) = call.projector, call.positions.shape, self.low_rank_query
-        turns = torch.view_as_complex(call.place.angles.unflatten(1, (2, -1, 2)))[:, int(self.pooling is not None)]
-        own = turns[call.positions.clamp(min=0)][:, :, None]
-        for rows in cache if call.is_prompt else ():
-            rows.zero_()  # what is masked must still be finite
+    def __call__(self, x: Tensor, cache: LayerCache, batch: ForwardBatch, projector: Projector) -> Tensor:
+        compressor, indexer, (norm, second) = self.compressor, self.indexer, self.low_rank_query
+        phases = torch.view_as_complex(batch.cos_sin_cache.unflatten(1, (2, -1, 2)))[:, int(compressor is not None)]
+        own = phases[batch.positions][:, None]
         low_rank, keys = projector.linears(x, *self.projections)
         low_rank = projector.steps.add_norm(low_rank, Update(), 1.0, norm.weight.to(x.dtype), norm.eps)[1]
-        queries, *for_index = projector.linears(low_rank, second, *[self.indexer.queries] if self.indexer else [])
-        queries = queries.view(*shape, len(self.sinks), -1).float()
-        queries = _turned(F.rms_norm(queries, queries.shape[-1:], None, self.key_norm.eps), own, x.dtype)
-        keys = _turned(_normed(keys.view(*shape, -1), self.key_norm), own[:, :, 0], x.dtype)
-        _remember(cache[0], keys, call.slots)
-        entries = self.pooling and self.pooling(x, cache[1:3], call, turns)
-        index: Cache = ()
-        if self.indexer:
-            head_weights = self.indexer.head_weights(x).view(*shape, -1)
-            index_queries = _turned(for_index[0].view(*head_weights.shape, -1).float(), own, x.dtype)
-            index = index_queries, head_weights, self.indexer.pooling(x, cache[3:], call, turns)
+        queries, *index = projector.linears(low_rank, second, *[indexer.queries] if indexer else [])
+        queries = queries.view(len(x), len(self.sinks), -1)
+        cache[0][batch.slot_mapping[self.window]] = _apply_rope(_normed(keys[:, None], self.key_norm), own, x.dtype)
+        if compressor:
+            compressor.store(x, cache[1:3], batch, phases)
+        if indexer:
+            indexer.compressor.store(x, cache[3:], batch, phases)
+            head_weights = indexer.head_weights(x)
+            index = [_apply_rope(index[0].view(*head_weights.shape, -1).float(), own, x.dtype), head_weights]
         mixed = []
-        for part in indexing.query_slices(shape[1], shape[0] * len(self.sinks) * (self.window + shape[1])):
-            seen = [self._in_window(keys, cache[0], call, part)]
-            seen += [] if entries is None else [self._in_entries(entries, index, call, part)]
+        for block in batch.query_blocks(len(self.sinks) * (self.window + batch.most_keys)):
+            seen = [self._in_window(cache[0], batch, block)]
+            seen += [self._in_entries(compressor, cache, index, batch, block)] if compressor else []
             all_keys, visible = torch.cat([each[0] for each in seen], 1), torch.cat([each[1] for each in seen], 2)
-            mixed.append(
-                _turned(self._attend(queries[:, part], all_keys, visible).float(), own[:, part].conj(), x.dtype)
-            )
-        grouped = self.outputs[0](torch.cat(mixed, 1).view(len(x), self.output_groups, -1))
+            normed = F.rms_norm(block.of(queries).float(), queries.shape[-1:], None, self.key_norm.eps)
+            result = self._attend(_apply_rope(normed, block.of(own), x.dtype), all_keys, visible)
+            mixed.append(_apply_rope(result.flatten(0, 1).float(), own[block.rows].conj(), x.dtype))
+        grouped = self.outputs[0](torch.cat(mixed).view(len(x), self.output_groups, -1))
         return projector.linears(grouped.flatten(1), self.outputs[1])[0]

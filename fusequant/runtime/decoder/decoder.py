@@ -1,66 +1,90 @@
-"""Pre-norm decoders, described by the layers of a model that they share their weights with."""
+"""Pre-norm decoders, as plain code over the weights of a model's modules."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from fusequant.kernels.steps import Mixing, Update
-from fusequant.runtime.decoder.attention import Cache, Call, GroupedAttention, LatentAttention, Norm
-from fusequant.runtime.decoder.compressed_attention import CompressedAttention
+from fusequant.kernels.steps import Limits, Sinkhorn, Update
+from fusequant.runtime.decoder.attention import Attention, GroupedAttention, LatentAttention, Norm
+from fusequant.runtime.decoder.forward_batch import ForwardBatch
+from fusequant.runtime.decoder.kv_cache import CacheSpec, LayerCache
 from fusequant.runtime.decoder.moe import FeedForward
+from fusequant.runtime.decoder.projector import Projector
 
 
 class Layer(NamedTuple):
     attention_norm: Norm
-    attention: GroupedAttention | LatentAttention | CompressedAttention
+    attention: Attention
     feed_forward_norm: Norm
     feed_forward: FeedForward
 
 
+class Rope(NamedTuple):
+    """`cos_sin(count)` has a row for each of the first positions. Where it `varies`, rows depend on that count.
+
+    In a call with no positions, most families count columns, padding too.
+    """
+
+    cos_sin: Callable[[int], Tensor]
+    width: int
+    varies: bool
+    counts_padding: bool = True
+
+
 @dataclass(frozen=True)
 class Decoder:
-    """`angles(count)` gives the table of `steps.Place` for that many positions."""
-
     embedding: Tensor
     layers: tuple[Layer, ...]
     norm: Norm
-    head: nn.Module
-    angles: Callable[[int], Tensor]
+    rope: Rope
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_divisor: float = 1.0
 
-    def empty_caches(self, batch: int, slots: int) -> list[Cache]:
-        return [layer.attention.empty_cache(self.embedding, batch, slots) for layer in self.layers]
+    @property
+    def cache_specs(self) -> list[Sequence[CacheSpec]]:
+        return [layer.attention.cache_specs for layer in self.layers]
 
-    def _normed_result(self, residual: Tensor, caches: list[Cache], call: Call) -> Tensor:
-        add_norm, multiplier, update = call.projector.steps.add_norm, self.residual_multiplier, Update()
+    @functools.cached_property
+    def reads_ids(self) -> bool:
+        return any(
+            router and router.table is not None for _, _, router in (layer.feed_forward for layer in self.layers)
+        )
+
+    @property
+    def plain_attentions(self) -> list[GroupedAttention | LatentAttention]:
+        """Every layer's, unless one has an indexer or a compressor."""
+        known = (layer.attention for layer in self.layers if len(layer.attention.cache_specs) == 1)
+        plain = [attention for attention in known if isinstance(attention, GroupedAttention | LatentAttention)]
+        return plain if len(plain) == len(self.layers) else []
+
+    def fits(self, limits: Limits) -> bool:
+        is_usual = self.embedding.dtype in limits.dtypes and self.embedding.shape[1] % limits.multiple == 0
+        return is_usual and all(layer.attention.fits(limits) for layer in self.layers)
+
+    def __call__(
+        self, batch: ForwardBatch, caches: Sequence[LayerCache], projector: Projector, hidden_states: bool = False
+    ) -> list[Tensor]:
+        """The last hidden state, after each layer's input if `hidden_states`. The tokens enter the caches."""
+        add_norm, multiplier, update, states = projector.steps.add_norm, self.residual_multiplier, Update(), []
+        residual = batch.inputs_embeds
+        residual = residual if self.embedding_multiplier == 1 else residual * self.embedding_multiplier
         for layer, cache in zip(self.layers, caches, strict=True):
             residual, x, _ = add_norm(residual, update, multiplier, *layer.attention_norm)
-            update, router = Update((layer.attention(x, cache, call),)), layer.feed_forward.router
-            residual, x, logits = add_norm(
-                residual, update, multiplier, *layer.feed_forward_norm, router and router.weight
-            )
-            update = call.projector.feed_forward(x, layer.feed_forward, logits, call.tokens)
-        return add_norm(residual, update, multiplier, *self.norm)[1]
-
-    def __call__(self, caches: list[Cache], call: Call) -> Tensor:
-        """FP32 logits after each row of the call's tokens, which enter the caches."""
-        embedded = F.embedding(call.tokens.flatten(), self.embedding)
-        if self.embedding_multiplier != 1:
-            embedded *= self.embedding_multiplier
-        x = self._normed_result(embedded, caches, call)
-        (logits,) = call.projector.linears(x.view(*call.tokens.shape, -1)[:, -1], self.head)
-        call.place.length.add_(call.tokens.shape[1])
-        return (logits if self.logits_divisor == 1 else logits / self.logits_divisor).to(torch.float32)
+            states += [residual] * hidden_states
+            update, router = Update((layer.attention(x, cache, batch, projector),)), layer.feed_forward.router_weight
+            residual, x, logits = add_norm(residual, update, multiplier, *layer.feed_forward_norm, router)
+            update = layer.feed_forward(x, logits, batch.input_ids, projector)
+        return [*states, add_norm(residual, update, multiplier, *self.norm)[1]]
 
 
-class Mixer(NamedTuple):
-    """A hyper-connection. The last one has only the rows of `weight` that merge the streams."""
+class HyperConnection(NamedTuple):
+    """The last one has only the rows of `weight` that merge the streams."""
 
     weight: Tensor
     bias: Tensor
@@ -68,38 +92,46 @@ class Mixer(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StreamDecoder(Decoder):
+class HyperDecoder(Decoder):
     """Its residual is several streams. A block reads a weighted sum of them, and its result is added to a mix."""
 
-    mixers: tuple[tuple[Mixer, Mixer], ...]
-    last_mixer: Mixer
-    mixing: Mixing
+    connections: tuple[tuple[HyperConnection, HyperConnection], ...]
+    last_connection: HyperConnection
+    sinkhorn: Sinkhorn
     eps: float
 
-    def _logits(self, streams: Tensor, mixer: Mixer) -> Tensor:
+    def fits(self, limits: Limits) -> bool:
+        return super().fits(limits) and self.sinkhorn.streams <= limits.most_streams
+
+    def _logits(self, streams: Tensor, connection: HyperConnection) -> Tensor:
         flat = streams.flatten(1)
-        return F.linear(F.rms_norm(flat, flat.shape[1:], None, self.eps), mixer.weight.float())
+        return F.linear(F.rms_norm(flat, flat.shape[1:], None, self.eps), connection.weight.float())
 
-    def _normed_result(self, residual: Tensor, caches: list[Cache], call: Call) -> Tensor:
-        steps, dtype = call.projector.steps, residual.dtype
-        streams = residual[:, None].expand(-1, self.mixing.streams, -1).float()
+    def __call__(
+        self, batch: ForwardBatch, caches: Sequence[LayerCache], projector: Projector, hidden_states: bool = False
+    ) -> list[Tensor]:
+        steps, dtype, states = projector.steps, batch.inputs_embeds.dtype, []
+        streams = batch.inputs_embeds[:, None].expand(-1, self.sinkhorn.streams, -1).float()
 
-        def normed(weights: Tensor, norm: Norm, router: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        def normed(weights: Tensor, norm: Norm, router: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
             merged = (weights[:, None] @ streams)[:, 0].to(dtype)
             return steps.add_norm(merged, Update(), 1.0, norm.weight.to(dtype), norm.eps, router)[1:]
 
-        def weighed(mixer: Mixer) -> tuple[Tensor, Tensor, Tensor]:
-            return steps.weigh_streams(self._logits(streams, mixer), *(part.float() for part in mixer[1:]), self.mixing)
+        def weighed(connection: HyperConnection) -> tuple[Tensor, Tensor, Tensor]:
+            bias, scales = connection.bias.float(), connection.scales.float()
+            return steps.weigh_streams(self._logits(streams, connection), bias, scales, self.sinkhorn)
 
         def mixed(result: Tensor, spread: Tensor, mix: Tensor) -> Tensor:
             return (mix.mT @ streams).addcmul_(spread[:, :, None], result[:, None]).to(dtype).float()
 
-        for layer, cache, mixers in zip(self.layers, caches, self.mixers, strict=True):
-            merge, *back = weighed(mixers[0])
-            streams = mixed(layer.attention(normed(merge, layer.attention_norm)[0], cache, call), *back)
-            (merge, *back), router = weighed(mixers[1]), layer.feed_forward.router
-            x, logits = normed(merge, layer.feed_forward_norm, router and router.weight)
-            update = call.projector.feed_forward(x, layer.feed_forward, logits, call.tokens)
+        for layer, cache, (first, second) in zip(self.layers, caches, self.connections, strict=True):
+            states += [streams.to(dtype)] if hidden_states else []
+            merge, *back = weighed(first)
+            streams = mixed(layer.attention(normed(merge, layer.attention_norm)[0], cache, batch, projector), *back)
+            merge, *back = weighed(second)
+            x, logits = normed(merge, layer.feed_forward_norm, layer.feed_forward.router_weight)
+            update = layer.feed_forward(x, logits, batch.input_ids, projector)
             streams = mixed(steps.add_norm(torch.zeros_like(x), update, 1.0, x[0], 1.0)[0], *back)
-        _, bias, scale = self.last_mixer
-        return normed((self._logits(streams, self.last_mixer) * scale + bias).sigmoid() + self.mixing.eps, self.norm)[0]
+        _, bias, scale = self.last_connection
+        merge = (self._logits(streams, self.last_connection) * scale + bias).sigmoid() + self.sinkhorn.eps
+        return [*states, normed(merge, self.norm)[0]]

@@ -1,33 +1,58 @@
-"""DeepSeek's indexer, which scores every key cheaply so that attention reads only the best."""
+"""DeepSeek's indexer, which scores every key cheaply so that attention reads only the best. It is plain PyTorch."""
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-_MOST_SCORES = 1 << 26
-
-
-def query_slices(count: int, scores_a_query: int) -> Iterator[slice]:
-    """A prompt's queries in pieces whose scores stay small."""
-    step = max(1, _MOST_SCORES // scores_a_query)
-    return (slice(first, min(first + step, count)) for first in range(0, count, step))
+from fusequant.runtime.decoder.forward_batch import ForwardBatch
+from fusequant.runtime.decoder.kv_cache import CacheSpec
+from fusequant.runtime.decoder.projector import Projector
 
 
 def best_keys(queries: Tensor, head_weights: Tensor, keys: Tensor, allowed: Tensor, count: int) -> Tensor:
-    """For [batch, tokens, heads, width] and [batch, keys, width]: each token's choice in order, after a -1 for each
-    that it lacks."""
+    """For [sequences, tokens, heads, width] and [sequences, keys, width]: each token's choice, latest first, and then
+    a -1 for each key that it lacks."""
     products = (queries.flatten(1, 2).float() @ keys.float().mT).relu_().unflatten(1, queries.shape[1:3])
     scores = (head_weights.float()[..., None, :] @ products)[..., 0, :].where(allowed, -math.inf)
     best, indices = scores.topk(min(count, keys.shape[1]), sorted=False)
-    return indices.masked_fill_(best == -math.inf, -1).sort()[0]
+    return indices.masked_fill_(best == -math.inf, -1).sort(descending=True)[0]
 
 
-def as_mask(chosen: Tensor, keys: int) -> Tensor:
-    return chosen.new_zeros((*chosen.shape[:-1], 1 + keys), dtype=torch.bool).scatter_(-1, chosen + 1, True)[..., 1:]
+def _apply_rope(rows: Tensor, cos_sin: Tensor) -> Tensor:
+    (cos, sin), half = cos_sin.chunk(2, -1), cos_sin.shape[-1] // 2
+    a, b, rest = rows.tensor_split([half, 2 * half], -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).to(rows.dtype)
 
 
-def chosen_rows(rows: Tensor, chosen: Tensor) -> Tensor:
-    """Of [batch, keys, width], for one token a sequence."""
-    return rows.gather(1, chosen.clamp(min=0).mT.expand(-1, -1, rows.shape[2]))
+class TokenIndexer(NamedTuple):
+    """DeepSeek-V3.2's. It has keys of its own, and lets each token see the `top_k` best."""
+
+    queries: nn.Module
+    keys: nn.Module
+    key_norm: nn.LayerNorm
+    head_weights: nn.Linear
+    top_k: int
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec(1, len(self.key_norm.weight))
+
+    def store(self, x: Tensor, cache: Tensor, batch: ForwardBatch, projector: Projector) -> None:
+        keys = self.key_norm(projector.linears(x, self.keys)[0])
+        cache[batch.slot_mapping[None]] = _apply_rope(keys, batch.cos_sin_cache[batch.positions])[:, None]
+
+    def choose(
+        self, x: Tensor, low_rank: Tensor, cache: Tensor, batch: ForwardBatch, projector: Projector, row_width: int
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of the batch's rows, with the slots that each chose. A run is short enough to gather them."""
+        weights = self.head_weights(x.to(self.head_weights.weight.dtype))
+        queries = projector.linears(low_rank, self.queries)[0].view(*weights.shape, -1)
+        queries = _apply_rope(queries, batch.cos_sin_cache[batch.positions][:, None])
+        for block in batch.query_blocks(max(weights.shape[1] * batch.most_keys, self.top_k * row_width // 8)):
+            tokens = torch.arange(block.keys, device=x.device).expand(len(block.seq_lens), -1)
+            slots, allowed = batch.slots(None, block.sequences, tokens), tokens[:, None] < block.seq_lens[..., None]
+            chosen = best_keys(block.of(queries), block.of(weights), cache[:, 0][slots], allowed, self.top_k)
+            yield block.rows, slots.gather(1, chosen.clamp(min=0).flatten(1)).view(-1, chosen.shape[2])

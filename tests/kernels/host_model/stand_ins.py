@@ -158,22 +158,30 @@ def thin_gemm(thin, *arguments):
         out[live] = steps.project([projection], thin.dtype, known, thin.gated, limit)[0][live]
 
 
-def attention_shares(dtype, width, key_width, values_from, value_width, queries, cache, length, starts, *arguments):
-    shares, log_sums, key_heads, group, slots, scale = arguments
-    count, end = log_sums.shape[1], int(length) + 1
-    for key_head, rows in enumerate(cache.float().split(slots)):
-        start, heads = int(starts[key_head // key_heads]), slice(key_head * group, (key_head + 1) * group)
-        log_sums[heads] = -torch.inf
-        for share, own in enumerate(rows[start:end].split(-((start - end) // (64 * count)) * 64)):
-            scores = queries[heads].float() @ own[:, :key_width].T * scale
-            log_sums[heads, share] = scores.logsumexp(1) / math.log(2)
-            values = own[:, values_from : values_from + value_width]
-            shares.view(-1, count, value_width)[heads, share] = scores.softmax(1) @ values
+def split_kv_attention(dtype, width, key_width, values_from, value_width, queries, cache, table, seq_lens, *arguments):
+    partials, log_sums, key_heads, group, window, scale = arguments
+    splits, log_sums[:] = log_sums.shape[1], -torch.inf
+    for unit in range(len(seq_lens) * key_heads):
+        end, heads = int(seq_lens[unit // key_heads]), slice(unit * group, (unit + 1) * group)
+        pages = torch.arange(max(end - window, 0) // 64, -(-end // 64))
+        for split, own in enumerate(pages.split(-(-len(pages) // splits))):
+            seen = torch.arange(max(own[0] * 64, end - window), min((own[-1] + 1) * 64, end))
+            rows = cache[(table[unit // key_heads, seen // 64] * 64 + seen % 64) * key_heads + unit % key_heads].float()
+            scores = queries[heads].float() @ rows[:, :key_width].T * scale
+            log_sums[heads, split] = scores.logsumexp(1) / math.log(2)
+            values = rows[:, values_from : values_from + value_width]
+            partials.view(-1, splits, value_width)[heads, split] = scores.softmax(1) @ values
 
 
-def prompt_attention(dtype, own, shared, value_width, tiling, queries, keys, common, values, starts, out, scale):
-    assert all(stride % 8 == 0 for rows in (keys, common, values) for stride in rows.stride()[:3])  # for TMA
-    out[:] = steps.attend_to_prompt(queries, keys, common if shared else None, values, starts, scale)
+def prefill_attention(dtype, own, shared, value_width, tiling, queries, keys, common, values, spans, *arguments):
+    out, log_sums, most_queries, window, scale = arguments
+    assert all(stride % 8 == 0 for rows in (keys, common, values) for stride in rows.stride()[:2])  # for TMA
+    assert queries.is_contiguous() and most_queries == spans[:, 1].max()
+    assert (queries.shape[2], keys.shape[2], values.shape[2]) == (own + shared, own, value_width)
+    varlen = steps.Varlen(spans.tolist(), spans)
+    out[:], log_sums[:] = steps.prefill_attention(
+        queries, keys, common if shared else None, values, varlen, scale, window
+    )
 
 
 def warp_gemm(tiling, product, x, x_sf, *arguments):
@@ -239,5 +247,5 @@ def two_level_grouped_mm(x, w, x_scales, x_recipe, w_scales, w_recipe, *swizzles
 def for_program(program):
     """The stand-in with its compile-time choices bound, or None if the host model runs the real source."""
     name = program[0].split(":")[1]
-    has_one = name.endswith(("_gemm", "producer", "shares", "prompt_attention"))
+    has_one = name.endswith(("_gemm", "producer", "_attention"))
     return functools.partial(globals()[name], *program[1:]) if has_one else None

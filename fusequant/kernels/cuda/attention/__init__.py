@@ -1,1 +1,4 @@
-"""Rope, the cache write and attention. Weights never change while these run, so some are read before the wait."""
+"""Rope, the cache write and attention.
+
+Weights and the batch's tables never change during a step, so kernels read them before they wait for the one ahead.
+"""

@@ -1,4 +1,4 @@
-"""Around attention: queries back through `kv_b_proj`, and the merge of attention's shares, forward through it.
+"""Around attention: queries back through `kv_b_proj`, and the merge of its split-KV partials, forward through it.
 
 A thread decodes its weights once, before the wait, and keeps them in registers for all its tokens.
 """
@@ -95,8 +95,8 @@ def absorb_queries(dtype: torch.dtype, weight: Operand, key_width: int, rotated:
 
 
 @T.macro
-def _merged(shares: Any, log_sums: Any, row: Any, width: int, chunk: int) -> Any:
-    """This thread's `chunk` values of one head's result. Shares that held no slot come last, and are not read."""
+def _merged(partials: Any, log_sums: Any, row: Any, width: int, chunk: int) -> Any:
+    """This thread's `chunk` values of one head's result. Splits that held no slot come last, and are not read."""
     thread, count = T.get_thread_binding(), log_sums.shape[1]
     factors, common = T.alloc_local((2,), T.float32), T.alloc_local((1,), T.float32)
     parts, used = Chunks(torch.float32, chunk, True, 8), T.alloc_local((1,), T.int32)
@@ -117,7 +117,7 @@ def _merged(shares: Any, log_sums: Any, row: Any, width: int, chunk: int) -> Any
         totals[i] = 0.0
     for first in T.serial(0, used[0], 8):
         for j in T.unroll(8):
-            parts.load(j, shares, pinned(row * count + first + j), thread * chunk, width, first + j < used[0])
+            parts.load(j, partials, pinned(row * count + first + j), thread * chunk, width, first + j < used[0])
         for j in T.unroll(8):
             factor = T.shfl_sync(T.Select(first < 32, factors[0], factors[1]), first % 32 + j)
             parts.unpack(j, values)
@@ -129,16 +129,18 @@ def _merged(shares: Any, log_sums: Any, row: Any, width: int, chunk: int) -> Any
 
 
 def merge(dtype: torch.dtype, width: int) -> Any:
-    """`shares` has a row for each share of each row of `log_sums`, which has one for each head of each sequence."""
+    """`partials` has a row for each split of each row of `log_sums`, which has one for each head of each sequence."""
 
     @T.prim_func
     def merge(
-        shares: matrix("shares", torch.float32), log_sums: matrix("log_sums", torch.float32), out: matrix("out", dtype)
+        partials: matrix("partials", torch.float32),
+        log_sums: matrix("log_sums", torch.float32),
+        out: matrix("out", dtype),
     ) -> None:
         with T.Kernel(log_sums.shape[0], threads=-(-width // 64) * 32) as row:
             result = Chunks(dtype, 2, True)
             begin()
-            result.pack(0, _merged(shares, log_sums, row, width, 2))
+            result.pack(0, _merged(partials, log_sums, row, width, 2))
             result.store(0, out, row, T.get_thread_binding() * 2, width, True)
 
     return merge
@@ -150,7 +152,7 @@ def merge_and_expand(dtype: torch.dtype, weight: Operand, rank: int, width: int)
 
     @T.prim_func
     def merge_and_expand(
-        shares: matrix("shares", torch.float32),
+        partials: matrix("partials", torch.float32),
         log_sums: matrix("log_sums", torch.float32),
         codes: matrix("codes", weight.dtype),
         scales: matrix("scales", weight.sf_dtype),
@@ -175,7 +177,7 @@ def merge_and_expand(dtype: torch.dtype, weight: Operand, rank: int, width: int)
             weights.decode()
             T.pdl_sync()
             for token in T.serial(first_token, tokens, _TOKEN_GROUPS):
-                merged = _merged(shares, log_sums, pinned(token * heads + head), rank, 2)
+                merged = _merged(partials, log_sums, pinned(token * heads + head), rank, 2)
                 if thread * 2 < across * 256:
                     for i in T.unroll(2):
                         latent[thread * 2 + i] = merged[i]

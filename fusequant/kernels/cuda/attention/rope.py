@@ -61,7 +61,7 @@ class _Row:
                 self.chunks.pack(d, self.values)
 
     @T.inline
-    def rotate(self, rotary: Rotary, shared: Any, angles: Any, position: Any) -> None:
+    def rotate(self, rotary: Rotary, shared: Any, cos_sin_cache: Any, position: Any) -> None:
         warp, half = T.get_thread_binding() // 32, rotary.rotated // 2
         for writing in T.unroll(2, explicit=True):
             for d in T.unroll(self.depth):
@@ -77,7 +77,7 @@ class _Row:
                             pair = j // 2 if rotary.pairing == "pairs" else j % half
                             a = shared[warp, pair if rotary.pairing == "halves" else 2 * pair]
                             b = shared[warp, pair + half if rotary.pairing == "halves" else 2 * pair + 1]
-                            cos, sin = angles[position, pair], angles[position, half + pair]
+                            cos, sin = cos_sin_cache[position, pair], cos_sin_cache[position, half + pair]
                             is_second = j % 2 == 1 if rotary.pairing == "pairs" else j >= half
                             self.values[i] = T.Select(is_second, b * cos + a * sin, a * cos - b * sin)
                         self.chunks.pack(d, self.values)
@@ -121,42 +121,36 @@ class _Row:
                 self.chunks.pack(d, self.values)
 
 
-def rotate_and_store(dtype: torch.dtype, rotary: Rotary, with_input_scale: bool) -> Any:
-    """`cache` has a row for each slot of each head of each sequence."""
+def rope_and_store(dtype: torch.dtype, rotary: Rotary, with_input_scale: bool) -> Any:
+    """`cache` has a row for each head of each slot."""
 
     @T.prim_func
-    def rotate_and_store(
+    def rope_and_store(
         q: matrix("q", dtype),
         k: matrix("k", dtype),
         v: matrix("v", dtype),
         q_norm: vector("q_norm", dtype),
         k_norm: vector("k_norm", dtype),
         input_scale: vector("input_scale", torch.float32),
-        length: vector("length", torch.int32),
-        starts: vector("starts", torch.int32),
-        angles: matrix("angles", torch.float32),
+        positions: vector("positions", torch.int32),
+        cos_sin_cache: matrix("cos_sin_cache", torch.float32),
+        slot_mapping: vector("slot_mapping", torch.int32),
         cache: matrix("cache", dtype),
         queries: matrix("queries", dtype),
-        latents: matrix("latents", dtype),
-        slots: T.int32,
-        steps: T.int32,
         eps: T.float32,
     ) -> None:
         heads, key_heads = q.shape[1] // rotary.query.width, k.shape[1] // rotary.key.width
         with T.Kernel(q.shape[0], T.ceildiv(heads + key_heads, _WARPS), threads=32 * _WARPS) as (token, group):
             shared = T.alloc_shared((_WARPS, rotary.rotated), T.float32)
-            unit, sequence = pinned(group * _WARPS + T.get_thread_binding() // 32), pinned(T.truncdiv(token, steps))
+            unit = pinned(group * _WARPS + T.get_thread_binding() // 32)
+            slot, position = pinned(slot_mapping[token]), pinned(positions[token])
             begin()
-            slot = pinned(length[0] + token - sequence * steps)
-            position = pinned(T.max(slot - starts[sequence], 0))
             if unit < key_heads:
-                key, row = _Row(dtype, rotary.key), pinned((sequence * key_heads + unit) * slots + slot)
+                key, row = _Row(dtype, rotary.key), pinned(slot * key_heads + unit)
                 key.load(k, token, unit)
                 if rotary.key.normed:
                     key.norm(k_norm, eps)
-                key.rotate(rotary, shared, angles, position)
-                if rotary.latent:
-                    key.store(latents, token, 0, rotary.key.normed)
+                key.rotate(rotary, shared, cos_sin_cache, position)
                 if rotary.cast is not None:
                     key.cast_and_back(rotary.cast, input_scale if with_input_scale else None)
                 key.store(cache, row, 0, rotary.key.width)
@@ -168,7 +162,7 @@ def rotate_and_store(dtype: torch.dtype, rotary: Rotary, with_input_scale: bool)
                 query.load(q, token, unit - key_heads)
                 if rotary.query.normed:
                     query.norm(q_norm, eps)
-                query.rotate(rotary, shared, angles, position)
+                query.rotate(rotary, shared, cos_sin_cache, position)
                 query.store(queries, token, (unit - key_heads) * rotary.query.width, rotary.query.width)
 
-    return rotate_and_store
+    return rope_and_store

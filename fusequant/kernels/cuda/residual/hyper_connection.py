@@ -6,13 +6,13 @@ import tilelang.language as T
 import torch
 
 from fusequant.kernels.cuda.common.chunks import begin, matrix, vector
-from fusequant.kernels.steps import Mixing
+from fusequant.kernels.steps import Sinkhorn
 
 _THREADS = 32
 
 
-def weigh_streams(mixing: Mixing) -> Any:
-    count, eps = mixing.streams, mixing.eps
+def weigh_streams(sinkhorn: Sinkhorn) -> Any:
+    count, eps = sinkhorn.streams, sinkhorn.eps
 
     @T.macro
     def normalize(mix: Any, line_step: int, step: int, offset: float) -> None:
@@ -52,7 +52,7 @@ def weigh_streams(mixing: Mixing) -> Any:
                 for i in T.unroll(count * count):
                     mix[i] += eps
                 normalize(mix, 1, count, eps)
-                for _ in T.unroll(mixing.rounds - 1, unroll_factor=1):
+                for _ in T.unroll(sinkhorn.rounds - 1, unroll_factor=1):
                     normalize(mix, count, 1, eps)
                     normalize(mix, 1, count, eps)
                 for i in T.unroll(count * count):

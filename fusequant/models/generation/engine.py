@@ -1,0 +1,121 @@
+"""Decides whether a model runs on the fused decoder, and keeps its runner, pages and graphs between calls."""
+
+import threading
+import weakref
+from dataclasses import dataclass, field
+
+from transformers import PreTrainedModel
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels import forcing, settings
+from fusequant.kernels.cuda import steps as cuda_steps
+from fusequant.kernels.cuda.jit import compiler
+from fusequant.kernels.reference import steps as reference_steps
+from fusequant.models.families.layers import Stock, Unsupported, require
+from fusequant.models.generation import choice
+from fusequant.models.generation.eligibility import Snapshot, describe
+from fusequant.models.methods import Method
+from fusequant.runtime.decoder.decoder import Decoder
+from fusequant.runtime.decoder.kv_cache import PagePool
+from fusequant.runtime.decoder.model_runner import ModelRunner, rehearse
+from fusequant.runtime.decoder.projector import Projector
+from fusequant.runtime.modules.base import QuantModule
+
+
+@dataclass
+class _Engine:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    settings: tuple[str, str, int] | None = None
+    snapshot: Snapshot | None = None
+    runner: ModelRunner | str = ""  # or why there is none
+    pool: "weakref.ref[PagePool] | None" = None
+    last_call: str | None = None  # why it went to the modules
+
+
+_engines: "weakref.WeakKeyDictionary[PreTrainedModel, _Engine]" = weakref.WeakKeyDictionary()
+
+
+def release(base: PreTrainedModel) -> None:
+    _engines.pop(base, None)
+
+
+def projector_for(decoder: Decoder, backends: set[str]) -> Projector:
+    """The reference's steps serve wherever the layers' back end has none of its own for this model."""
+    if backends == {"hopper"} and decoder.fits(cuda_steps.LIMITS):
+        return Projector(cuda_steps, True)
+    return Projector(reference_steps, backends == {"reference"})
+
+
+def kernels_of(decoder: Decoder, projector: Projector, arch: str) -> list[compiler.Program]:
+    """Every kernel that a batch or a prompt of any size needs."""
+    with compiler.listing(arch) as kernels:
+        rehearse(decoder, projector)
+    return list(dict.fromkeys(kernels))
+
+
+def _is_faster(decoder: Decoder, backends: set[str]) -> bool:
+    """Graphs pay where all layers have kernels."""
+    return decoder.embedding.is_cuda and backends in ({"hopper"}, {"blackwell"})
+
+
+def _read(base: PreTrainedModel) -> tuple[Decoder, Projector]:
+    decoder = describe(base)
+    kinds = {module._signature: module for module in base.modules() if isinstance(module, QuantModule)}
+    backends = {module._backend(decoder.embedding.dtype).name for module in kinds.values()}
+    is_wanted = choice.wanted() == "fused" or _is_faster(decoder, backends)
+    require(is_wanted, f"they are as fast on the {'+'.join(sorted(backends))} back end")
+    return decoder, projector_for(decoder, backends)
+
+
+def _new_runner(base: PreTrainedModel, pool: PagePool | None) -> ModelRunner:
+    decoder, projector = _read(base)
+    has_kernels = projector.steps is cuda_steps
+    if has_kernels:  # all at once, which is in parallel
+        arch = compiler.architecture(decoder.embedding.device)
+        try:
+            compiler.prepare(kernels_of(decoder, projector, arch), arch)
+        except FuseQuantError as error:
+            raise Unsupported(str(error)) from error
+    return ModelRunner(decoder, projector, has_kernels and bool(decoder.plain_attentions), pool)
+
+
+def runner_for(base: PreTrainedModel) -> ModelRunner:
+    require(choice.wanted() != "modules", "they were chosen")
+    engine = _engines.get(base) or _engines.setdefault(base, _Engine())
+    current = choice.wanted(), forcing.wanted(), settings.get_num_ai_cores()
+    with engine.lock:
+        if engine.settings != current or engine.snapshot is None or not engine.snapshot.is_current():
+            pool, engine.snapshot, engine.runner = engine.pool() if engine.pool else None, None, ""
+            try:
+                runner = engine.runner = _new_runner(base, pool)
+                engine.pool = weakref.ref(runner.pool)
+            except Unsupported as reason:
+                engine.runner = str(reason)
+            engine.settings, engine.snapshot = current, Snapshot(base)
+        engine.last_call = None
+        if isinstance(engine.runner, str):
+            raise Unsupported(engine.runner)
+        return engine.runner
+
+
+def fall_back(base: PreTrainedModel, reason: Unsupported) -> None:
+    """Call this before the modules run."""
+    if choice.wanted() == "fused":
+        raise FuseQuantError(f"the fused decoder was forced, but {reason}. Choose the decoder 'auto'.") from None
+    if choice.wanted() == "auto" and (engine := _engines.get(base)):
+        engine.last_call = str(reason) if isinstance(engine.runner, ModelRunner) else None
+        if base.device.type == "cuda":
+            forcing.say_once(f"leaves a call to the modules, which are slower than its fused decoder: {reason}")
+
+
+def decoder_status(model: Stock) -> str:
+    """For the report: "fused", or why the modules run, or ran in the latest call."""
+    try:
+        require(choice.wanted() != "modules", "they were chosen")
+        _read(model.base_model)
+        forwards = (vars(model.base_model).get(name) for name in ("forward", "_old_forward"))  # accelerate's name
+        require(any(isinstance(forward, Method) for forward in forwards), "its forward is not fusequant's")
+    except Unsupported as reason:
+        return str(reason)
+    engine = _engines.get(model.base_model)
+    return (engine and engine.last_call) or "fused"

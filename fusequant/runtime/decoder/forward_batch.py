@@ -1,0 +1,145 @@
+"""All that one step of the decoder knows."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusequant.kernels.steps import PAGE_SIZE, Pages, Span, Varlen
+from fusequant.runtime.decoder.kv_cache import BlockTables, Ints, Window, flatten
+
+MOST_KEYS = 16384  # that prefill attention gathers at once
+MOST_SCORES = 1 << 26  # that attention in PyTorch holds at once
+
+
+class Request(NamedTuple):
+    """`length` tokens, from row `start` of the batch on, that follow the `cached` ones of a `sequence`."""
+
+    sequence: int
+    start: int
+    length: int
+    cached: int
+
+
+class KeySegment(NamedTuple):
+    slots: Tensor
+    varlen: Varlen
+
+
+class QueryBlock(NamedTuple):
+    """Rows of the batch that read as [sequences, tokens]. None of them sees more than `keys` keys."""
+
+    rows: slice
+    sequences: slice | Tensor
+    seq_lens: Tensor
+    keys: int
+
+    def of(self, values: Tensor) -> Tensor:
+        return values[self.rows].unflatten(0, self.seq_lens.shape)
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """A row for each token, and no padding.
+
+    A prefill lists its `requests`, whose sequences each have a row in the block tables. A decode step lists none: each
+    token is a request, with a row of its own, and the host need know no length. That is the form that graphs replay.
+    Several tokens of one sequence can take it too, since all are in the cache before any attends.
+    """
+
+    inputs_embeds: Tensor
+    input_ids: Tensor | None
+    positions: Tensor
+    seq_lens: Tensor  # how many tokens of its sequence each one sees, itself included
+    slot_mapping: Mapping[Window, Tensor]
+    block_tables: Mapping[Window, Tensor]
+    cos_sin_cache: Tensor
+    requests: Sequence[Request] = ()
+    host_tables: BlockTables | None = None
+    _segments: dict[Window, list[tuple[slice, list[KeySegment]]]] = field(default_factory=dict)
+
+    @property
+    def is_decode(self) -> bool:
+        return not self.requests
+
+    @property
+    def most_keys(self) -> int:
+        if self.is_decode:
+            return next(iter(self.block_tables.values())).shape[1] * PAGE_SIZE
+        return max(request.cached + request.length for request in self.requests)
+
+    def pages(self, window: Window = None) -> Pages:
+        return Pages(self.block_tables[window], self.seq_lens)
+
+    def to_device(self, numbers: Ints) -> Tensor:
+        return torch.from_numpy(numbers.astype(np.int32)).to(self.positions.device, non_blocking=True)
+
+    def _segment(self, window: Window, parts: Sequence[tuple[Request, range]], tables: BlockTables) -> KeySegment:
+        counts = np.array([len(keys) for _, keys in parts])
+        spans = tuple(
+            Span(
+                request.start - parts[0][0].start,
+                request.length,
+                end - len(keys),
+                len(keys),
+                request.cached - keys.start,
+            )
+            for (request, keys), end in zip(parts, counts.cumsum().tolist(), strict=True)
+        )
+        runs, tokens = flatten(counts, np.array([keys.start for _, keys in parts]))
+        slots = tables.slots(window, np.array([request.sequence for request, _ in parts])[runs], tokens)
+        return KeySegment(self.to_device(slots), Varlen(spans, self.to_device(np.array(spans))))
+
+    def key_segments(self, window: Window) -> list[tuple[slice, list[KeySegment]]]:
+        """A prefill's rows in runs, each with the keys that it sees. Short requests share a segment, and a long one
+        has several, so that no more than `MOST_KEYS` are out of their pages at a time."""
+        if window not in self._segments and self.host_tables:
+            runs: list[list[tuple[Request, range]]] = []
+            room = 0
+            for request in self.requests:
+                keys = range(max(0, request.cached + 1 - window) if window else 0, request.cached + request.length)
+                if len(keys) > room:
+                    runs.append([])
+                    room = MOST_KEYS
+                runs[-1].append((request, keys))
+                room -= len(keys)
+            self._segments[window] = [
+                (
+                    slice(run[0][0].start, run[-1][0].start + run[-1][0].length),
+                    [
+                        self._segment(
+                            window, [(r, keys[first : first + MOST_KEYS]) for r, keys in run], self.host_tables
+                        )
+                        for first in range(0, len(run[0][1]), MOST_KEYS)
+                    ],
+                )
+                for run in runs
+            ]
+        return self._segments[window]
+
+    def query_blocks(self, scores_a_token: int) -> Iterator[QueryBlock]:
+        """For attention in PyTorch, which wants rectangles of a bounded size."""
+        if self.is_decode:
+            yield QueryBlock(slice(None), slice(None), self.seq_lens[:, None], self.most_keys)
+            return
+        most = max(1, MOST_SCORES // scores_a_token)
+        for count, alike in itertools.groupby(self.requests, lambda request: request.length):
+            requests, together = list(alike), max(1, most // count)
+            for group in (requests[first : first + together] for first in range(0, len(requests), together)):
+                sequences = self.to_device(np.array([request.sequence for request in group]))
+                for first in range(0, count, most):
+                    end = min(first + most, count)
+                    rows = slice(group[0].start + first, group[-1].start + end)
+                    keys = max(request.cached for request in group) + end
+                    yield QueryBlock(rows, sequences, self.seq_lens[rows].view(len(group), -1), keys)
+
+    def slots(self, window: Window, sequences: slice | Tensor, tokens: Tensor, stride: int = 1) -> Tensor:
+        """Where `tokens` [sequences, ...] lie, in a cache with a row for each `stride`. What is out of range gets
+        some slot, and must be masked."""
+        table, tokens = self.block_tables[window][sequences], tokens.long().clamp(min=0)
+        pages = table.gather(1, (tokens // PAGE_SIZE).clamp(max=table.shape[1] - 1).flatten(1)).view_as(tokens)
+        return pages * -(-PAGE_SIZE // stride) + tokens % PAGE_SIZE // stride

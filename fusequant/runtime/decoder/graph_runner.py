@@ -1,0 +1,129 @@
+"""Runs a decode step from a CUDA graph, captured once for each size. Off a GPU, the same step runs eagerly."""
+
+import threading
+from collections import OrderedDict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels.formats import ceil_div
+from fusequant.runtime.decoder.decoder import Decoder
+from fusequant.runtime.decoder.forward_batch import ForwardBatch
+from fusequant.runtime.decoder.kv_cache import Ints, PagePool, Window
+from fusequant.runtime.decoder.projector import Projector
+
+# During a capture, PyTorch refuses any other thread a random number from that GPU.
+CAPTURE_LOCK = threading.Lock()
+_MOST_GRAPHS = 48
+
+
+class Shape(NamedTuple):
+    """All that a graph depends on, apart from addresses."""
+
+    tokens: int
+    pages: int
+    hidden_states: bool
+
+
+class DecodeStep(NamedTuple):
+    """A row for each token, as in `ForwardBatch`, but on the host."""
+
+    positions: Ints
+    seq_lens: Ints
+    slot_mapping: dict[Window, Ints]
+    block_tables: dict[Window, Ints]
+
+
+def padded_tokens(tokens: int) -> int:
+    multiple = 1 if tokens <= 8 else 8 if tokens <= 64 else 32
+    return ceil_div(tokens, multiple) * multiple
+
+
+class _Graph:
+    """Its numbers lie in one buffer, so that a step costs one copy. Rows of padding read and write page 0."""
+
+    def __init__(self, shape: Shape, pool: PagePool, like: Tensor, cos_sin_cache: Tensor) -> None:
+        windows, row = list(pool.ref_counts), ceil_div(shape.tokens, 16) * 16
+        self.host = torch.zeros((2 + len(windows) * (1 + shape.pages), row), dtype=torch.int32, device="cpu")
+        self.numbers = torch.zeros_like(self.host, device=like.device)
+
+        def views(numbers: Tensor) -> tuple[Tensor, Tensor, dict[Window, Tensor], dict[Window, Tensor]]:
+            positions, seq_lens, *slots = numbers[: 2 + len(windows), : shape.tokens]
+            tables = numbers[2 + len(windows) :].view(len(windows), row, shape.pages)[:, : shape.tokens]
+            return positions, seq_lens, dict(zip(windows, slots, strict=True)), dict(zip(windows, tables, strict=True))
+
+        positions, seq_lens, *by_window = views(self.host)
+        slots, tables = ({window: view.numpy() for window, view in each.items()} for each in by_window)
+        self.step = DecodeStep(positions.numpy(), seq_lens.numpy(), slots, tables)
+        self.input_ids = like.new_zeros(shape.tokens, dtype=torch.int64)
+        self.batch = ForwardBatch(
+            like.new_zeros(shape.tokens, like.shape[1]), self.input_ids, *views(self.numbers), cos_sin_cache
+        )
+        self.captured: tuple[torch.cuda.CUDAGraph, list[Tensor]] | None = None
+
+    def load(self, step: DecodeStep) -> None:
+        own, count = self.step, len(step.positions)
+        self.host.numpy().fill(0)
+        own.positions[:count], own.seq_lens[:count], own.seq_lens[count:] = step.positions, step.seq_lens, 1
+        for window, table in step.block_tables.items():
+            own.slot_mapping[window][:count] = step.slot_mapping[window]
+            own.block_tables[window][:count, : table.shape[1]] = table
+        self.numbers.copy_(self.host, non_blocking=True)  # from pageable memory, so it is read before this returns
+
+
+class GraphRunner:
+    """Call it inside `pool.locked`. Its graphs never run at the same time, and so share their memory."""
+
+    def __init__(self, decoder: Decoder, projector: Projector, pool: PagePool) -> None:
+        self.decoder, self.projector, self.pool = decoder, projector, pool
+        self.captures = pool.device.type == "cuda"
+        self.graphs: OrderedDict[Shape, _Graph] = OrderedDict()
+        self._addresses: tuple[int, int] | None = None
+        self._streams: list[torch.cuda.Stream] = []
+
+    def _capture(self, batch: ForwardBatch, hidden_states: bool) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
+        self._streams = self._streams or [torch.cuda.Stream(self.pool.device) for _ in range(2)]
+        graph, projector = (
+            torch.cuda.CUDAGraph(),
+            Projector(self.projector.steps, self.projector.uses_gemv, self._streams[1]),
+        )
+        memory = next((other.captured[0].pool() for other in self.graphs.values() if other.captured), None)
+        with CAPTURE_LOCK, torch.cuda.stream(self._streams[0]):
+            graph.capture_begin(memory, capture_error_mode="thread_local")
+            try:
+                return graph, self.decoder(batch, self.pool.layers, projector, hidden_states)
+            finally:
+                graph.capture_end()
+
+    def _graph(self, shape: Shape, cos_sin_cache: Tensor) -> _Graph:
+        if self._addresses != (addresses := (self.pool.version, cos_sin_cache.data_ptr())):
+            self.graphs.clear()
+            self._addresses = addresses
+        if shape not in self.graphs:
+            self.graphs[shape] = _Graph(shape, self.pool, self.decoder.embedding, cos_sin_cache)
+        self.graphs.move_to_end(shape)
+        if len(self.graphs) > _MOST_GRAPHS:
+            self.graphs.popitem(last=False)
+        return self.graphs[shape]
+
+    def __call__(self, inputs: Tensor, step: DecodeStep, shape: Shape, cos_sin_cache: Tensor) -> list[Tensor]:
+        """`inputs` are ids, or their embeddings."""
+        graph, count = self._graph(shape, cos_sin_cache), len(inputs)
+        graph.load(step)
+        embedded = graph.batch.inputs_embeds
+        if inputs.is_floating_point():
+            embedded[:count] = inputs
+        else:
+            torch.index_select(self.decoder.embedding, 0, inputs, out=embedded[:count])
+            if self.decoder.reads_ids:
+                graph.input_ids[:count] = inputs
+        if count < shape.tokens:
+            embedded[count:] = 0  # so that all padding takes the same experts
+        if graph.captured:
+            graph.captured[0].replay()
+            states = graph.captured[1]
+        else:  # the first run is eager: it compiles and sets up what a capture can't
+            states = self.decoder(graph.batch, self.pool.layers, self.projector, shape.hidden_states)
+            graph.captured = self._capture(graph.batch, shape.hidden_states) if self.captures else None
+        return [state[:count].clone() for state in states]

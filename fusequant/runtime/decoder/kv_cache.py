@@ -1,0 +1,200 @@
+"""The paged cache: a model's pool of pages, and the block tables of a batch's sequences.
+
+Layers that read only a window of latest tokens have pages apart from the others', which go back to the pool as the
+window moves on. So pages come in groups, one for each window. Page 0 is nobody's: padding writes there.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.formats import ceil_div
+from fusequant.kernels.steps import PAGE_SIZE
+
+Ints = NDArray[np.integer]
+Window = int | None
+LayerCache = Sequence[Tensor]
+_LEAST_PAGES = 16
+
+
+class CacheSpec(NamedTuple):
+    """One tensor [slots, heads, width] of a layer's cache. It has a row for each `stride` tokens."""
+
+    heads: int
+    width: int
+    window: Window = None
+    stride: int = 1
+
+    @property
+    def page_rows(self) -> int:
+        return ceil_div(PAGE_SIZE, self.stride)
+
+
+def pages_for(tokens: Ints) -> Ints:
+    return -(-tokens // PAGE_SIZE)
+
+
+class PagePool:
+    """Change it only inside `locked`. `version` counts the moves of its tensors, which a graph doesn't survive."""
+
+    def __init__(self, specs: Sequence[Sequence[CacheSpec]], dtype: torch.dtype, device: torch.device) -> None:
+        self.specs, self.dtype, self.device, self.version = specs, dtype, device, 0
+        self.layers = [
+            [torch.zeros(spec.page_rows, spec.heads, spec.width, dtype=dtype, device=device) for spec in layer]
+            for layer in specs
+        ]
+        self.ref_counts = {spec.window: np.ones(1, np.int32) for layer in specs for spec in layer}
+        self.dropped: deque[dict[Window, Ints]] = deque()  # by finalizers, which may run in the middle of anything
+        self._lock = threading.RLock()
+        self._stream: torch.Stream | None = None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """One thread at a time, on the pool's device, and behind the work that the last one queued."""
+        # Tensors made in inference mode could not be written by a later call outside it.
+        with self._lock, torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+            if self.device.type not in ("cpu", "meta"):
+                devices = torch.get_device_module(self.device)
+                stack.enter_context(devices.device(self.device))
+                last, self._stream = self._stream, devices.current_stream(self.device)
+                if last is not None and last != self._stream:
+                    last.synchronize()
+            while self.dropped:
+                for window, table in self.dropped.popleft().items():
+                    self.count(window, table, -1)
+            yield
+
+    def count(self, window: Window, pages: Ints, change: int) -> None:
+        np.add.at(self.ref_counts[window], pages[pages > 0], change)
+
+    def _tensors(self, window: Window) -> Iterator[tuple[list[Tensor], int, CacheSpec]]:
+        for tensors, specs in zip(self.layers, self.specs, strict=True):
+            yield from ((tensors, i, spec) for i, spec in enumerate(specs) if spec.window == window)
+
+    def _resize(self, window: Window, pages: int) -> None:
+        """A layer at a time, so that the old and the new pool never exist whole together."""
+        self.version += 1
+        counts = self.ref_counts[window]
+        counts = self.ref_counts[window] = counts[: np.flatnonzero(counts)[-1] + 1]
+        for tensors, i, spec in self._tensors(window):
+            kept = tensors[i][: len(counts) * spec.page_rows]
+            resized = kept.new_empty(pages * spec.page_rows, spec.heads, spec.width)
+            resized[: len(kept)] = kept
+            tensors[i] = resized
+        self.ref_counts[window] = np.pad(counts, (0, pages - len(counts)))
+
+    def reserve(self, window: Window, free: int) -> None:
+        """Grow by half if that fits, or else by what is missing."""
+        counts = self.ref_counts[window]
+        if (needed := np.count_nonzero(counts) + free) <= len(counts):
+            return
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._resize(window, max(int(needed), len(counts) * 3 // 2, _LEAST_PAGES))
+        self._resize(window, int(needed))
+
+    def trim(self) -> None:
+        """Give back the memory after the last page in use."""
+        for window, counts in self.ref_counts.items():
+            self._resize(window, int(np.flatnonzero(counts)[-1]) + 1)
+
+    def allocate(self, window: Window, count: int) -> Ints:
+        self.reserve(window, count)
+        pages = np.flatnonzero(self.ref_counts[window] == 0)[:count]
+        self.ref_counts[window][pages] = 1
+        return pages
+
+    def copy(self, window: Window, sources: Ints, targets: Ints) -> None:
+        source, target = torch.from_numpy(np.stack([sources, targets]).astype(np.int64)).to(
+            self.device, non_blocking=True
+        )
+        for tensors, i, spec in self._tensors(window):
+            pages = tensors[i].unflatten(0, (-1, spec.page_rows))
+            pages.index_copy_(0, target, pages.index_select(0, source))
+
+
+class BlockTables:
+    """The pages of a batch's sequences, which hold no padding. Forks share pages until one of them writes."""
+
+    def __init__(self, pool: PagePool, batch: int) -> None:
+        self.pool = pool
+        self.lengths: Ints = np.zeros(batch, np.int64)
+        self.tables: dict[Window, Ints] = {window: np.zeros((batch, 0), np.int32) for window in pool.ref_counts}
+        self.least_lengths: Ints = np.zeros(batch, np.int64)  # to which each can be cut and still have its windows
+        self.evicts = True
+
+    def __del__(self) -> None:
+        self.pool.dropped.append(self.tables)
+
+    def fork(self, rows: Ints | None = None) -> Self:
+        rows = np.arange(len(self.lengths)) if rows is None else rows
+        other = type(self)(self.pool, 0)
+        other.lengths, other.least_lengths, other.evicts = self.lengths[rows], self.least_lengths[rows], self.evicts
+        with self.pool.locked():
+            for window, table in self.tables.items():
+                self.pool.count(window, table[rows], 1)
+                other.tables[window] = table[rows]
+        return other
+
+    def swap(self, other: Self) -> None:
+        self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+
+    def _release(self, window: Window, where: NDArray[np.bool_]) -> None:
+        self.pool.count(window, self.tables[window][where], -1)
+        self.tables[window][where] = 0
+
+    def truncate(self, lengths: Ints) -> None:
+        if ((lengths < self.least_lengths) & (lengths > 0)).any():
+            raise FuseQuantError(
+                "this cache can't be cropped so far back: its sliding windows have moved on. "
+                "Call its activate_past_recording() before the tokens that you may take back"
+            )
+        with self.pool.locked():
+            for window, table in self.tables.items():
+                self._release(window, np.arange(table.shape[1]) >= pages_for(lengths)[:, None])
+        self.lengths, self.least_lengths = lengths, np.minimum(self.least_lengths, lengths)
+
+    def evict(self) -> None:
+        """Give back the pages that every window has left behind."""
+        for window, table in self.tables.items():
+            if window is not None:
+                first = np.maximum(self.lengths - window, 0) // PAGE_SIZE
+                self._release(window, np.arange(table.shape[1]) < first[:, None])
+                self.least_lengths = np.maximum(self.least_lengths, (first * PAGE_SIZE + window) * (first > 0))
+
+    def reserve(self, counts: Ints) -> None:
+        """Grow the pool once, for so many more tokens of each sequence."""
+        if None in self.tables:
+            self.pool.reserve(None, int((pages_for(self.lengths + counts) - self.lengths // PAGE_SIZE).sum()))
+
+    def make_room(self, counts: Ints) -> None:
+        """Give each sequence pages of its own for its next `counts` tokens."""
+        first, ends = self.lengths // PAGE_SIZE, pages_for(self.lengths + counts) * (counts > 0)
+        for window, table in self.tables.items():
+            if (missing := int(ends.max()) - table.shape[1]) > 0:
+                table = self.tables[window] = np.pad(table, ((0, 0), (0, missing)))
+            rows, columns = flatten(np.maximum(ends - first, 0), first)
+            old = table[rows, columns]
+            replaced = (old == 0) | (self.pool.ref_counts[window][old] > 1)
+            if replaced.any():
+                old, new = old[replaced], self.pool.allocate(window, int(replaced.sum()))
+                table[rows[replaced], columns[replaced]] = new
+                self.pool.count(window, old, -1)
+                if old.any():
+                    self.pool.copy(window, old[old > 0], new[old > 0])
+
+    def slots(self, window: Window, rows: Ints, tokens: Ints) -> Ints:
+        return self.tables[window][rows, tokens // PAGE_SIZE] * PAGE_SIZE + tokens % PAGE_SIZE
+
+
+def flatten(counts: Ints, starts: Ints) -> tuple[Ints, Ints]:
+    """For runs of `counts` numbers from `starts` on, laid end to end: each number's run, and the number."""
+    runs = np.repeat(np.arange(len(counts)), counts)
+    return runs, np.arange(len(runs)) + (starts + counts - counts.cumsum())[runs]

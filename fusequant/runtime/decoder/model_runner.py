@@ -1,0 +1,198 @@
+"""Feeds new tokens to the decoder: in chunks, each of which replays a graph or runs as a prefill."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.formats import ceil_div
+from fusequant.kernels.steps import PAGE_SIZE
+from fusequant.runtime.decoder.decoder import Decoder
+from fusequant.runtime.decoder.forward_batch import ForwardBatch, Request
+from fusequant.runtime.decoder.graph_runner import DecodeStep, GraphRunner, Shape, padded_tokens
+from fusequant.runtime.decoder.kv_cache import BlockTables, Ints, PagePool, flatten
+from fusequant.runtime.decoder.projector import GEMV_TOKENS, Projector
+
+CHUNK_TOKENS = 8192
+# A prefill's launches take the host tens of milliseconds. So a short one takes a decode step's graph instead, although
+# each of its tokens then reads the cache for itself: these limit its tokens, and its tokens times their keys.
+GRAPH_TOKENS = 256
+_GRAPH_KEYS = {True: 1 << 21, False: 1 << 16}  # by whether attention reads the pages in place
+_LEAST_PAGES = {True: 128, False: 8}  # a graph's block tables; attention that gathers pays for their whole width
+_LEAST_POSITIONS = 8192
+
+
+class OutOfMemory(FuseQuantError, torch.OutOfMemoryError):
+    """Callers that halve their batch look for PyTorch's class, and for its words."""
+
+
+class Wanted(NamedTuple):
+    """`last_only` asks for one row a sequence. `room` is the number of tokens that the caller expects to add later."""
+
+    last_only: bool = False
+    hidden_states: bool = False
+    room: int = 0
+    chunk_tokens: int | None = None
+
+
+def _at_least(count: int, least: int) -> int:
+    return max(least, 1 << (count - 1).bit_length())
+
+
+class ModelRunner:
+    """Any thread may call it. `in_place` says that all attention reads the pages where they lie."""
+
+    def __init__(self, decoder: Decoder, projector: Projector, in_place: bool, pool: PagePool | None = None) -> None:
+        """It goes on with an earlier `pool` that fits, so that the caches in it stay paged."""
+        self.decoder, self.projector, self.in_place = decoder, projector, in_place
+        layout = decoder.cache_specs, decoder.embedding.dtype, decoder.embedding.device
+        with torch.inference_mode(False):
+            self.pool = pool if pool and (pool.specs, pool.dtype, pool.device) == layout else PagePool(*layout)
+        self.graphs = GraphRunner(decoder, projector, self.pool)
+        self._cos_sin_cache = decoder.embedding.new_empty(0)
+
+    def _cover(self, positions: int, room: int) -> None:
+        rope = self.decoder.rope
+        if positions > len(self._cos_sin_cache):
+            self._cos_sin_cache = rope.cos_sin(_at_least(positions + room, _LEAST_POSITIONS))
+        if rope.varies:
+            self._cos_sin_cache[:positions] = rope.cos_sin(positions)
+
+    def _shape(self, tokens: int, keys: int, wanted: Wanted) -> Shape:
+        pages = _at_least(ceil_div(keys + wanted.room, PAGE_SIZE), _LEAST_PAGES[self.in_place])
+        return Shape(padded_tokens(tokens), pages, wanted.hidden_states)
+
+    def _decode(
+        self,
+        tables: BlockTables,
+        inputs: Tensor,
+        rows: Ints,
+        seq_lens: Ints,
+        positions: Ints,
+        shape: Shape,
+        writes: bool,
+    ) -> list[Tensor]:
+        slots = {window: tables.slots(window, rows, seq_lens - 1) * writes for window in tables.tables}
+        step = DecodeStep(
+            positions, seq_lens, slots, {w: table[rows, : shape.pages] for w, table in tables.tables.items()}
+        )
+        return self.graphs(inputs, step, shape, self._cos_sin_cache)
+
+    def _prefill(
+        self, tables: BlockTables, inputs: Tensor, counts: Ints, positions: Ints, hidden_states: bool
+    ) -> list[Tensor]:
+        def on_device(numbers: Ints) -> Tensor:
+            return torch.from_numpy(numbers.astype(np.int32)).to(inputs.device, non_blocking=True)
+
+        rows, tokens = flatten(counts, tables.lengths)
+        requests = np.stack([np.arange(len(counts)), counts.cumsum() - counts, counts, tables.lengths], 1)[counts > 0]
+        is_embedded = inputs.is_floating_point()
+        batch = ForwardBatch(
+            positions=on_device(positions),
+            seq_lens=on_device(tokens + 1),
+            slot_mapping={window: on_device(tables.slots(window, rows, tokens)) for window in tables.tables},
+            block_tables={window: on_device(table) for window, table in tables.tables.items()},
+            inputs_embeds=inputs.contiguous() if is_embedded else F.embedding(inputs, self.decoder.embedding),
+            input_ids=None if is_embedded else inputs,
+            cos_sin_cache=self._cos_sin_cache,
+            requests=[Request(*request) for request in requests.tolist()],
+            host_tables=tables,
+        )
+        return self.decoder(batch, self.pool.layers, self.projector, hidden_states)
+
+    def _chunk(
+        self, tables: BlockTables, inputs: Tensor, counts: Ints, positions: Ints, wanted: Wanted
+    ) -> list[Tensor]:
+        if tables.evicts:
+            tables.evict()
+        tables.make_room(counts)
+        lengths = tables.lengths + counts
+        keys = int(lengths[counts > 0].max())
+        shape = self._shape(len(inputs), keys, wanted)
+        reads = shape.tokens * (keys if self.in_place else shape.pages * PAGE_SIZE)
+        if counts.max() == 1 or (len(inputs) <= GRAPH_TOKENS and reads <= _GRAPH_KEYS[self.in_place]):
+            rows, tokens = flatten(counts, tables.lengths)
+            states = self._decode(tables, inputs, rows, tokens + 1, positions, shape, True)
+        else:
+            states = self._prefill(tables, inputs, counts, positions, wanted.hidden_states)
+        tables.lengths = lengths
+        return states
+
+    def _chunks(
+        self, tables: BlockTables, inputs: Tensor, counts: Ints, positions: Ints, wanted: Wanted
+    ) -> list[Tensor]:
+        ends, size = counts.cumsum(), min(wanted.chunk_tokens or CHUNK_TOKENS, CHUNK_TOKENS)
+        kept = ends[counts > 0] - 1 if wanted.last_only else np.arange(len(inputs))
+        results: list[Tensor] = []
+        for first in range(0, len(inputs), size):
+            part, own = slice(first, first + size), np.diff(ends.clip(first, first + size), prepend=first)
+            states = self._chunk(tables, inputs[part], own, positions[part], wanted)
+            begin, end = np.searchsorted(kept, (first, first + size))
+            if wanted.last_only:
+                rows = torch.from_numpy(kept[begin:end] - first).to(inputs.device, non_blocking=True)
+                states = [state.index_select(0, rows) for state in states]
+            if len(inputs) <= size:
+                return states
+            results = results or [state.new_empty(len(kept), *state.shape[1:]) for state in states]
+            for result, state in zip(results, states, strict=True):
+                result[begin:end] = state
+        return results
+
+    def _extend(
+        self, tables: BlockTables, inputs: Tensor, counts: Ints, positions: Ints, wanted: Wanted
+    ) -> list[Tensor]:
+        self._cover(int(positions.max()) + 1, wanted.room)
+        if counts.max() == 1:
+            return self._chunk(tables, inputs, counts, positions, wanted)
+        tables.reserve(counts + wanted.room)
+        if len(inputs) <= min(wanted.chunk_tokens or CHUNK_TOKENS, CHUNK_TOKENS):
+            return self._chunks(tables, inputs, counts, positions, wanted)
+        fork = tables.fork()  # so that a failure in a later chunk changes nothing
+        states = self._chunks(fork, inputs, counts, positions, wanted)
+        tables.swap(fork)
+        return states
+
+    def extend(
+        self, tables: BlockTables, inputs: Tensor, counts: Ints, positions: Ints, wanted: Wanted
+    ) -> list[Tensor]:
+        """Append `counts` tokens to each sequence, and give `Decoder`'s result for them. After an error, none is added.
+
+        `inputs` holds their ids or their embeddings, end to end.
+        """
+        with self.pool.locked(), torch.autocast(inputs.device.type, enabled=False):
+            try:
+                return self._extend(tables, inputs, counts, positions, wanted)
+            except torch.OutOfMemoryError as error:
+                cause = str(error).splitlines()[0]  # the error itself would keep the failed step's tensors alive
+            self.graphs.graphs.clear()
+            tables.truncate(tables.lengths)
+            self.pool.trim()
+        raise OutOfMemory(
+            f"out of memory while adding {len(inputs):,} tokens to {int(tables.lengths.sum()):,} in the cache, "
+            f"which is unchanged. Use a smaller batch or a shorter text, or delete the caches that you keep. {cause}"
+        )
+
+    def query(self, tables: BlockTables, inputs: Tensor, rows: Ints, positions: Ints, wanted: Wanted) -> list[Tensor]:
+        """The result for one more token of each of these `rows`, which sees the cache and doesn't enter it."""
+        with self.pool.locked(), torch.autocast(inputs.device.type, enabled=False):
+            if positions.max() >= len(self._cos_sin_cache):
+                self._cover(int(positions.max()) + 1, 0)
+            shape = self._shape(len(rows), int(tables.lengths.max()), wanted)
+            return self._decode(tables, inputs, rows, tables.lengths[rows], positions, shape, False)
+
+
+def rehearse(decoder: Decoder, projector: Projector) -> None:
+    """Take every road once, for a compiler that lists kernels and launches none."""
+    runner = ModelRunner(decoder, projector, False)
+    runner.graphs.captures = False
+    runner._cos_sin_cache = decoder.embedding.new_zeros(1, decoder.rope.width, dtype=torch.float32)
+    for count in (1, GEMV_TOKENS + 1):
+        tables, counts, zeros = BlockTables(runner.pool, 1), np.array([count]), np.zeros(count, np.int64)
+        ids = decoder.embedding.new_zeros(count, dtype=torch.int64)
+        with runner.pool.locked():
+            tables.make_room(counts)
+            runner._prefill(tables, ids, counts, zeros, False)
+            runner._decode(tables, ids, zeros, zeros + 1, zeros, Shape(count, 1, False), True)
