@@ -52,7 +52,7 @@ def _decoder_programs(stock: Any, modules: dict[str, QuantModule], arch: str) ->
         decoder = describe(model.base_model)
     except Unsupported:
         return []
-    return kernels_of(decoder, projector_for(decoder, {"hopper"}), arch)
+    return kernels_of(decoder, projector_for(decoder, {"hopper"}), arch, model.get_output_embeddings())
 
 
 def needed_programs(

@@ -4,6 +4,7 @@ import threading
 import weakref
 from dataclasses import dataclass, field
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from fusequant.errors import FuseQuantError
@@ -46,10 +47,12 @@ def projector_for(decoder: Decoder, backends: set[str]) -> Projector:
     return Projector(reference_steps, backends == {"reference"})
 
 
-def kernels_of(decoder: Decoder, projector: Projector, arch: str) -> list[compiler.Program]:
+def kernels_of(decoder: Decoder, projector: Projector, arch: str, *heads: nn.Module) -> list[compiler.Program]:
     """Every kernel that a batch or a prompt of any size needs."""
     with compiler.listing(arch) as kernels:
         rehearse(decoder, projector)
+        for head in heads:
+            projector.linears(decoder.embedding[:1].detach(), head)
     return list(dict.fromkeys(kernels))
 
 
