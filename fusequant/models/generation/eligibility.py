@@ -1,10 +1,10 @@
 """Reads a patched model as a `Decoder`, or says why it is none, and notices when that reading goes stale."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -13,8 +13,10 @@ from fusequant.models.families import FAMILIES
 from fusequant.models.families.layers import Unsupported, require
 from fusequant.runtime.decoder.decoder import Decoder
 from fusequant.runtime.modules.base import QuantModule
+from fusequant.runtime.packed_weight import PackedWeight
 
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+_is_not_none = functools.partial(operator.is_not, None)
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -53,37 +55,40 @@ def describe(base: PreTrainedModel) -> Decoder:
     return family.decoder(base)
 
 
+def _settings(module: nn.Module) -> Iterator[tuple[dict, str]]:
+    """Where the module keeps what a `Decoder` may have read, tensors apart."""
+    state = vars(module)
+    if isinstance(module, QuantModule | nn.Linear):  # their sizes are their weights'
+        names = ["clamp"] if "clamp" in state else []
+    else:
+        names = [name for name in state if not name.startswith("_") and not isinstance(state[name], Tensor)]
+    yield from ((state, name) for name in (*names, "forward"))
+    yield from ((module._modules, name) for name in module._modules)
+
+
 class Snapshot:
     """A model's modules, hooks, settings and addresses. Every call compares it, so no loop here runs in Python."""
 
     def __init__(self, base: PreTrainedModel) -> None:
-        modules = list(base.modules())
-        settings = [
-            (state, name)
-            for state in (vars(base.config), *map(vars, modules))
-            for name in (*state, "forward")
-            if not name.startswith("_") and not isinstance(state.get(name), Tensor)
-        ]
-        self._states, self._names = zip(*settings, strict=True)
-        self._values = list(map(dict.get, self._states, self._names))
-        hooks = [hooks for module in modules[1:] for hooks in (module._forward_hooks, module._forward_pre_hooks)]
-        self._hooks = [*hooks, *_GLOBAL_HOOKS]
-        self._children = [module._modules for module in modules if module._modules]
-        self._tensors = [held for module in modules for held in (module._parameters, module._buffers) if held]
-        self._fingerprint = self._take()
+        called = [module for module in base.modules() if not isinstance(module, PackedWeight)]
+        holders = [held for module in base.modules() for held in (module._parameters, module._buffers)]
+        settings = [place for module in called for place in _settings(module)]
+        settings += [(vars(base.config), name) for name in vars(base.config) if not name.startswith("_")]
+        settings += [(held, name) for held in holders for name in held if held[name] is None]
+        self._settings = tuple(zip(*settings, strict=True))
+        tensors = [(held, name) for held in holders for name in held if held[name] is not None]
+        self._tensors = tuple(zip(*tensors, strict=True))
+        hooks = [hooks for module in called[1:] for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+        self._hooks, self._embedding = [*hooks, *_GLOBAL_HOOKS], next(base.parameters())
+        self._taken = self._take()
 
-    def _take(self) -> list[list[int | torch.dtype]]:
-        def members(holders: list[dict]) -> Iterator:
-            return itertools.chain.from_iterable(map(dict.values, holders))
-
-        tensors = [tensor for tensor in members(self._tensors) if tensor is not None]
-        return [
+    def _take(self) -> tuple[object, ...]:
+        return (
+            list(map(dict.get, *self._settings)),
             list(itertools.chain.from_iterable(filter(None, self._hooks))),
-            list(map(id, members(self._children))),
-            list(map(Tensor.data_ptr, tensors)),
-            list(map(operator.attrgetter("dtype"), tensors)),
-        ]
+            list(map(Tensor.data_ptr, filter(_is_not_none, map(dict.get, *self._tensors)))),
+            self._embedding.dtype,
+        )
 
     def is_current(self) -> bool:
-        same = all(map(operator.is_, map(dict.get, self._states, self._names), self._values))
-        return same and self._take() == self._fingerprint
+        return self._take() == self._taken

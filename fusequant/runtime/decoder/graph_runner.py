@@ -120,10 +120,10 @@ class GraphRunner:
                 graph.input_ids[:count] = inputs
         if count < shape.tokens:
             embedded[count:] = 0  # so that all padding takes the same experts
-        if graph.captured:
-            graph.captured[0].replay()
-            states = graph.captured[1]
-        else:  # the first run is eager: it compiles and sets up what a capture can't
+        if not graph.captured:  # an eager run compiles and sets up what a capture can't
             states = self.decoder(graph.batch, self.pool.layers, self.projector, shape.hidden_states)
             graph.captured = self._capture(graph.batch, shape.hidden_states) if self.captures else None
+        if graph.captured:  # the first time too: the reference sums in another order in a graph
+            graph.captured[0].replay()
+            states = graph.captured[1]
         return [state[:count].clone() for state in states]

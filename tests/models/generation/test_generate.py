@@ -144,8 +144,10 @@ def test_a_pipeline_and_stop_strings(device, loops):
     model, tokenizer = patched(device, vocab_size=256), byte_tokenizer()
     write = pipeline("text-generation", model, tokenizer=tokenizer, device=device)
     assert write("The sky", **GREEDY) == on_modules(write, "The sky", **GREEDY) and len(loops) == 1
-    options = GREEDY | {"stop_strings": list("aeiouAEIOU0123456789"), "tokenizer": tokenizer, "max_new_tokens": 60}
-    assert assert_generates_alike(model, IDS[:1], **options)[0].sequences.shape[1] < 72 and len(loops) == 2
+    letters = tokenizer("abcdefgh").input_ids
+    options = {"prefix_allowed_tokens_fn": lambda _, ids: [letters[len(ids) - 12]], "tokenizer": tokenizer}
+    assert assert_generates_alike(model, IDS[:1], **options, stop_strings="cd")[0].sequences.shape[1] == 16
+    assert len(loops) == 2
 
 
 def test_hooks_on_the_model_and_its_head_see_every_step(loops):
