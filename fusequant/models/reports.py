@@ -49,7 +49,7 @@ class PatchReport:
     bytes_before: int
     bytes_after: int
     placement: str | None = None  # a rank's shard, or how much is offloaded
-    decoder: str = "fused"  # or why the modules run
+    decoder: str = ""  # "fused", or why the modules run
 
     @property
     def backend(self) -> str:
@@ -59,12 +59,12 @@ class PatchReport:
     def __str__(self) -> str:
         fallbacks = dict.fromkeys(swap.fallback for swap in self.swapped.values() if swap.fallback)
         before, after = size_text(self.bytes_before), size_text(self.bytes_after)
+        decoder = "fused" if self.decoder == "fused" else f"modules ({self.decoder})"
         return "\n".join(
             [
                 f"{self.recipe} on the {self.backend} back end: {before} -> {after}"
                 f" ({self.bytes_after / self.bytes_before:.1%})",
-                *filter(None, [self.placement]),
-                "decoder: fused" if self.decoder == "fused" else f"decoder: modules, because {self.decoder}",
+                *filter(None, [self.placement, self.decoder and f"decoder: {decoder}"]),
                 *(f"fallback: {fallback}" for fallback in fallbacks),
                 "swapped:",
                 *_by_layer((name, f"{s.module}, {s.scheme}, {s.backend}") for name, s in self.swapped.items()),

@@ -3,7 +3,8 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeGuard
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -16,7 +17,7 @@ from fusequant.runtime.modules.base import QuantModule
 from fusequant.runtime.packed_weight import PackedWeight
 
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-_is_not_none = functools.partial(operator.is_not, None)
+_is_not_none: Callable[[Tensor | None], TypeGuard[Tensor]] = functools.partial(operator.is_not, None)  # type: ignore[assignment]
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -40,6 +40,14 @@ def release(base: PreTrainedModel) -> None:
     _engines.pop(base, None)
 
 
+def move(base: Stock, *arguments: object, **named: object) -> PreTrainedModel:
+    """The base model's `_apply`, so that `to` leaves no graphs and pages on the old device."""
+    type(base)._apply(base, *arguments, **named)
+    if (engine := _engines.get(base)) and engine.snapshot and not engine.snapshot.is_current():
+        engine.snapshot, engine.runner = None, ""
+    return base
+
+
 def projector_for(decoder: Decoder, backends: set[str]) -> Projector:
     """The reference's steps serve wherever the layers' back end has none of its own for this model."""
     if backends == {"hopper"} and decoder.fits(cuda_steps.LIMITS):

@@ -40,10 +40,9 @@ class _NoGradient(torch.autograd.Function):
         )
 
 
-def extend(
+def _padded_states(
     runner: ModelRunner, paged: Paged, inputs: Tensor, mask: Mask, positions: Ints, wanted: Wanted
 ) -> list[Tensor]:
-    """Adds columns to a cache. Each result is [batch, columns, ...], with zeros for padding."""
     (batch, columns), flat, counts = mask.shape, inputs.flatten(0, 1), mask.sum(1)
 
     def on_device(where: Mask) -> Tensor:
@@ -63,7 +62,20 @@ def extend(
             given = inputs[rows, -1], np.flatnonzero(ends_padded), positions[ends_padded, -1]
             for state, last in zip(states, runner.query(paged.tables, *given, wanted), strict=True):
                 state[rows, -1] = last
-    paged.record(inputs, mask, positions)
+    return states
+
+
+def extend(
+    runner: ModelRunner, paged: Paged, inputs: Tensor, mask: Mask, positions: Ints, wanted: Wanted
+) -> list[Tensor]:
+    """Adds columns to a cache, or after an error none. Each result is [batch, columns, ...], with zeros for padding."""
+    columns = paged.mask.shape[1]
+    try:
+        states = _padded_states(runner, paged, inputs, mask, positions, wanted)
+        paged.record(inputs, mask, positions)
+    except BaseException:
+        paged.truncate(columns)
+        raise
     return states
 
 

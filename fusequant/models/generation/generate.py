@@ -89,12 +89,13 @@ def install(model: Stock) -> None:
     """Leaves a method that someone else has set, such as accelerate's hook."""
     if "forward" not in vars(base := model.base_model):
         base.forward = Method(base, "forward", forward)
+        base._apply = Method(base, "_apply", engine.move)
     if "generate" not in vars(model) and hasattr(model, "generate") and hasattr(model, "lm_head"):
         model.generate = Method(model, "generate", model_generate)
 
 
 def uninstall(model: Stock) -> None:
-    for owner, name in ((model, "generate"), (model.base_model, "forward")):
+    for owner, name in ((model, "generate"), (model.base_model, "forward"), (model.base_model, "_apply")):
         if isinstance(vars(owner).get(name), Method):
             delattr(owner, name)
     engine.release(model.base_model)

@@ -155,11 +155,15 @@ class KVCache(DynamicCache):
         if mask.size:
             _read_into(paged, cache.layers, runner, mask)
             cache.layers = [_emptied(layer) for layer in cache.layers]
-        sliding = [layer for layer in cache.layers if getattr(layer, "is_sliding", False)]
-        paged.tables.evicts = bool(sliding) and not any(getattr(layer, "record_past", False) for layer in sliding)
-        cache.__class__ = cls
-        vars(cache)["paged"] = paged
+        is_recording = any(getattr(layer, "record_past", False) for layer in cache.layers)
+        vars(cache)["paged"], cache.__class__ = paged, cls
+        paged.tables.evicts = cast(KVCache, cache)._forgets and not is_recording
         return cast(KVCache, cache)
+
+    @property
+    def _forgets(self) -> bool:
+        """A `DynamicCache()` that knows of no window keeps everything, and can be cropped to any length."""
+        return any(self.is_sliding) or self.paged.key_widths is None
 
     @property
     def _stock_layers(self) -> list[Stock]:
@@ -236,7 +240,7 @@ class KVCache(DynamicCache):
         count, columns, tables = int(tokens_to_remove), self.get_seq_length(), self.paged.tables
         if count:
             self.paged.truncate(min(count, columns) if count > 0 else max(columns + count, 0))
-        if any(self.is_sliding):
+        if self._forgets:
             with tables.pool.locked():
                 tables.evict()
 

@@ -49,7 +49,7 @@ def _prefill(
 ) -> Tensor:
     """`split` makes rows of the cache into keys, the key that heads share, and values."""
     results = []
-    for rows, segments in batch.key_segments(window):
+    for rows, segments in batch.once(("segments", window), lambda: list(batch.key_segments(window))):
         partials = (
             steps.prefill_attention(queries[rows], *split(cache.index_select(0, slots)), varlen, scale, window)
             for slots, varlen in segments

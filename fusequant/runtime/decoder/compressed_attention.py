@@ -69,21 +69,31 @@ class Compressor(NamedTuple):
         rows, sequences = batch.to_device(np.array(ends).reshape(-1, 2).T)
         return rows, sequences
 
+    def _groups(self, batch: ForwardBatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Their members' slots, which members come before the first token, each entry's slot, and its position."""
+        rows, sequences = self._group_ends(batch)
+        ends = batch.seq_lens[rows, None].long()
+        members = ends + torch.arange(-self.reach, 0, device=ends.device)
+        slots = batch.slots(None, sequences, ends - 1, self.rate).where(ends % self.rate == 0, 0)[:, 0]
+        return (
+            batch.slots(self.reach, sequences, members),
+            members[..., None] < 0,
+            slots,
+            (ends - self.rate).clamp(min=0),
+        )
+
     def store(self, x: Tensor, cache: LayerCache, batch: ForwardBatch, phases: Tensor) -> None:
         (recent, entries), rate, reach = cache, self.rate, self.reach
         recent[batch.slot_mapping[reach]] = torch.cat([self.values(x), self.gates(x)], -1)[:, None]
-        rows, sequences = self._group_ends(batch)
-        ends = batch.seq_lens[rows, None]
-        members = ends + torch.arange(-reach, 0, device=x.device)
-        values, gates = _gather(recent, batch.slots(reach, sequences, members), members >= 0).float().chunk(2, -1)
+        members, are_absent, slots, positions = batch.once(("groups", rate, reach), lambda: self._groups(batch))
+        values, gates = recent[:, 0][members].float().chunk(2, -1)
         gates = (gates.unflatten(1, (reach // rate, rate)) + self.bias).flatten(1, 2)
         if reach > rate:
             half = entries.shape[2]
             values, gates = (torch.cat([t[:, :rate, :half], t[:, rate:, half:]], 1) for t in (values, gates))
-            gates.masked_fill_(members[..., None] < 0, -math.inf)
+            gates.masked_fill_(are_absent, -math.inf)
         pooled = _normed((values * gates.softmax(1)).sum(1, keepdim=True), self.norm)
-        slots = batch.slots(None, sequences, ends - 1, rate).where(ends % rate == 0, 0)
-        entries[slots[:, 0]] = _apply_rope(pooled, phases[(ends - rate).clamp(min=0)], x.dtype)
+        entries[slots] = _apply_rope(pooled, phases[positions], x.dtype)
 
     def entry_slots(self, batch: ForwardBatch, block: QueryBlock) -> tuple[Tensor, Tensor]:
         """The slots [sequences, entries] of all entries, and which of them each token may see."""
@@ -128,31 +138,36 @@ class CompressedAttention(NamedTuple):
         weights = torch.cat([scores.where(visible[:, :, None], -math.inf), sinks], -1).softmax(-1)[..., :-1]
         return (weights.flatten(1, 2).to(keys.dtype) @ keys).view_as(queries)
 
-    def _in_window(self, cache: Tensor, batch: ForwardBatch, block: QueryBlock) -> tuple[Tensor, Tensor]:
-        """The keys that some of these tokens may see, and which sees which."""
+    def _window_slots(self, batch: ForwardBatch, block: QueryBlock) -> tuple[Tensor, Tensor]:
+        """The slots of the keys that some of these tokens may see, and which sees which."""
         seq_lens = block.seq_lens
         tokens = seq_lens[:, :1] + torch.arange(-self.window, seq_lens.shape[1] - 1, device=seq_lens.device)
-        distance, exists = seq_lens[..., None] - tokens[:, None], tokens >= 0
-        visible = (distance > 0) & (distance <= self.window) & exists[:, None]
-        return _gather(cache, batch.slots(self.window, block.sequences, tokens), exists), visible
+        distance = seq_lens[..., None] - tokens[:, None]
+        visible = (distance > 0) & (distance <= self.window) & (tokens >= 0)[:, None]
+        return batch.slots(self.window, block.sequences, tokens), visible
+
+    def _in_window(self, cache: Tensor, batch: ForwardBatch, block: QueryBlock) -> tuple[Tensor, Tensor]:
+        slots, visible = batch.once_a_step(("window", self.window), lambda: self._window_slots(batch, block))
+        return cache[:, 0][slots], visible
 
     def _in_entries(
         self, compressor: Compressor, cache: LayerCache, index: Sequence[Tensor], batch: ForwardBatch, block: QueryBlock
     ) -> tuple[Tensor, Tensor]:
-        slots, visible = compressor.entry_slots(batch, block)
+        slots, visible = batch.once_a_step(("entries", compressor.rate), lambda: compressor.entry_slots(batch, block))
         exists = visible[:, -1]
         if self.indexer and slots.shape[1] > self.indexer.top_k:
             queries, head_weights = map(block.of, index)
             chosen = best_keys(queries, head_weights, cache[4][:, 0][slots], visible, self.indexer.top_k)
             if chosen.shape[1] == 1:
-                return _gather(cache[2], slots.gather(1, chosen[:, 0].clamp(min=0)), chosen[:, 0] >= 0), chosen >= 0
+                visible = chosen >= 0
+                return _gather(cache[2], slots.gather(1, chosen[:, 0].clamp(min=0)), visible[:, 0]), visible
             visible = F.pad(torch.zeros_like(visible), (1, 0)).scatter_(-1, chosen + 1, True)[..., 1:]
         return _gather(cache[2], slots, exists), visible
 
     def __call__(self, x: Tensor, cache: LayerCache, batch: ForwardBatch, projector: Projector) -> Tensor:
         compressor, indexer, (norm, second) = self.compressor, self.indexer, self.low_rank_query
         phases = torch.view_as_complex(batch.cos_sin_cache.unflatten(1, (2, -1, 2)))[:, int(compressor is not None)]
-        own = phases[batch.positions][:, None]
+        own = batch.once(("phases", compressor is None), lambda: phases[batch.positions][:, None])
         low_rank, keys = projector.linears(x, *self.projections)
         low_rank = projector.steps.add_norm(low_rank, Update(), 1.0, norm.weight.to(x.dtype), norm.eps)[1]
         queries, *index = projector.linears(low_rank, second, *[indexer.queries] if indexer else [])

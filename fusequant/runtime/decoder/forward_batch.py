@@ -1,9 +1,9 @@
 """All that one step of the decoder knows."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from fusequant.runtime.decoder.kv_cache import BlockTables, Ints, Window, flatte
 
 MOST_KEYS = 16384  # that prefill attention gathers at once
 MOST_SCORES = 1 << 26  # that attention in PyTorch holds at once
+_Result = TypeVar("_Result")
 
 
 class Request(NamedTuple):
@@ -60,7 +61,7 @@ class ForwardBatch:
     cos_sin_cache: Tensor
     requests: Sequence[Request] = ()
     host_tables: BlockTables | None = None
-    _segments: dict[Window, list[tuple[slice, list[KeySegment]]]] = field(default_factory=dict)
+    _found: dict[Hashable, object] = field(default_factory=dict, init=False)
 
     @property
     def is_decode(self) -> bool:
@@ -72,54 +73,49 @@ class ForwardBatch:
             return next(iter(self.block_tables.values())).shape[1] * PAGE_SIZE
         return max(request.cached + request.length for request in self.requests)
 
+    def once(self, key: Hashable, find: Callable[[], _Result]) -> _Result:
+        """What is the same for every layer is found by the first."""
+        if key not in self._found:
+            self._found[key] = find()
+        return cast(_Result, self._found[key])
+
+    def once_a_step(self, key: Hashable, find: Callable[[], _Result]) -> _Result:
+        """For what belongs to a `QueryBlock`. A prefill's are many, and too large to keep."""
+        return self.once(key, find) if self.is_decode else find()
+
     def pages(self, window: Window = None) -> Pages:
         return Pages(self.block_tables[window], self.seq_lens)
 
     def to_device(self, numbers: Ints) -> Tensor:
         return torch.from_numpy(numbers.astype(np.int32)).to(self.positions.device, non_blocking=True)
 
-    def _segment(self, window: Window, parts: Sequence[tuple[Request, range]], tables: BlockTables) -> KeySegment:
-        counts = np.array([len(keys) for _, keys in parts])
+    def _segment(self, window: Window, parts: Sequence[tuple[Request, range]]) -> KeySegment:
+        counts, top = np.array([len(keys) for _, keys in parts]), parts[0][0].start
         spans = tuple(
-            Span(
-                request.start - parts[0][0].start,
-                request.length,
-                end - len(keys),
-                len(keys),
-                request.cached - keys.start,
-            )
+            Span(request.start - top, request.length, end - len(keys), len(keys), request.cached - keys.start)
             for (request, keys), end in zip(parts, counts.cumsum().tolist(), strict=True)
         )
         runs, tokens = flatten(counts, np.array([keys.start for _, keys in parts]))
-        slots = tables.slots(window, np.array([request.sequence for request, _ in parts])[runs], tokens)
+        sequences = np.array([request.sequence for request, _ in parts])[runs]
+        slots = cast(BlockTables, self.host_tables).slots(window, sequences, tokens)
         return KeySegment(self.to_device(slots), Varlen(spans, self.to_device(np.array(spans))))
 
-    def key_segments(self, window: Window) -> list[tuple[slice, list[KeySegment]]]:
+    def key_segments(self, window: Window) -> Iterator[tuple[slice, list[KeySegment]]]:
         """A prefill's rows in runs, each with the keys that it sees. Short requests share a segment, and a long one
         has several, so that no more than `MOST_KEYS` are out of their pages at a time."""
-        if window not in self._segments and self.host_tables:
-            runs: list[list[tuple[Request, range]]] = []
-            room = 0
-            for request in self.requests:
-                keys = range(max(0, request.cached + 1 - window) if window else 0, request.cached + request.length)
-                if len(keys) > room:
-                    runs.append([])
-                    room = MOST_KEYS
-                runs[-1].append((request, keys))
-                room -= len(keys)
-            self._segments[window] = [
-                (
-                    slice(run[0][0].start, run[-1][0].start + run[-1][0].length),
-                    [
-                        self._segment(
-                            window, [(r, keys[first : first + MOST_KEYS]) for r, keys in run], self.host_tables
-                        )
-                        for first in range(0, len(run[0][1]), MOST_KEYS)
-                    ],
-                )
-                for run in runs
-            ]
-        return self._segments[window]
+        runs: list[list[tuple[Request, range]]] = []
+        room = 0
+        for request in self.requests:
+            keys = range(max(0, request.cached + 1 - window) if window else 0, request.cached + request.length)
+            if len(keys) > room:
+                runs.append([])
+                room = MOST_KEYS
+            runs[-1].append((request, keys))
+            room -= len(keys)
+        for run in runs:
+            (first, keys), (last, _) = run[0], run[-1]
+            parts = ([(r, own[at : at + MOST_KEYS]) for r, own in run] for at in range(0, len(keys), MOST_KEYS))
+            yield slice(first.start, last.start + last.length), [self._segment(window, part) for part in parts]
 
     def query_blocks(self, scores_a_token: int) -> Iterator[QueryBlock]:
         """For attention in PyTorch, which wants rectangles of a bounded size."""
@@ -139,7 +135,7 @@ class ForwardBatch:
 
     def slots(self, window: Window, sequences: slice | Tensor, tokens: Tensor, stride: int = 1) -> Tensor:
         """Where `tokens` [sequences, ...] lie, in a cache with a row for each `stride`. What is out of range gets
-        some slot, and must be masked."""
+        the first token's slot, or any, and must be masked."""
         table, tokens = self.block_tables[window][sequences], tokens.long().clamp(min=0)
         pages = table.gather(1, (tokens // PAGE_SIZE).clamp(max=table.shape[1] - 1).flatten(1)).view_as(tokens)
         return pages * -(-PAGE_SIZE // stride) + tokens % PAGE_SIZE // stride

@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -41,7 +42,10 @@ def padded_tokens(tokens: int) -> int:
 
 
 class _Graph:
-    """Its numbers lie in one buffer, so that a step costs one copy. Rows of padding read and write page 0."""
+    """Its numbers lie in one buffer, so that a step costs one copy. Rows of padding read and write page 0.
+
+    Each run takes a copy of `batch`, which has found nothing yet.
+    """
 
     def __init__(self, shape: Shape, pool: PagePool, like: Tensor, cos_sin_cache: Tensor) -> None:
         windows, row = list(pool.ref_counts), ceil_div(shape.tokens, 16) * 16
@@ -92,7 +96,7 @@ class GraphRunner:
         with CAPTURE_LOCK, torch.cuda.stream(self._streams[0]):
             graph.capture_begin(memory, capture_error_mode="thread_local")
             try:
-                return graph, self.decoder(batch, self.pool.layers, projector, hidden_states)
+                return graph, self.decoder(replace(batch), self.pool.layers, projector, hidden_states)
             finally:
                 graph.capture_end()
 
@@ -121,7 +125,7 @@ class GraphRunner:
         if count < shape.tokens:
             embedded[count:] = 0  # so that all padding takes the same experts
         if not graph.captured:  # an eager run compiles and sets up what a capture can't
-            states = self.decoder(graph.batch, self.pool.layers, self.projector, shape.hidden_states)
+            states = self.decoder(replace(graph.batch), self.pool.layers, self.projector, shape.hidden_states)
             graph.captured = self._capture(graph.batch, shape.hidden_states) if self.captures else None
         if graph.captured:  # the first time too: the reference sums in another order in a graph
             graph.captured[0].replay()

@@ -1,5 +1,6 @@
 """DeepSeek's indexer, which scores every key cheaply so that attention reads only the best. It is plain PyTorch."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusequant.runtime.decoder.forward_batch import ForwardBatch
+from fusequant.runtime.decoder.forward_batch import ForwardBatch, QueryBlock
 from fusequant.runtime.decoder.kv_cache import CacheSpec
 from fusequant.runtime.decoder.projector import Projector
 
@@ -27,6 +28,16 @@ def _apply_rope(rows: Tensor, cos_sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).to(rows.dtype)
 
 
+def _cos_sin(batch: ForwardBatch) -> Tensor:
+    return batch.once("cos_sin", lambda: batch.cos_sin_cache[batch.positions])
+
+
+def _all_keys(batch: ForwardBatch, block: QueryBlock) -> tuple[Tensor, Tensor]:
+    """Their slots, and which of them each token may see."""
+    tokens = torch.arange(block.keys, device=block.seq_lens.device).expand(len(block.seq_lens), -1)
+    return batch.slots(None, block.sequences, tokens), tokens[:, None] < block.seq_lens[..., None]
+
+
 class TokenIndexer(NamedTuple):
     """DeepSeek-V3.2's. It has keys of its own, and lets each token see the `top_k` best."""
 
@@ -42,7 +53,7 @@ class TokenIndexer(NamedTuple):
 
     def store(self, x: Tensor, cache: Tensor, batch: ForwardBatch, projector: Projector) -> None:
         keys = self.key_norm(projector.linears(x, self.keys)[0])
-        cache[batch.slot_mapping[None]] = _apply_rope(keys, batch.cos_sin_cache[batch.positions])[:, None]
+        cache[batch.slot_mapping[None]] = _apply_rope(keys, _cos_sin(batch))[:, None]
 
     def choose(
         self, x: Tensor, low_rank: Tensor, cache: Tensor, batch: ForwardBatch, projector: Projector, row_width: int
@@ -50,9 +61,8 @@ class TokenIndexer(NamedTuple):
         """Runs of the batch's rows, with the slots that each chose. A run is short enough to gather them."""
         weights = self.head_weights(x.to(self.head_weights.weight.dtype))
         queries = projector.linears(low_rank, self.queries)[0].view(*weights.shape, -1)
-        queries = _apply_rope(queries, batch.cos_sin_cache[batch.positions][:, None])
+        queries = _apply_rope(queries, _cos_sin(batch)[:, None])
         for block in batch.query_blocks(max(weights.shape[1] * batch.most_keys, self.top_k * row_width // 8)):
-            tokens = torch.arange(block.keys, device=x.device).expand(len(block.seq_lens), -1)
-            slots, allowed = batch.slots(None, block.sequences, tokens), tokens[:, None] < block.seq_lens[..., None]
+            slots, allowed = batch.once_a_step("keys", functools.partial(_all_keys, batch, block))
             chosen = best_keys(block.of(queries), block.of(weights), cache[:, 0][slots], allowed, self.top_k)
             yield block.rows, slots.gather(1, chosen.clamp(min=0).flatten(1)).view(-1, chosen.shape[2])

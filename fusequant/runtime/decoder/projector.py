@@ -37,11 +37,12 @@ class Projector:
         if self.side is None:
             return first(), second()
         self.side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.side):
-            later = second()
-        earlier = first()
-        torch.cuda.current_stream().wait_stream(self.side)
-        return earlier, later
+        try:
+            with torch.cuda.stream(self.side):
+                later = second()
+            return first(), later
+        finally:  # a capture can't end, even in an error, before its streams have joined
+            torch.cuda.current_stream().wait_stream(self.side)
 
     def linears(self, x: Tensor, *modules: nn.Module) -> list[Tensor]:
         packed = [module for module in modules if isinstance(module, QuantLinear)]

@@ -149,7 +149,10 @@ def test_the_model_stays_an_ordinary_one(device, tmp_path):
     assert patched(device).generate(ids, max_new_tokens=2).shape == (1, 8)
     fq.dequantize(other)
     assert "generate" not in vars(other) and "forward" not in vars(other.model)
-    model.generate(ids, max_new_tokens=2)
+    pool = weakref.ref(engine.runner_for(model.model).pool)
+    assert model.to(device) is model and pool()
+    assert model.half() is model and not pool()
+    model.float().generate(ids, max_new_tokens=2)
     held = [weakref.ref(model), weakref.ref(engine.runner_for(model.model).pool), weakref.ref(model.model.layers)]
     gc.disable()
     try:
