@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache
+from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
+# The name of the cache, as an argument and as a result.
+CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 # Older releases cache DeepSeek-V3.2's keys and values expanded, for every head.
 EXPANDS_SPARSE_LATENTS = not hasattr(Cache, "update_compressed_states")
 # Older releases pool DeepSeek-V4's padding together with its tokens.

@@ -12,7 +12,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.models.checkpoints.config import check_config
 from fusequant.models.checkpoints.files import Origin
 from fusequant.models.checkpoints.stored import check_finite
-from fusequant.models.generation.eligibility import decoder_status
+from fusequant.models.generation.engine import decoder_status
 from fusequant.models.placement.offload import brought_in, execution_device, is_offloaded, placed_like
 from fusequant.models.progress import progress
 from fusequant.models.quantization.packer import LiveWeights, Packer, fused_with

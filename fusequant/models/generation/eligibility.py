@@ -1,70 +1,95 @@
-"""Describes a patched transformers model as a `Decoder`, or says why it is none."""
+"""Reads a patched model as a `Decoder`, or says why it is none, and notices when that reading goes stale."""
 
-from collections.abc import Iterable
-from typing import Any
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import TypeGuard
 
-import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from fusequant.models import hf_compat
 from fusequant.models.families import FAMILIES
-from fusequant.models.families.layers import Undescribable, require
+from fusequant.models.families.layers import Unsupported, require
 from fusequant.runtime.decoder.decoder import Decoder
 from fusequant.runtime.modules.base import QuantModule
+from fusequant.runtime.packed_weight import PackedWeight
 
-__all__ = ["Undescribable", "describe"]
-_STREAMS = "DeepseekV4"
+_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+_is_not_none: Callable[[Tensor | None], TypeGuard[Tensor]] = functools.partial(operator.is_not, None)  # type: ignore[assignment]
 
 
-def _is_hooked(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module) -> bool:
     """transformers leaves idle hooks after a call that asked for hidden states, and ours repair its norms."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(
-        not getattr(hook, "__module__", "").startswith(("transformers.", "fusequant.models.hf_compat"))
-        for hook in hooks
-    )
+    own = ("transformers.", hf_compat.__name__)
+    return "forward" in vars(module) or any(not getattr(hook, "__module__", "").startswith(own) for hook in hooks)
 
 
-def _check_untouched(model: Any, modules: Iterable[tuple[str, Any]], prefix: str) -> None:
+def _check_untouched(base: PreTrainedModel, prefix: str, fp32_norm: str | None) -> None:
     """The decoder calls few of the model's modules, and a graph calls none."""
-    embedding = model.get_input_embeddings().weight
-    require(embedding.dtype in (torch.bfloat16, torch.float16), f"it is in {embedding.dtype}")
-    require(embedding.shape[1] % 8 == 0, "its hidden size is no multiple of 8")
-    kinds, devices = set(), set()
-    for name, module in modules:  # on every call, and so kept lean
-        kind, state = type(module), vars(module)
-        if "forward" in state or ((state["_forward_hooks"] or state["_forward_pre_hooks"]) and _is_hooked(module)):
-            raise Undescribable(f"{name or 'the model'} has a hook")
-        if kind not in kinds and not kind.__module__.startswith(("torch.nn.modules", "transformers.", "fusequant.")):
-            raise Undescribable(f"{name} is a custom module")
-        kinds.add(kind)
-        for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
-            if tensor is not None:
-                devices.add(tensor.device)
+    require(not any(_GLOBAL_HOOKS), "there is a hook on all modules")
+    dtype = base.get_input_embeddings().weight.dtype
+    for name, module in itertools.islice(base.named_modules(prefix=base.base_model_prefix), 1, None):
+        kind = type(module)
+        require(not is_hooked(module), f"{name} has a hook")
+        require(kind.__module__.startswith(("torch.nn.modules", "transformers.", "fusequant.")), f"{name} is custom")
+        require(not (module.training and getattr(module, "attention_dropout", 0)), f"{name} is training, with dropout")
         if name.endswith("norm") and "indexer" not in name:
             is_own = kind.__name__ in (f"{prefix}RMSNorm", f"{prefix}UnweightedRMSNorm")
-            require(
-                is_own and (prefix == _STREAMS or module.weight.dtype == embedding.dtype), f"{name} is an unusual norm"
-            )
+            require(is_own and (fp32_norm or module.weight.dtype == dtype), f"{name} is an unusual norm")
+    require(type(base.get_input_embeddings()) is nn.Embedding, "its embedding is custom")
+    devices = {tensor.device for tensor in itertools.chain(base.parameters(), base.buffers())}
     require(len(devices) == 1, "it is spread over several devices")
-    require(any(issubclass(kind, QuantModule) for kind in kinds), "it isn't quantized")
+    require(any(isinstance(module, QuantModule) for module in base.modules()), "its layers aren't quantized")
 
 
-def describe(model: Any, named_modules: Iterable[tuple[str, Any]] | None = None) -> Decoder:
-    kind = type(model).__name__
-    prefix = kind.removesuffix("ForCausalLM")
-    read = FAMILIES[model.config.model_type].decoder if model.config.model_type in FAMILIES else None
-    if read is None or prefix == kind:
-        raise Undescribable(f"there is none for {kind}")
-    _check_untouched(model, named_modules or model.named_modules(), prefix)
-    rope_type = model.model.rotary_emb.rope_type
-    rope_types = {*rope_type.values()} if isinstance(rope_type, dict) else {rope_type}
-    require(rope_types.isdisjoint(("dynamic", "longrope")), "its rotary angles change with the length")
-    return read(model)
+def describe(base: PreTrainedModel) -> Decoder:
+    """`base` is a model without its head."""
+    kind, family = type(base), FAMILIES.get(base.config.model_type)
+    prefix, is_stock = kind.__name__.removesuffix("Model"), kind.__module__.startswith("transformers.")
+    if family is None or family.decoder is None or not is_stock or f"{prefix}Attention" not in family.linears:
+        raise Unsupported(f"there is no fused decoder for {kind.__name__}")
+    _check_untouched(base, prefix, family.fp32_norm)
+    require(getattr(base.config, "is_causal", True) is not False, "its attention isn't causal")
+    return family.decoder(base)
 
 
-def decoder_status(model: Any) -> str:
-    try:
-        describe(model)
-    except Undescribable as reason:
-        return str(reason)
-    return "fused" if model.device.type == "cuda" else f"it is on the {model.device.type}"
+def _settings(module: nn.Module) -> Iterator[tuple[dict, str]]:
+    """Where the module keeps what a `Decoder` may have read, tensors apart."""
+    state = vars(module)
+    if isinstance(module, QuantModule | nn.Linear):  # their sizes are their weights'
+        names = ["clamp"] if "clamp" in state else []
+    else:
+        names = [name for name in state if not name.startswith("_") and not isinstance(state[name], Tensor)]
+    yield from ((state, name) for name in (*names, "forward"))
+    yield from ((module._modules, name) for name in module._modules)
+
+
+class Snapshot:
+    """A model's modules, hooks, settings and addresses. Every call compares it, so no loop here runs in Python."""
+
+    def __init__(self, base: PreTrainedModel) -> None:
+        called = [module for module in base.modules() if not isinstance(module, PackedWeight)]
+        holders = [held for module in base.modules() for held in (module._parameters, module._buffers)]
+        settings = [place for module in called for place in _settings(module)]
+        settings += [(vars(base.config), name) for name in vars(base.config) if not name.startswith("_")]
+        settings += [(held, name) for held in holders for name in held if held[name] is None]
+        self._settings = tuple(zip(*settings, strict=True))
+        tensors = [(held, name) for held in holders for name in held if held[name] is not None]
+        self._tensors = tuple(zip(*tensors, strict=True))
+        hooks = [hooks for module in called[1:] for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+        self._hooks, self._embedding = [*hooks, *_GLOBAL_HOOKS], next(base.parameters())
+        self._taken = self._take()
+
+    def _take(self) -> tuple[object, ...]:
+        return (
+            list(map(dict.get, *self._settings)),
+            list(itertools.chain.from_iterable(filter(None, self._hooks))),
+            list(map(Tensor.data_ptr, filter(_is_not_none, map(dict.get, *self._tensors)))),
+            self._embedding.dtype,
+        )
+
+    def is_current(self) -> bool:
+        return self._take() == self._taken

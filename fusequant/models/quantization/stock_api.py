@@ -1,11 +1,14 @@
 """The parts of a transformers model's interface that packed weights would get wrong."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusequant.models.methods import Method
 from fusequant.models.placement.offload import brought_in, execution_device, placed_like, release
-from fusequant.models.quantization import methods
 from fusequant.models.quantization.packer import LiveWeights, Packer
 from fusequant.models.quantization.plan import plan_of, quantized_module
 from fusequant.models.quantization.swapping import swapped_in
@@ -21,18 +24,20 @@ def _num_parameters(model: PreTrainedModel, only_trainable: bool = False, exclud
     return count if only_trainable else count + sum(packed)
 
 
-def _resize_token_embeddings(model: PreTrainedModel, *arguments: object, **options: object) -> nn.Embedding:
+def _resize_token_embeddings(model: PreTrainedModel, *arguments: Any, **options: Any) -> nn.Embedding:
     """A quantized head is decoded, resized by transformers, and quantized again."""
     plan, resize = plan_of(model, whole=False), type(model).resize_token_embeddings
-    if plan.head is None or all(value is None for value in (*arguments, *options.values())):
-        return resize(model, *arguments, **options) if plan.head is None else model.get_input_embeddings()  # type: ignore[arg-type, return-value]
+    if plan.head is None:
+        return resize(model, *arguments, **options)
+    if all(value is None for value in (*arguments, *options.values())):
+        return model.get_input_embeddings()  # type: ignore[return-value]
     old, size = plan.targets[plan.head], model.config.vocab_size
     with brought_in([packed := quantized_module(model, old)]):
         stock = old.restored(packed, torch.float32)
     try:
         with swapped_in(model, {}):
             model.set_submodule(old.name, stock)
-            embedding = resize(model, *arguments, **options)  # type: ignore[arg-type]
+            embedding = resize(model, *arguments, **options)
             target = LinearTarget(old.name, model.get_submodule(old.name))
             target.scheme, device = old.scheme, execution_device(packed) or stock.weight.device
             head = Packer(plan, LiveWeights(model)).filled(target, device, model.dtype)  # type: ignore[arg-type]
@@ -46,7 +51,7 @@ def _resize_token_embeddings(model: PreTrainedModel, *arguments: object, **optio
 
 
 # transformers refuses `float` and `half` once `is_quantized` is set. Packed weights keep their dtypes under both.
-_METHODS = {
+_METHODS: dict[str, Callable[..., object]] = {
     "num_parameters": _num_parameters,
     "resize_token_embeddings": _resize_token_embeddings,
     "float": nn.Module.float,
@@ -56,9 +61,9 @@ _METHODS = {
 
 def attach(model: PreTrainedModel) -> None:
     vars(model)["is_quantized"] = True
-    methods.bind(model, **_METHODS)  # type: ignore[arg-type]
+    vars(model).update({name: Method(model, name, function) for name, function in _METHODS.items()})
 
 
 def detach(model: PreTrainedModel) -> None:
-    vars(model).pop("is_quantized", None)
-    methods.unbind(model, *_METHODS)
+    for name in ("is_quantized", *_METHODS):
+        vars(model).pop(name, None)
