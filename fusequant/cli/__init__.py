@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -35,7 +36,7 @@ def _is_not_about_torchao(record: logging.LogRecord) -> bool:
 
 def _made_printable(record: logging.LogRecord) -> bool:
     """transformers' report on a load names the checkpoint and its tensors, among colours of its own."""
-    record.msg, record.args = printable(typer.unstyle(record.getMessage())), ()
+    record.msg, record.args = printable(re.sub(r"\x1b\[[\d;]*m", "", record.getMessage())), ()
     return True
 
 
