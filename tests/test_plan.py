@@ -196,3 +196,9 @@ def test_plan_and_build_take_experts_and_skip(capsys, tmp_path, monkeypatch):
     assert plan(capsys, tmp_path, *flags)["weight_bytes"] == tensor_bytes(fq.load(tmp_path, recipe))
     monkeypatch.setattr("fusequant.models.kernel_pack.build_pack", lambda _, given, *rest: sys.exit(given != recipe))
     assert not run(capsys, "build", str(tmp_path), "--arch", "sm_90a", "--out", str(tmp_path / "pack"), *flags)[0]
+
+
+def test_thousands_of_layers_are_refused_at_once(capsys, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 4096}))
+    code, _, notes = run(capsys, "plan", str(tmp_path), "--memory", "1GB")
+    assert code == 1 and "num_hidden_layers 4096" in notes

@@ -22,6 +22,7 @@ from fusequant.models.reports import size_text
 from fusequant.runtime.recipes import Recipe, Scheme
 
 _USUAL_TOKENS, _MOST_EXPERTS = 8192, 1 << 20
+_MOST_LAYERS = 512  # accelerate takes minutes to place thousands
 _IGNORE_LISTS = ("ignore", "exclude_modules", "modules_to_not_convert")
 
 
@@ -131,6 +132,8 @@ def forecast(
     settings = read_settings(origin)
     config, declared = stock_config(origin, settings)[0], read_declared(origin, settings)
     declared.check_readable()
+    if (layers := config.num_hidden_layers) > _MOST_LAYERS:
+        raise FuseQuantError(f"the config of {origin} has num_hidden_layers {layers}; plan takes up to {_MOST_LAYERS}")
     if (dtype := config.dtype or torch.bfloat16) not in FLOAT_DTYPES:
         raise FuseQuantError(f"the config of {origin} has the dtype {dtype}; it must be bfloat16, float16 or float32")
     model = meta_model(origin, config, dtype)

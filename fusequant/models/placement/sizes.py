@@ -1,5 +1,6 @@
 """How many bytes a model puts on each device, worked out on the meta device."""
 
+import bisect
 import contextlib
 import itertools
 import logging
@@ -21,6 +22,7 @@ from fusequant.models.reports import size_text
 from fusequant.runtime.recipes import Recipe, Scheme
 
 Split = Literal["experts", "layers"]
+_FIRST_TRIES = 4
 _SMALLER_RECIPES = ("fp8", "nvfp4", "mxfp4")
 
 
@@ -129,8 +131,17 @@ class Sizer:
     def fewest_devices(self, recipe: Recipe | None, split: Split, memory: int) -> int | None:
         least = -(-self.weight_bytes(recipe) // max(memory, 1))
         counts = rank_counts(self.stock) if split == "experts" else range(1, self.stock.config.num_hidden_layers + 4)
-        fitting = (n for n in counts if n >= least and self.layout(recipe, split, n, memory).fits(memory))
-        return next(fitting, None)
+        counts = [count for count in counts if count >= least]
+
+        def fits(count: int) -> bool:
+            return self.layout(recipe, split, count, memory).fits(memory)
+
+        # Each try is slow. The answer is usually among the first, and otherwise is often none.
+        if first := next(filter(fits, counts[:_FIRST_TRIES]), None):
+            return first
+        if not (later := counts[_FIRST_TRIES:]) or not fits(later[-1]):
+            return None
+        return later[bisect.bisect_left(later, True, key=fits)]
 
     def remedies(self, recipe: Recipe | None, split: Split, devices: int, memory: int) -> list[str]:
         """What would fit, where this doesn't."""
