@@ -228,7 +228,7 @@ def test_mistakes_show_before_any_weights_load(granite, text, sample, tmp_path, 
 
 def test_non_finite_logits_are_an_error(text, tmp_path):
     model = small_model("llama")
-    model.model.norm.weight.data[0] = math.inf
+    model.model.norm.weight.data.fill_(torch.finfo(model.dtype).max)  # a weight that isn't finite doesn't load
     with pytest.raises(fq.FuseQuantError, match="bfloat16 gives NaN or infinite logits in window 1"):
         fq.evaluate(saved(model, tmp_path / "model"), "fp8", text)
 

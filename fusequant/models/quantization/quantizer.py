@@ -125,6 +125,7 @@ class _Quantizer(HfQuantizer):
         self.device_map: Any = None
         self.model: Any = None  # while it loads
         self.renamed: dict[str, str] = {}
+        self.unchecked: list[tuple[Entry, torch.dtype]] = []  # those that transformers will read as they are
         self.claimed: dict[str, str] = {}
         self.tasks: dict[str, _Task] = {}
         self.keys_by_module: dict[str, list[str]] = {}  # each one's keys
@@ -148,6 +149,10 @@ class _Quantizer(HfQuantizer):
         if not self.is_distributed:
             made = {*self.tasks, *(key for keys in self.keys_by_module.values() for key in keys)}
             check_fit(self.model, device_map, made, self.options._placing, self._sizer, self.options.recipe)
+        # Weights are read only now, so that a placement that can't work is refused at once.
+        for entry, dtype in progress(self.unchecked, "Checking weights"):
+            check_values(entry, dtype)
+        self.unchecked = []
 
     def _sizer(self) -> Sizer:
         config = copy.deepcopy(self.model.config)
@@ -206,8 +211,7 @@ class _Quantizer(HfQuantizer):
                 self._add_task(key, entries, functools.partial(self._assembled, matrices, model.get_parameter(key)))
         self.renamed |= {entry.name: key for key, entry in contents.tensors.items() if entry.name not in self.claimed}
         state = model.state_dict()
-        for name, key in progress(self.renamed.items(), "Checking weights"):
-            check_values(self.checkpoint.entries[name], state[key].dtype)
+        self.unchecked = [(self.checkpoint.entries[name], state[key].dtype) for name, key in self.renamed.items()]
         self.renamed |= {name: printable(name) for name in contents.unexpected}  # transformers prints these
         known = {*self.renamed, *self.claimed}
         self.renamed |= {name: _UNUSED for name in self.checkpoint.entries if name not in known}
