@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 import fusequant as fq
-from fusequant.kernels import dispatch
+from fusequant.kernels import dispatch, plans
 from fusequant.kernels.cuda.support import device_obstacle
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -33,6 +33,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)
+    plans.clear()  # they hold kernels and choices that tests replace
     with fq.set_backend("auto"):
         yield
     fq.ops.reset_runtime_config()

@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 import fusequant as fq
 from fusequant.cli import main
+from fusequant.kernels import plans
 
 RECIPES = ("fp8", "mxfp8", "mxfp4", "nvfp4", "nvfp4-a4")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -29,14 +30,29 @@ def with_non_finite(x):
     return x
 
 
+def _poison(tensor):
+    tensor.new_zeros(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0x7F)
+    return tensor
+
+
 class poisoned(TorchFunctionMode):
     """Fills fresh tensors with NaN or huge values, so that an element that no kernel wrote shows."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         if getattr(function, "__name__", "") in ("empty", "new_empty", "empty_like", "empty_strided"):
-            result.new_zeros(0, dtype=torch.uint8).set_(result.untyped_storage()).fill_(0x7F)
+            _poison(result)
         return result
+
+    def __enter__(self):
+        """On a GPU, launch plans allocate past torch's functions."""
+        self._quick_empty = empty = plans._quick_empty
+        plans._quick_empty = empty and (lambda *arguments: _poison(empty(*arguments)))
+        return super().__enter__()
+
+    def __exit__(self, *exception):
+        plans._quick_empty = self._quick_empty
+        return super().__exit__(*exception)
 
 
 def moved(value, device):

@@ -9,7 +9,7 @@ import torch
 import fusequant as fq
 from fusequant.doctor import checks
 from fusequant.doctor.isolation import Worker
-from fusequant.kernels.cuda.gemm.engines.base import Job
+from fusequant.kernels.cuda.gemm.backends.base import Job
 from tests.support import run
 
 # "cpu:0" is a device that the checks take for an accelerator, and on which the host model runs.
@@ -76,10 +76,13 @@ def test_the_kernels_pass(kernel_device, name):
 )
 def test_one_wrong_block_scale_is_caught(kernel_device, name, monkeypatch):
     def faulty(job, stack=Job.weight_stack):
-        codes, scales, tensor_scale = stack(job)
-        scales = scales.clone()
-        scales[..., 0, 1] += scales[..., 0, 1] if scales.is_floating_point() else 1
-        return codes, scales, tensor_scale
+        def stacked(weight):
+            codes, scales, tensor_scale = stack(job)(weight)
+            scales = scales.clone()
+            scales[..., 0, 1] += scales[..., 0, 1] if scales.is_floating_point() else 1
+            return codes, scales, tensor_scale
+
+        return stacked
 
     monkeypatch.setattr(Job, "weight_stack", faulty)
     with fq.set_backend("hopper"), pytest.raises(fq.FuseQuantError, match="off by"):

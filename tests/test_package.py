@@ -32,6 +32,30 @@ def test_imports_point_one_way(layer):
     assert [entry for entry in names if entry[1].startswith(FORBIDDEN[layer])] == []
 
 
+BACKENDS = ("reference", "ascend", "cuda.hopper", "cuda.blackwell", "cuda")
+
+
+def backend_of(module):
+    return next((name for name in BACKENDS if f"{module}.".startswith(f"fusequant.kernels.{name}.")), None)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_back_end_imports_another(backend):
+    """Not even through a module that they share. All build on the reference, and NVIDIA's families on `cuda`."""
+    files = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
+    files = {module.removesuffix(".__init__"): path for module, path in files.items()}
+    allowed, reached = {None, "reference", backend, backend.split(".")[0]}, set()
+    pending = [module for module in files if backend_of(module) == backend]
+    assert pending
+    while pending:
+        reached.add(module := pending.pop())
+        for name in imported_names(files[module]):
+            name = name if name in files else name.rpartition(".")[0]
+            assert backend_of(name) in allowed, f"{backend} reaches {name} through {module}"
+            if name.startswith("fusequant.kernels") and name not in reached:
+                pending.append(name)
+
+
 def test_importing_loads_no_compiler_and_changes_no_setting():
     script = """
 import sys, torch

@@ -12,9 +12,9 @@ import fusequant as fq
 from fusequant.bench import peers
 from fusequant.bench.compare import check_close
 from fusequant.bench.timing import copies, graph_us
-from fusequant.kernels import settings
-from fusequant.kernels.cuda import hopper
-from fusequant.kernels.cuda.gemm.engines.base import Job, Problem
+from fusequant.kernels import plans, settings
+from fusequant.kernels.cuda.gemm.backends.base import Job, Problem
+from fusequant.kernels.cuda.hopper import Hopper
 
 _OUTPUTS, _WIDTH = 4096, 7168
 CHARTED = {"layer ratio": "dense FP4 layer / humming-kernels"}
@@ -48,19 +48,20 @@ def _humming_us(layers: list[Any], x: Tensor, unquantized: Tensor) -> tuple[floa
 
 def job_of(layer: fq.nn.QuantLinear, x: Tensor) -> Job:
     problem = Problem(layer.scheme.weights, layer.scheme.activations, x.dtype, tuple(layer.weight.shape))
-    return Job(problem, x, layer.weight.part())
+    return Job(problem, plans.spec_of(x), len(x))
 
 
 def _our_us(layers: list[Any], x: Tensor) -> tuple[float, float]:
     job = job_of(layers[0], x)
-    offered = hopper.engines.engines([job.problem], "sm_90a")
-    engine: Any = hopper.engines.pick(offered, job.problem, len(x), settings.usable_multiprocessors(x.device))
-    tokens = engine.tokens(job)
+    offered = Hopper().gemms([job.problem], "sm_90a")
+    backend: Any = Hopper().pick(offered, job.problem, len(x), settings.usable_multiprocessors(x.device))
+    gemm, tokens = backend.plan_gemm(job), backend.plan_tokens(job)(x, layers[0].weight.tensors(), None)
     with fq.set_backend("reference"):
         expected = layers[0](x)
-    check_close("the GEMM", engine.gemm(job, tokens), expected, 3e-3)
+    check_close("the GEMM", gemm(tokens, layers[0].weight.tensors(), None, None), expected, 3e-3)
     check_close("the layer", layers[0](x), expected, 3e-3)
-    return _best_us(lambda layer: engine.gemm(job_of(layer, x), tokens), layers), _best_us(lambda f: f(x), layers)
+    alone = _best_us(lambda layer: gemm(tokens, layer.weight.tensors(), None, None), layers)
+    return alone, _best_us(lambda f: f(x), layers)
 
 
 def measure() -> list[dict[str, Any]]:

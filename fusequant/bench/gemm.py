@@ -11,8 +11,8 @@ from fusequant.bench import peers
 from fusequant.bench.compare import check_close
 from fusequant.bench.timing import best_in_turns, copies, graph_us
 from fusequant.kernels import settings
-from fusequant.kernels.cuda.gemm.engines.base import Job, Problem
-from fusequant.kernels.cuda.hopper import cublas, engines
+from fusequant.kernels.cuda.gemm.backends.base import Problem, multiply
+from fusequant.kernels.cuda.hopper import CUBLAS_ROW_ALIGNMENT, Cublas, Hopper
 
 _OUTPUTS, _WIDTH = 4096, 7168
 CHARTED = {"× DeepGEMM": "dense FP8 GEMM / DeepGEMM"}
@@ -21,9 +21,13 @@ CHARTED = {"× DeepGEMM": "dense FP8 GEMM / DeepGEMM"}
 def _layer_s_gemm(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
     """The one that the layer would run after its cast."""
     problem = Problem(weight.format, x.format, torch.bfloat16, (_OUTPUTS, _WIDTH))
-    offered = engines.engines([problem], "sm_90a")
-    engine = engines.pick(offered, problem, len(x.data), settings.usable_multiprocessors(x.data.device))
-    return engine.multiply(Job(problem, x, weight))
+    offered = Hopper().gemms([problem], "sm_90a")
+    backend: Any = Hopper().pick(offered, problem, len(x.data), settings.usable_multiprocessors(x.data.device))
+    return multiply(backend, problem, x, weight)
+
+
+def _cublas(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
+    return multiply(Cublas(), Problem(weight.format, x.format, torch.bfloat16, (_OUTPUTS, _WIDTH)), x, weight)
 
 
 def _deep_gemm(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
@@ -49,7 +53,7 @@ def measure() -> list[dict[str, Any]]:
         row["speed-up"] = row["cuBLAS BF16"] / row["fp8 layer"]
         gemms = {
             "our GEMM": _layer_s_gemm,
-            "cuBLAS FP8": None if tokens % cublas.ROW_ALIGNMENT else cublas.gemm,
+            "cuBLAS FP8": None if tokens % CUBLAS_ROW_ALIGNMENT else _cublas,
             "DeepGEMM": peers.installed("deep_gemm") and _deep_gemm,
         }
         clocks = {}

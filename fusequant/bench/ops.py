@@ -13,7 +13,7 @@ import fusequant as fq
 from fusequant.bench.compare import check_close, tensors_of
 from fusequant.bench.operator_cases import CASES, Case
 from fusequant.bench.timing import Inputs, copies, graph_us, wall_us
-from fusequant.kernels.cuda.jit.compiler import quiet_tilelang
+from fusequant.kernels.tilelang_jit import quiet_tilelang
 
 WIDTH, MANY_ROWS = 7168, 8192
 

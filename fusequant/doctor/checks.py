@@ -17,10 +17,11 @@ from fusequant.bench.operator_cases import CASES
 from fusequant.doctor import ascend
 from fusequant.doctor.conversions import PROBES, conversion
 from fusequant.doctor.decoder import decoder
-from fusequant.kernels import samples
-from fusequant.kernels.cuda.gemm.engines.base import Engine, Problem
+from fusequant.kernels.cuda.backend import Gemm
+from fusequant.kernels.cuda.gemm import samples
+from fusequant.kernels.cuda.gemm.backends.base import Problem
 from fusequant.kernels.cuda.support import FAMILIES
-from fusequant.kernels.dispatch import BACKENDS
+from fusequant.kernels.dispatch import CUDA_BACKENDS
 from fusequant.kernels.reference.activations import unswizzled
 from fusequant.kernels.reference.casts import dequantize
 from fusequant.runtime.recipes import SCHEMES
@@ -65,9 +66,9 @@ def prologue(device: str, format: str, fused: str | None, swizzled: bool) -> str
     return f"off by {error:.1g}" if error else "equal"
 
 
-def gemm(device: str, engine: Engine, problems: Sequence[Problem]) -> str:
+def gemm(device: str, backend: Gemm, problems: Sequence[Problem]) -> str:
     """Here alone the reference runs on the device too."""
-    pairs = samples.results_of(engine, problems, torch.device(device))
+    pairs = samples.results_of(backend, problems, torch.device(device))
     return f"off by {max(check_close('the product', *pair, _ONE_PRODUCT) for pair in pairs):.1g}"
 
 
@@ -78,13 +79,12 @@ def _gemm_checks(device: str, arch: str) -> Iterator[tuple[str, Callable[[], str
         base = base._replace(shape=(2, 384, 4096)) if recipe == "fp8" else base  # wide enough to split
         layers = {"dense": [base], "grouped": [grouped, grouped._replace(shape=(3, 1024, 384), source="swiglu")]}
         for kind, problems in layers.items():
-            for engine in BACKENDS[FAMILIES[arch]].LAYERS.engines(problems, arch):
-                tiling = getattr(engine, "tiling", None)
+            for backend in CUDA_BACKENDS[FAMILIES[arch]].gemms(problems, arch):
+                tiling = getattr(backend, "tiling", None)
                 tiles = f", {tiling.weight_rows}×{tiling.tokens} tiles" if tiling else ""
-                name = (
-                    f"{kind} {recipe} GEMM, {type(engine).__name__}{tiles}{', split' * getattr(engine, 'split', False)}"
-                )
-                yield name, functools.partial(gemm, device, engine, problems)
+                split = ", split" * getattr(backend, "split", False)
+                name = f"{kind} {recipe} GEMM, {type(backend).__name__}{tiles}{split}"
+                yield name, functools.partial(gemm, device, backend, problems)
 
 
 def _layer_case(kind: str, x: Tensor) -> tuple[Callable[..., nn.Module], tuple[Any, ...], tuple[Tensor, ...], Tensor]:

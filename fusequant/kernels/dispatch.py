@@ -1,21 +1,23 @@
 """The one place that picks a back end: from the device, unless the user forced one."""
 
 import functools
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
 
-from fusequant.kernels import ascend, forcing, npu, reference
-from fusequant.kernels.ascend import fallback as npu_reference
+from fusequant.kernels import forcing, npu
+from fusequant.kernels.ascend import Ascend, ReferenceOnNpu
 from fusequant.kernels.ascend import support as npu_support
-from fusequant.kernels.ascend.first_use import failures as ascend_failures
-from fusequant.kernels.cuda import blackwell, hopper
+from fusequant.kernels.backend import Backend
+from fusequant.kernels.cuda.blackwell import Blackwell
+from fusequant.kernels.cuda.hopper import Hopper
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.support import FAMILIES, device_obstacle
+from fusequant.kernels.reference import Reference
 
-BACKENDS = {"reference": reference, "hopper": hopper, "blackwell": blackwell, "ascend": ascend}
-_FAILURES = {"blackwell": blackwell.first_use.failures, "ascend": ascend_failures}
+CUDA_BACKENDS = {"hopper": Hopper(), "blackwell": Blackwell()}
+BACKENDS: dict[str, Backend] = {"reference": Reference(), **CUDA_BACKENDS, "ascend": Ascend()}
+_REFERENCE_ON_NPU = ReferenceOnNpu()
 
 
 class Choice(NamedTuple):
@@ -43,9 +45,9 @@ def _choose(wanted: str, device: torch.device, obstacle: str | None) -> Choice:
 def choose(device: torch.device, obstacle: str | None = None) -> Choice:
     """`obstacle` is what keeps the GPU kernels from this particular work, from `cuda.support`."""
     choice = _choose(forcing.wanted(), device, obstacle)
-    return choice._replace(fallback=_FAILURES[choice.name]()) if choice.name in _FAILURES else choice
+    return choice._replace(fallback=choice.fallback or BACKENDS[choice.name].failures())
 
 
-def select(device: torch.device, obstacle: str | None = None) -> ModuleType:
+def select(device: torch.device, obstacle: str | None = None) -> Backend:
     name = _choose(forcing.wanted(), device, obstacle).name
-    return npu_reference if name == "reference" and npu.is_npu(device) else BACKENDS[name]
+    return _REFERENCE_ON_NPU if name == "reference" and npu.is_npu(device) else BACKENDS[name]

@@ -8,31 +8,26 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import forcing, npu, reference, replay, samples
+from fusequant.kernels import forcing, npu, samples
+from fusequant.kernels.capture import is_capturing
 from fusequant.kernels.formats import Quantized, Weight, input_scale_of
 
-Faults = dict[Any, str | None]  # what a back end has checked, and what was wrong with each
+Faults = dict[object, str | None]  # what a back end has checked, and what was wrong with each
 
 TOLERANCE = 1e-2  # a few roundings to BF16 cost a third of this, and a wrong scale ten times as much
-_NEIGHBOURING_CODES = 0.01  # the share of codes that an approximate exponential may change
+_NEIGHBOURING_CODES = 0.01  # the fraction of codes that an approximate exponential may change
 
 
 def summary(faults: Faults) -> str | None:
     return "; ".join(dict.fromkeys(filter(None, faults.values()))) or None
 
 
-def is_capturing(device: torch.device) -> bool:
-    if npu.is_npu(device):
-        return npu.runtime().npu.is_current_stream_capturing()
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def passes(faults: Faults, key: Any, name: str, device: torch.device, agrees: Callable[[], bool]) -> bool:
+def passes(faults: Faults, key: object, name: str, device: torch.device, agrees: Callable[[], bool]) -> bool:
     if (key, device) not in faults:
         if is_capturing(device):
             raise FuseQuantError(f"{name} must be checked before it is captured in a graph; call it once first")
         try:
-            with replay.unwatched(), torch.no_grad():
+            with torch.no_grad():
                 fault = None if agrees() else "it disagrees with the reference"
         except torch.OutOfMemoryError:
             raise
@@ -78,10 +73,11 @@ def copied(value: Any, device: torch.device | str) -> Any:
     return getattr(value, "_make", tuple)(copied(part, device) for part in value)
 
 
-def run_checked(faults: Faults, key: Any, operator: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-    """Run an operator that writes to its arguments, or its twin in `reference` if the kernels of `key` are faulty."""
-    name, twin = operator.__name__, getattr(reference, operator.__name__)
-    device = tensors_in(arguments)[0].device
+def operator_passes(
+    faults: Faults, key: object, operator: Callable[..., None], twin: Callable[..., None], arguments: tuple[Any, ...]
+) -> bool:
+    """For an operator that writes to its arguments. If it doesn't pass, run its `twin` in the reference."""
+    name, device = twin.__name__, (arguments[0] if isinstance(arguments[0], Tensor) else arguments[0].data).device
 
     def agrees() -> bool:
         ours = samples.arguments_like(arguments)
@@ -92,6 +88,6 @@ def run_checked(faults: Faults, key: Any, operator: Callable[..., None], argumen
         return all(_agree(a.to(b.device), b, exact) for a, b in zip(tensors_in(ours), tensors_in(theirs), strict=True))
 
     if passes(faults, key, name, device, agrees):
-        return operator(*arguments)
+        return True
     forcing.fall_back(f"{name} failed its first-use check")
-    return twin(*arguments)
+    return False

@@ -5,11 +5,10 @@ import logging
 import os
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import replay
+from fusequant.kernels import settings
 
 ENVIRONMENT_VARIABLE = "FUSEQUANT_BACKEND"
 _NAMES = ("auto", "reference", "hopper", "blackwell", "ascend")
-_forced: str | None = None
 _log = logging.getLogger("fusequant")
 
 
@@ -25,7 +24,7 @@ def _from_environment() -> str:
 
 
 def wanted() -> str:
-    return _forced or _from_environment()
+    return settings.current().backend or _from_environment()
 
 
 class set_backend:
@@ -35,17 +34,13 @@ class set_backend:
     """
 
     def __init__(self, name: str) -> None:
-        global _forced
-        self._previous, _forced = _forced, _checked(name, "the back end")
-        replay.forget()
+        self._previous = settings.update(backend=_checked(name, "the back end")).backend
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *exception: object) -> None:
-        global _forced
-        _forced = self._previous
-        replay.forget()
+        settings.update(backend=self._previous)
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -53,6 +53,11 @@ class Format(NamedTuple):
 NVFP4 = Format("e2m1", (1, 16), "e4m3")
 MXFP4 = Format("e2m1", (1, 32), "e8m0")
 MXFP8 = Format("e4m3", (1, 32), "e8m0")
+
+
+def is_block_fp8(weights: Format, activations: Format | None) -> bool:
+    formats = ((weights, (128, 128)), (activations, (1, 128)))
+    return all(f and f.element == "e4m3" and f.block == block and f.scale in ("fp32", "pow2") for f, block in formats)
 
 
 @functools.cache
@@ -112,8 +117,18 @@ def input_scale_of(weight: Quantized) -> Tensor | None:
     return weight.input_scale if isinstance(weight, Weight) else None
 
 
-def logical_shape(x: Tensor | Quantized) -> tuple[int, int]:
+class Shaped(Protocol):
+    """A tensor, or its spec."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+
+def logical_shape(x: Shaped | Quantized) -> tuple[int, int]:
     """Rows and values per row of a matrix, quantized or not."""
-    data = x if isinstance(x, Tensor) else x[0]
+    data = x[0] if isinstance(x, Quantized) else x
     rows, columns = data.shape
     return rows, columns * 2 if data.dtype == torch.int8 else columns

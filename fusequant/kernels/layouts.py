@@ -5,10 +5,10 @@ say whether it is row- or column-major. Bytes are packed along the row, or down 
 """
 
 import torch
-from torch import Tensor
 
 from fusequant.kernels import npu
 from fusequant.kernels.formats import DATA_DTYPES, Format, ceil_div
+from fusequant.kernels.plans import TensorSpec
 
 PACKED_DTYPES = (torch.int32, torch.int16, torch.uint8)
 COLUMN_ALIGNMENT = 4  # 16 bytes of 32-bit words, as TMA asks
@@ -35,19 +35,22 @@ def scale_dtype(fmt: Format, device: torch.device) -> torch.dtype:
     return torch.int16 if npu.is_npu(device) else torch.int32
 
 
-def empty_data(like: Tensor, fmt: Format, rows: int, width: int) -> Tensor:
-    return like.new_empty((rows, fmt.data_columns(width)), dtype=DATA_DTYPES[fmt.element])
+def data_spec(like: TensorSpec, fmt: Format, rows: int, width: int) -> TensorSpec:
+    return like.new(rows, fmt.data_columns(width), dtype=DATA_DTYPES[fmt.element])
 
 
-def empty_scales(like: Tensor, fmt: Format, rows: int, width: int, column_major: bool) -> Tensor:
+def scales_spec(like: TensorSpec, fmt: Format, rows: int, width: int, column_major: bool) -> TensorSpec:
     dtype = scale_dtype(fmt, like.device)
     down, across = scale_shape(fmt.block, rows, width, dtype)
     if not column_major:
-        return like.new_empty((down, across), dtype=dtype)
+        return like.new(down, across, dtype=dtype)
     padded = down if npu.is_npu(like.device) else ceil_div(down, COLUMN_ALIGNMENT) * COLUMN_ALIGNMENT
-    # No kernel writes the padding at the foot of each column.
-    storage = (like.new_empty if padded == down else like.new_zeros)((across, padded), dtype=dtype)
-    return storage.as_strided((down, across), (1, padded))
+    return TensorSpec((down, across), (1, padded), dtype, like.device)
+
+
+def most_tiles(rows: int, groups: int, tile_rows: int) -> int:
+    """The most tiles that any split of the rows into groups can need."""
+    return min(rows, (rows + min(rows, groups) * (tile_rows - 1)) // tile_rows)
 
 
 def swizzled_block(fmt: Format) -> int:

@@ -2,30 +2,45 @@
 
 import functools
 import os
-from dataclasses import dataclass, field
+import threading
+from typing import Any, NamedTuple
 
 import torch
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import npu, replay
+from fusequant.kernels import npu
 from fusequant.kernels.formats import AMAX_FLOORS, LARGEST
 
 
-@dataclass
-class _Settings:
+class Settings(NamedTuple):
+    """One value, since it is part of every launch plan's key."""
+
+    backend: str | None = None  # see `forcing`
     token_alignment: int = 128
-    amax_floors: dict[str, float] = field(default_factory=AMAX_FLOORS.copy)
+    e4m3_floor: float = AMAX_FLOORS["e4m3"]
+    e2m1_floor: float = AMAX_FLOORS["e2m1"]
     cores: int | None = None
 
 
-_current = _Settings()
+_current = Settings()
+_lock = threading.Lock()
+
+
+def current() -> Settings:
+    return _current
+
+
+def update(**changes: Any) -> Settings:
+    """Returns the settings before."""
+    global _current
+    with _lock:
+        previous, _current = _current, _current._replace(**changes)
+    return previous
 
 
 def reset_runtime_config() -> None:
-    """Put every setting back to its default."""
-    global _current
-    _current = _Settings()
-    replay.forget()
+    """Put every setting back to its default. A forced back end stays."""
+    update(**{name: value for name, value in Settings._field_defaults.items() if name != "backend"})
 
 
 def get_token_alignment() -> int:
@@ -36,8 +51,7 @@ def set_token_alignment(token_alignment: int) -> None:
     """Set the multiple to which each expert's first row is rounded up in `psum_num_tokens_per_expert`."""
     if not isinstance(token_alignment, int) or not 0 < token_alignment < 2**30:
         raise FuseQuantError(f"token_alignment must be a positive integer, not {token_alignment!r}")
-    _current.token_alignment = token_alignment
-    replay.forget()
+    update(token_alignment=token_alignment)
 
 
 def _check_floor_key(fmt: str, use_e4m3_sf: bool) -> None:
@@ -49,7 +63,7 @@ def _check_floor_key(fmt: str, use_e4m3_sf: bool) -> None:
 
 def get_amax_clamp_for_quant(fmt: str, use_e4m3_sf: bool = False) -> float:
     _check_floor_key(fmt, use_e4m3_sf)
-    return _current.amax_floors[fmt]
+    return _current.e4m3_floor if fmt == "e4m3" else _current.e2m1_floor
 
 
 def set_amax_clamp_for_quant(fmt: str, use_e4m3_sf: bool = False, clamp_min_value: float | None = None) -> None:
@@ -60,8 +74,7 @@ def set_amax_clamp_for_quant(fmt: str, use_e4m3_sf: bool = False, clamp_min_valu
     least = LARGEST[fmt] * 2.0**-126  # keeps every scale a normal FP32 number
     if not least <= clamp_min_value <= torch.finfo(torch.float32).max:
         raise FuseQuantError(f"clamp_min_value must be finite and at least {least:.3g}, not {clamp_min_value!r}")
-    _current.amax_floors[fmt] = float(clamp_min_value)
-    replay.forget()
+    update(**{f"{fmt}_floor": float(clamp_min_value)})
 
 
 @functools.cache
@@ -95,4 +108,4 @@ def set_num_ai_cores(num_ai_cores: int) -> None:
     """Limit the multiprocessors or AI cores that persistent kernels occupy, say to leave some for communication."""
     if not isinstance(num_ai_cores, int) or not 0 < num_ai_cores <= _device_cores():
         raise FuseQuantError(f"num_ai_cores must be an integer from 1 to {_device_cores()}, not {num_ai_cores!r}")
-    _current.cores = num_ai_cores
+    update(cores=num_ai_cores)

@@ -14,6 +14,7 @@ from fusequant.kernels.cuda import steps
 from fusequant.kernels.cuda.jit import compiler, cute_compiler, packs
 from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import FLOAT_DTYPES
+from fusequant.kernels.tilelang_jit import quiet_tilelang
 from fusequant.models.checkpoints.files import Origin
 from fusequant.models.checkpoints.reader import meta_model, read_declared, read_settings, stock_config
 from fusequant.models.generation.eligibility import Undescribable, describe
@@ -99,5 +100,5 @@ def build_pack(
             batch = programs[first : first + step]
             compiled.update(zip(batch, compiler.build(batch, arch), strict=True))
             progress.update(len(batch))
-    with compiler.quiet_tilelang():
+    with quiet_tilelang():
         return pack.add(compiled, compiler.export)

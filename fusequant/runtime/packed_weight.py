@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import dispatch, npu
+from fusequant.kernels import dispatch, npu, plans
 from fusequant.kernels.ascend import weights as cube_layouts
 from fusequant.kernels.ascend.layers import lay_out
-from fusequant.kernels.cuda.quant.elementwise import realigned
+from fusequant.kernels.backend import WeightTensors
 from fusequant.kernels.formats import (
     AMAX_FLOORS,
     DATA_DTYPES,
@@ -69,11 +69,11 @@ class PackedWeight(nn.Module):
     def extra_repr(self) -> str:
         return f"{tuple(self.shape)}, {self.format}"
 
-    def _held(self) -> tuple[Any, Any, Tensor | None, Tensor | None]:
-        buffers = self._buffers  # attribute lookup on a module is slow
+    def _held(self) -> WeightTensors:
+        buffers: Any = self._buffers  # attribute lookup on a module is slow
         return buffers["codes"], buffers["scales"], buffers["tensor_scale"], buffers["input_scale"]
 
-    def tensors(self) -> tuple[Any, Any, Tensor | None, Tensor | None]:
+    def tensors(self) -> WeightTensors:
         """For the layers' operators alone, since these may be in a back end's own layout."""
         if not torch.compiler.is_compiling() and self._may_need_layout:
             self._lay_out()
@@ -110,7 +110,7 @@ class PackedWeight(nn.Module):
 
     def _slabs(
         self, prefix: tuple[int, ...] = ()
-    ) -> Iterator[tuple[tuple[int, ...], tuple[Any, ...], tuple[Any, ...]]]:
+    ) -> Iterator[tuple[tuple[int, ...], tuple[int | slice, ...], tuple[int | slice, ...]]]:
         """Each slab's matrix, rows of codes and rows of scales, as indices."""
         if len(prefix) < len(self.shape) - 2:
             for i in range(self.shape[len(prefix)]):
@@ -145,7 +145,8 @@ class PackedWeight(nn.Module):
                 codes[:], sf[:] = casts.quantize(slab, self.format, self.tensor_scale[matrix])
             else:
                 floor = AMAX_FLOORS[self.format.element]
-                dispatch.select(slab.device).cast(realigned(slab), self.format, floor, codes, sf)
+                values_of_slab = plans.realigned(slab.as_subclass(Tensor))
+                plans.run(dispatch.select(slab.device).plan_cast, values_of_slab, self.format, floor, codes, sf, None)
 
     def dequantize(self, dtype: torch.dtype = torch.float32, at: tuple[int, ...] = ()) -> Tensor:
         """The decoded values of the whole stack, or of its part `at`."""

@@ -270,8 +270,11 @@ def test_torch_npu_accepts_the_calls_at_real_sizes(name, hidden, dense, width, c
     mlp = fq.nn.QuantMLP(hidden, dense, scheme=scheme, device="meta")
     experts = fq.nn.QuantExperts(count, hidden, width, scheme, device="meta")
     routed = x.new_empty(33, 8, dtype=torch.int64), x.new_empty(33, 8)
-    assert ascend.mlp(x, held(mlp.gate_up), None, held(mlp.down), None, scheme.activations, None).shape == x.shape
     assert (
-        ascend.experts(x, *routed, held(experts.gate_up), held(experts.down), scheme.activations, None).shape == x.shape
+        ascend.layers.mlp(x, held(mlp.gate_up), None, held(mlp.down), None, scheme.activations, None).shape == x.shape
+    )
+    assert (
+        ascend.layers.experts(x, *routed, held(experts.gate_up), held(experts.down), scheme.activations, None).shape
+        == x.shape
     )
     assert used == {ENGINES[name]}

@@ -11,7 +11,7 @@ from fusequant.kernels.cuda.jit import compiler, cute_compiler
 from tests.kernels.host_model import lower
 
 _C_LINKAGE = 'extern "C"'
-_HEADERS = ("registers", "fragments", "decoding", "casting", "block_scaled", "mxfp4_fp8", "thin", "attention")
+_HEADERS = ("registers", "fragments", "decoding", "casting", "block_scaled", "mxfp4_fp8", "gemv", "decode")
 
 
 def _by_function(cubin):

@@ -1,11 +1,16 @@
+import functools
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusequant as fq
-from fusequant.kernels import dispatch, forcing
+from fusequant.bench.operator_cases import CASES
+from fusequant.kernels import dispatch, forcing, settings
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.support import layer_obstacle
 from fusequant.runtime.recipes import SCHEMES
+from tests.support import relative_error
 
 GPU = torch.device("cuda", 0)
 
@@ -63,9 +68,62 @@ def test_a_fallback_is_said_once_and_a_forced_back_end_raises(pretend, caplog, c
 
 def test_the_environment_forces_a_back_end(pretend, monkeypatch):
     pretend((9, 0))
-    monkeypatch.setattr(forcing, "_forced", None)
+    settings.update(backend=None)
     monkeypatch.setenv("FUSEQUANT_BACKEND", "fastest")
     with pytest.raises(fq.FuseQuantError, match="FUSEQUANT_BACKEND"):
         dispatch.choose(GPU)
     monkeypatch.setenv("FUSEQUANT_BACKEND", "reference")
     assert dispatch.choose(GPU) == ("reference", None)
+
+
+class NoHostReads(TorchDispatchMode):
+    """Refuses what a graph capture would: a value that reaches the host, and a shape that depends on one."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        masked = function is torch.ops.aten.index.Tensor and any(
+            i is not None and i.dtype == torch.bool for i in args[1]
+        )
+        sized = torch.Tag.dynamic_output_shape in function.tags and function is not torch.ops.aten.index.Tensor
+        counted = function is torch.ops.aten.repeat_interleave.Tensor
+        assert not (masked or sized or counted or torch.Tag.data_dependent_output in function.tags), function
+        return function(*args, **(kwargs or {}))
+
+
+def reference_calls(recipe, device):
+    """Layers, a prologue and every operator, each with its inputs bound."""
+    x, ends = torch.randn(6, 256, device=device).bfloat16(), torch.tensor([2, 6], dtype=torch.int32, device=device)
+    weights, indices = torch.rand(6, 4, device=device).topk(2)
+    linears = [torch.nn.Linear(256, 256, device=device) for _ in range(3)]
+    stacks = torch.randn(3, 256, 256, device=device), torch.randn(3, 256, 128, device=device)
+    yield functools.partial(fq.nn.QuantLinear.from_linear(linears[0], recipe), x)
+    yield functools.partial(fq.nn.QuantMLP.from_linears(*linears, recipe, clamp=1.0), x)
+    yield functools.partial(fq.nn.QuantExperts.from_weights(*stacks, recipe), x, indices, weights)
+    if recipe in ("mxfp8", "nvfp4-a4"):
+        yield functools.partial(fq.nn.FP4Prologue(recipe, "swiglu", swizzled=True), x, ends)
+    if recipe == "fp8":
+        yield functools.partial(fq.ops.swiglu_forward, x, "bf16", ends)
+        yield from (functools.partial(case.call, fq.ops, *case.inputs(x.clone())) for case in CASES)
+
+
+@pytest.mark.parametrize("recipe", SCHEMES)
+def test_under_capture_the_reference_reads_nothing_on_the_host(recipe, monkeypatch):
+    calls = list(reference_calls(recipe, "cpu"))
+    expected = [call() for call in calls[:3]]
+    for module in ("reference.casts", "reference.layers", "ops.checks"):
+        monkeypatch.setattr(f"fusequant.kernels.{module}.is_capturing", lambda _: True)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda _: pytest.fail("read on the host"))
+    with NoHostReads():
+        actual = [call() for call in calls]
+    assert all(relative_error(*pair) < 1e-3 for pair in zip(actual, expected, strict=False))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", SCHEMES)
+def test_the_reference_replays_from_a_graph(gpu, recipe):
+    with fq.set_backend("reference"):
+        calls, graph = list(reference_calls(recipe, gpu)), torch.cuda.CUDAGraph()
+        expected = [call() for call in calls][:3]
+        with torch.cuda.graph(graph):
+            actual = [call() for call in calls]
+    graph.replay()
+    assert all(relative_error(*pair) < 1e-3 for pair in zip(actual, expected, strict=False))

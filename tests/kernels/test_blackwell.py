@@ -6,6 +6,7 @@ block-scaled instruction alone emulated.
 
 import contextvars
 import copy
+import functools
 from pathlib import Path
 
 import pytest
@@ -15,11 +16,13 @@ from torch import nn
 import fusequant as fq
 from fusequant.bench.compare import tensors_of
 from fusequant.bench.operator_cases import CASES
-from fusequant.kernels import dispatch, forcing
+from fusequant.kernels import dispatch, forcing, plans
+from fusequant.kernels.backend import LinearSpec
 from fusequant.kernels.cuda import blackwell
-from fusequant.kernels.cuda.blackwell import engines, first_use, torch_gemms
+from fusequant.kernels.cuda.blackwell import gemms, torch_gemms
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.quant import elementwise
+from fusequant.kernels.reference import casts
 from tests.kernels.host_model import stand_ins
 from tests.kernels.test_decoding_kernels import small_experts, small_mlp
 from tests.kernels.test_layer_kernels import ONE_PRODUCT, TWO_PRODUCTS, routes
@@ -27,13 +30,14 @@ from tests.models.tiny import logits, tiny_model
 from tests.support import RECIPES, assert_same_bytes, moved, poisoned, relative_error
 
 ARCHS = ("sm_100a", "sm_120a")
+BLACKWELL = dispatch.CUDA_BACKENDS["blackwell"]
 
 
 @pytest.fixture
 def pretend(request, monkeypatch):
     """Makes the test's device a Blackwell, and gives that device and the name of the back end to force on it."""
-    monkeypatch.setattr(first_use, "_faults", {})
-    monkeypatch.setattr(blackwell.LAYERS, "_programs", {})
+    monkeypatch.setattr(blackwell, "_faults", {})
+    monkeypatch.setattr(BLACKWELL, "_programs", {})
     forcing.say_once.cache_clear()
 
     def set_up(arch):
@@ -44,8 +48,8 @@ def pretend(request, monkeypatch):
             emulation = Path(stand_ins.__file__).with_name("scaled_mma.cuh").read_text()
             monkeypatch.setattr(warp_gemm, "HEADER", warp_gemm.HEADER.replace(HEADER, HEADER + emulation))
             monkeypatch.setattr(torch_gemms, "fits", lambda *_: False)
-            monkeypatch.setattr(blackwell.LAYERS, "engines", lambda problems, _: engines.engines(problems, "sm_120a"))
-            monkeypatch.setitem(dispatch.BACKENDS, "hopper", blackwell)
+            monkeypatch.setattr(BLACKWELL, "gemms", lambda problems, _: gemms.offered(problems, "sm_120a"))
+            monkeypatch.setitem(dispatch.BACKENDS, "hopper", BLACKWELL)
             return request.getfixturevalue("gpu"), "hopper"
         monkeypatch.setattr(compiler, "_assumed", contextvars.ContextVar("assumed", default=arch))
         monkeypatch.setattr(torch, "_scaled_mm", stand_ins.scaled_mm)
@@ -60,7 +64,7 @@ def on_both(place, layer, *inputs):
     device, backend = place
     with fq.set_backend(backend), poisoned():
         actual = copy.deepcopy(layer).to(device)(*moved(inputs, device))
-    assert first_use.failures() is None
+    assert BLACKWELL.failures() is None
     return actual.cpu(), layer(*inputs)
 
 
@@ -104,11 +108,11 @@ class TestEveryRecipe:
 def test_many_tokens_get_the_block_scaled_cores_and_none_gets_wgmma(pretend, monkeypatch, arch, recipe, dense, grouped):
     picked, (_, backend) = [], pretend(arch)
     linear, experts = fq.nn.QuantLinear(256, 256, False, recipe), fq.nn.QuantExperts(2, 256, 128, recipe)
-    monkeypatch.setattr(blackwell.LAYERS, "_pick", lambda *what: picked.append(engines.pick(*what)) or picked[-1])
+    monkeypatch.setattr(BLACKWELL, "pick", lambda *what, pick=BLACKWELL.pick: picked.append(pick(*what)) or picked[-1])
     x = torch.zeros(500, 256, dtype=torch.bfloat16)
     with fq.set_backend(backend), compiler.listing() as programs:
         linear(x), experts(x, *routes(500, 1, 2))
-    assert [type(engine).__name__ for engine in picked] == [dense, grouped]
+    assert [type(gemm).__name__ for gemm in picked] == [dense, grouped]
     assert not any(getattr(part, "wgmma", False) for program in programs for part in program)
 
 
@@ -157,9 +161,11 @@ def test_a_faulty_gemm_is_left_out_and_that_is_said_once(pretend, monkeypatch, c
 def test_with_no_sound_gemm_the_reference_runs_unless_the_back_end_was_forced(pretend, monkeypatch):
     pretend("sm_120a")
     layer, x = fq.nn.QuantLinear.from_linear(nn.Linear(256, 256, False)), torch.randn(3, 256).bfloat16()
-    monkeypatch.setattr(engines.BlockFP8, "multiply", lambda self, job: job.empty_result().zero_())
-    weight = fq.Quantized(layer.weight.codes, layer.weight.scales, layer.weight.format)
-    assert torch.equal(blackwell.linear(x, weight, None, layer.scheme.activations), layer(x))
+    monkeypatch.setattr(gemms.BlockFP8, "plan", lambda self, job: lambda *_: torch.zeros(job.result.shape))
+    plan = BLACKWELL.plan_linear(
+        plans.spec_of(x), LinearSpec(layer.weight.format, layer.scheme.activations, (256, 256))
+    )
+    assert torch.equal(plan(x, layer.weight.tensors(), None), layer(x))
     with fq.set_backend("blackwell"), pytest.raises(fq.FuseQuantError, match="first-use check"):
         layer(x)
 
@@ -171,7 +177,7 @@ def test_every_operator_passes_its_first_use_check(pretend, case):
     expected = tensors_of(case.call(fq.ops, *moved(arguments, "cpu")))
     with fq.set_backend("blackwell"):
         actual = tensors_of(case.call(fq.ops, *arguments))
-    assert list(first_use._faults.values()) == [None]
+    assert list(blackwell._faults.values()) == [None]
     if case.exact:
         assert_same_bytes(actual, expected)
 
@@ -179,12 +185,16 @@ def test_every_operator_passes_its_first_use_check(pretend, case):
 def test_a_faulty_operator_is_caught_even_on_zeros(pretend):
     pretend("sm_100a")
 
-    def cast(x, fmt, floor, data, sf):
-        elementwise.cast(x.flip(1), fmt, floor, data, sf)
+    def plan_flipped(*specs):
+        cast = elementwise.plan_cast(*specs)
+        return lambda x, *rest: cast(x.flip(1), *rest)
 
-    checked, fmt = first_use.checked(cast), fq.Format("e4m3", (1, 128))
+    checked, fmt = (
+        functools.partial(blackwell.checked(plan_flipped, casts.cast), BLACKWELL),
+        fq.Format("e4m3", (1, 128)),
+    )
     for x in (torch.zeros(4, 256).bfloat16(), torch.randn(4, 256).bfloat16()):
         data, sf = torch.empty(4, 256, dtype=torch.float8_e4m3fn), torch.empty(4, 2)
-        checked(x, fmt, 1e-4, data, sf)
-        assert "cast failed" in first_use.failures()
+        plans.run(checked, x, fmt, 1e-4, data, sf, None)
+        assert "cast failed" in BLACKWELL.failures()
         assert_same_bytes((data, sf), fq.ops.per_token_cast(x, "e4m3", 128))

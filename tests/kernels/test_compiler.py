@@ -14,11 +14,12 @@ from fusequant.doctor.conversions import PROBES
 from fusequant.kernels.cuda import tilings
 from fusequant.kernels.cuda.jit import compiler, cute_compiler
 from fusequant.kernels.cuda.quant import elementwise
-from fusequant.kernels.cuda.quant.producer_spec import Producer
+from fusequant.kernels.cuda.quant.activations import Producer
 from fusequant.kernels.cuda.specs import Finish
 from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format
 from fusequant.kernels.steps import Mixing
+from fusequant.kernels.tilelang_jit import PRINT_SOURCE
 from fusequant.models.kernel_pack import needed_programs
 from fusequant.runtime.modules.inventory import programs_of
 from fusequant.runtime.recipes import SCHEMES
@@ -32,6 +33,7 @@ PLAIN = elementwise.operand(BF16)
 FP8 = elementwise.operand(torch.float8_e4m3fn, Format("e4m3", (1, 128)))
 FP4 = elementwise.operand(torch.int8, MXFP4, torch.int32)
 SORT = "cuda.moe.routing:sort_routes", torch.int64, False
+STEPS = "cuda.attention.", "cuda.residual.", "cuda.moe.router:", "cuda.gemm.gemv:"
 ELEMENTWISE = [
     elementwise.cast_program(PLAIN, FP8.format, FP32, 7168, True, "nearest"),
     elementwise.cast_program(FP8, FP4.format, torch.int32, 7168, False, "stochastic"),
@@ -123,7 +125,7 @@ def test_the_decoder_s_steps_compile_for_hopper(tmp_path):
     programs = needed_programs(str(tmp_path), fq.Recipe("fp8", experts="nvfp4"), "sm_90a", "auto", print)
     programs.append(("cuda.residual.hyper_connection:weigh_streams", Mixing(4, 20, 1e-6)))
     programs.append(("cuda.attention.prefill:prompt_attention", BF16, 128, 64, 128, tilings.PROMPT))
-    by_name = {program[0]: program for program in programs if ".steps." in program[0]}
+    by_name = {program[0]: program for program in programs if program[0].startswith(STEPS)}
     assert len(by_name) == 9
     for program, _, code in instructions(dict.fromkeys(by_name.values(), ("sm_90a",))):
         # The prompt's attention is launched in the ordinary way, after the previous kernel has ended.
@@ -189,9 +191,9 @@ def test_a_compiler_that_aborts_is_named(tmp_path):
 
 def test_processes_share_the_disk_cache_and_keep_standard_output_clean(tmp_path):
     programs = [SORT, ("cuda.quant.cute.probe:probe", "round", "zero")]
-    script = f"import torch; from fusequant.kernels.cuda import compiler; compiler.prepare({programs}, 'sm_90a')"
+    script = f"import torch; from fusequant.kernels.cuda.jit import compiler; compiler.prepare({programs}, 'sm_90a')"
     caches = {"TILELANG_CACHE_DIR": str(tmp_path / "a cache"), cute_compiler.CACHE_VARIABLE: str(tmp_path / "é $b")}
-    environment = os.environ | caches | {compiler.PRINT_SOURCE: "1"}
+    environment = os.environ | caches | {PRINT_SOURCE: "1"}
 
     def start(preamble=""):
         command = [sys.executable, "-c", preamble + script]

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import fusequant as fq
-from fusequant.kernels.cuda import layers
-from fusequant.kernels.cuda.blackwell.engines import DECODING
-from fusequant.kernels.cuda.gemm.engines.base import Job, Problem
-from fusequant.kernels.cuda.gemm.engines.decoding import MXFP4InFP8
-from fusequant.kernels.cuda.hopper.engines import (
+from fusequant.kernels.cuda.backend import plan_sort
+from fusequant.kernels.cuda.blackwell.gemms import DECODING
+from fusequant.kernels.cuda.gemm.backends.base import Problem, multiply
+from fusequant.kernels.cuda.gemm.backends.decoding import MXFP4InFP8
+from fusequant.kernels.cuda.hopper import (
     CAST_DENSE,
     DECODING_DENSE,
     DECODING_GROUPED,
@@ -17,6 +17,7 @@ from fusequant.kernels.cuda.hopper.engines import (
     MXFP4_GROUPED,
 )
 from fusequant.kernels.formats import MXFP4, NVFP4, Quantized
+from fusequant.kernels.plans import spec_of
 from fusequant.kernels.reference import scales
 from fusequant.kernels.reference.casts import dequantize, quantize
 from fusequant.runtime.recipes import SCHEMES
@@ -27,15 +28,15 @@ BF16 = torch.bfloat16
 RECIPES = ("nvfp4", "nvfp4-a4", "mxfp4", "mxfp8")
 
 
-def every_pair(engines, *for_mxfp4):
-    pairs = [(recipe, engine) for recipe in RECIPES for engine in (*engines, DECODING)]
-    pairs += [("mxfp4", engine) for engine in for_mxfp4]
+def every_pair(gemms, *for_mxfp4):
+    pairs = [(recipe, gemm) for recipe in RECIPES for gemm in (*gemms, DECODING)]
+    pairs += [("mxfp4", gemm) for gemm in for_mxfp4]
     names = [f"{recipe}-{e.tiling.weight_rows}x{e.tile_rows}-{type(e).__name__}" for recipe, e in pairs]
-    return pytest.mark.parametrize(("recipe", "engine"), pairs, ids=names)
+    return pytest.mark.parametrize(("recipe", "gemm"), pairs, ids=names)
 
 
-def fitted(width, engine):
-    return width + -width % 128 if isinstance(engine, MXFP4InFP8) else width
+def fitted(width, gemm):
+    return width + -width % 128 if isinstance(gemm, MXFP4InFP8) else width
 
 
 def uneven_weights(fmt, *shape, span=3):
@@ -55,67 +56,68 @@ def as_cast(x, fmt):
     return (x if fmt is None else dequantize(quantize(x, fmt))).double()
 
 
-def run(device, engine, scheme, x, weight, bias=None, sorted_routes=None):
+def run(device, gemm, scheme, x, weight, bias=None, sorted_routes=None):
     shape = (*weight.data.shape[:-1], x.shape[1])
     problem = Problem(scheme.weights, scheme.activations, x.dtype, shape, "plain", bias is not None)
     if sorted_routes is not None:
         problem = problem._replace(experts=shape[0])
     with poisoned():
-        return engine.multiply(Job(problem, *moved((x, weight, bias), device), None, sorted_routes)).cpu()
+        return multiply(gemm, problem, *moved((x, weight, bias), device), sorted_routes).cpu()
 
 
-def run_routed(device, engine, scheme, x, weight, expert_of_token):
+def run_routed(device, gemm, scheme, x, weight, expert_of_token):
     problem = Problem(scheme.weights, scheme.activations, BF16, (), experts=len(weight.data))
-    sorted_routes = layers.sort_for(engine, problem, expert_of_token[:, None].to(device))
-    return run(device, engine, scheme, x, weight, None, sorted_routes)[sorted_routes.route_rows.cpu()[:, 0]]
+    indices = expert_of_token[:, None].to(device)
+    sorted_routes = plan_sort(gemm, problem, spec_of(indices))(indices)
+    return run(device, gemm, scheme, x, weight, None, sorted_routes)[sorted_routes.route_rows.cpu()[:, 0]]
 
 
 @every_pair((*DECODING_DENSE, CAST_DENSE[1]), MXFP4_DENSE[-1])
 class TestEveryDenseTiling:
-    def test_ragged_sizes(self, kernel_device, recipe, engine):
+    def test_ragged_sizes(self, kernel_device, recipe, gemm):
         scheme = SCHEMES[recipe]
         for tokens, outputs, width in [(1, 576, 2080), (17, 64, 32), (129, 331, 1568), (700, 200, 128)]:
-            width = fitted(width, engine)
+            width = fitted(width, gemm)
             x, weight = activations(tokens, width), uneven_weights(scheme.weights, 2, outputs, width)
             expected = as_cast(x, scheme.activations) @ decoded(weight).flatten(0, 1).double().T
-            assert_rows_close(run(kernel_device, engine, scheme, x, weight), expected, ONE_PRODUCT)
+            assert_rows_close(run(kernel_device, gemm, scheme, x, weight), expected, ONE_PRODUCT)
             fq.ops.set_num_ai_cores(2)  # so that each block works through many tiles
 
     @pytest.mark.parametrize("span", [3, 40])
-    def test_an_identity_returns_the_decoded_weights_exactly(self, kernel_device, recipe, engine, span):
+    def test_an_identity_returns_the_decoded_weights_exactly(self, kernel_device, recipe, gemm, span):
         """2688 is what NVFP4 holds with a tensor scale of 1. The wide span is more than E4M3 holds."""
         scheme, size = SCHEMES[recipe], 2688 if recipe == "nvfp4-a4" else 1
-        width = fitted(416, engine)
+        width = fitted(416, gemm)
         weight = uneven_weights(scheme.weights, 200, width, span=span)
         if weight.tensor_scale is not None and size > 1:
             weight.tensor_scale.fill_(2.0**-9)
-        actual = run(kernel_device, engine, scheme, torch.eye(width, dtype=BF16) * size, weight)
+        actual = run(kernel_device, gemm, scheme, torch.eye(width, dtype=BF16) * size, weight)
         assert torch.equal(actual, (decoded(weight).T * size).to(BF16))
 
 
 @every_pair(DECODING_GROUPED, *MXFP4_GROUPED)
-def test_every_grouped_tiling(kernel_device, recipe, engine):
+def test_every_grouped_tiling(kernel_device, recipe, gemm):
     fq.ops.set_num_ai_cores(2)
     scheme, sizes = SCHEMES[recipe], torch.tensor([0, 1, 127, 129, 0, 16, 400, 3])
     expert_of_token = torch.arange(8).repeat_interleave(sizes)[torch.randperm(sizes.sum())]
-    width = fitted(352, engine)
+    width = fitted(352, gemm)
     x, weight = activations(len(expert_of_token), width), uneven_weights(scheme.weights, 8, 2, 328, width)
-    actual = run_routed(kernel_device, engine, scheme, x, weight, expert_of_token)
+    actual = run_routed(kernel_device, gemm, scheme, x, weight, expert_of_token)
     by_expert = as_cast(x, scheme.activations) @ decoded(weight).flatten(1, 2).double().mT
     assert_rows_close(actual, by_expert[expert_of_token, torch.arange(len(x))], ONE_PRODUCT)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("engine", MXFP4_GROUPED, ids=lambda engine: str(engine.tile_rows))
+@pytest.mark.parametrize("gemm", MXFP4_GROUPED, ids=lambda gemm: str(gemm.tile_rows))
 @pytest.mark.parametrize("span", [3, 40])
-def test_an_identity_returns_mxfp4_experts_exactly(gpu, engine, span):
+def test_an_identity_returns_mxfp4_experts_exactly(gpu, gemm, span):
     """A row is longer than the ring of scales. One is zero at first, and one has a NaN scale."""
     fq.ops.set_num_ai_cores(2)
     width = 2432
     weight, expert_of_token = uneven_weights(MXFP4, 4, 2, 200, width, span=span), torch.randint(4, (width,))
     weight.data[0, 0, 5, :96], weight.sf.view(torch.uint8)[0, 0, 5, :6] = 0, 0
     weight.sf.view(torch.uint8)[1, 1, 7, 40] = 255
-    actual = run_routed(gpu, engine, SCHEMES["mxfp4"], torch.eye(width, dtype=BF16), weight, expert_of_token)
+    actual = run_routed(gpu, gemm, SCHEMES["mxfp4"], torch.eye(width, dtype=BF16), weight, expert_of_token)
     expected = decoded(weight).flatten(1, 2)[expert_of_token, :, torch.arange(width)].to(BF16)
     expected[expert_of_token == 1, 207] = torch.nan
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
@@ -187,7 +189,7 @@ class TestLayers:
 
 
 def test_mxfp4_layers_on_the_fp8_cores(kernel_device):
-    scheme, engine = SCHEMES["mxfp4"], MXFP4_DENSE[-1]
+    scheme, gemm = SCHEMES["mxfp4"], MXFP4_DENSE[-1]
     experts = small_experts(scheme, 384, 256)
     for tokens in (60, 150, 700):
         x, (indices, weights) = torch.randn(tokens, 384).bfloat16(), routes(tokens, 3, 14)
@@ -195,7 +197,7 @@ def test_mxfp4_layers_on_the_fp8_cores(kernel_device):
     weight, codes = uneven_weights(MXFP4, 200, 384), quantize(activations(300, 384), scheme.activations)
     problem = Problem(MXFP4, scheme.activations, BF16, (200, 384), "linear")
     with poisoned():
-        actual = engine.multiply(Job(problem, *moved((codes, weight), kernel_device))).cpu()
+        actual = multiply(gemm, problem, *moved((codes, weight), kernel_device)).cpu()
     assert_rows_close(actual, dequantize(codes).double() @ decoded(weight).double().T, ONE_PRODUCT)
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import fusequant as fq
-from fusequant.kernels.cuda import blackwell, hopper
-from fusequant.kernels.cuda.gemm.engines.base import Problem
+from fusequant.kernels.cuda import hopper
+from fusequant.kernels.cuda.blackwell import gemms as blackwell
+from fusequant.kernels.cuda.gemm.backends.base import Problem
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.moe import routes as routing
 from fusequant.kernels.formats import Format, Quantized
@@ -18,8 +19,8 @@ from tests.kernels.host_model import accumulator
 from tests.support import DTYPES, activations, assert_same_bytes, both, moved, poisoned, relative_error
 
 WEIGHTS, ACTIVATIONS = Format("e4m3", (128, 128)), Format("e4m3", (1, 128))
-DENSE = [engine.tiling for engine in (*hopper.engines.FP8_DENSE, *blackwell.engines.FP8)]
-GROUPED = [engine.tiling for engine in (*hopper.engines.FP8_GROUPED, *blackwell.engines.FP8)]
+DENSE = [gemm.tiling for gemm in (*hopper.FP8_DENSE, *blackwell.FP8)]
+GROUPED = [gemm.tiling for gemm in (*hopper.FP8_GROUPED, *blackwell.FP8)]
 # Rounding a result to BF16 costs 2^-9 a value, and WGMMA keeps about 14 bits within each 128 of K.
 ONE_PRODUCT = 3e-3
 # Two products with a cast between them: a hidden value that lands on the neighbouring code moves by 2^-4.
@@ -129,8 +130,8 @@ def test_a_narrow_weight_splits_k(kernel_device, tokens):
     layer.weight.codes[:], layer.weight.scales[:] = uneven_weights(331, 4240)
     layer.bias.data.normal_()
     problem = Problem(WEIGHTS, ACTIVATIONS, x.dtype, (331, 4240), with_bias=True)
-    offered = hopper.engines.engines([problem], "sm_90a")
-    assert hopper.engines.pick(offered, problem, tokens, 132) in hopper.engines.FP8_SPLIT
+    offered = hopper.Hopper().gemms([problem], "sm_90a")
+    assert hopper.Hopper().pick(offered, problem, tokens, 132) in hopper.FP8_SPLIT
     product = dequantize(quantize(x, ACTIVATIONS)).double() @ layer.weight.dequantize().double().T
     assert_rows_close(on_both(kernel_device, layer, x)[0], product + layer.bias.to(x.dtype), ONE_PRODUCT)
 
@@ -218,8 +219,10 @@ def test_every_token_to_the_last_expert_or_to_none(kernel_device, index):
 
 @pytest.mark.parametrize(("recipe", "index_dtype"), [("fp8", torch.int64), ("mxfp4", torch.int32)])
 def test_few_routes_go_unsorted(kernel_device, recipe, index_dtype, monkeypatch):
-    sort = routing.sort
-    monkeypatch.setattr(routing, "sort", lambda i, *a, **k: sort(i, *a, **k) if i.is_meta else pytest.fail("sorted"))
+    plan = routing.plan_sort
+    monkeypatch.setattr(
+        routing, "plan_sort", lambda *key: plan(*key) if compiler.is_listing() else pytest.fail("sorted")
+    )
     layer = fq.nn.QuantExperts.from_weights(torch.randn(5, 320, 288) / 8, torch.randn(5, 288, 160), recipe, clamp=2.0)
     indices = torch.tensor([[4, -1, 5, 0], [0, 7, 2**30, 4], [9, 1, -3, 2]], dtype=index_dtype).T
     x, weights = torch.randn(4, 289).bfloat16()[:, 1:], torch.rand(4, 3)

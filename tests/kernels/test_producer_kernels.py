@@ -109,7 +109,8 @@ class TestFused:
 
 
 @pytest.mark.parametrize("ends", [[0, 1, 128, 257, 257, 300], [300], [5, 2, 999, -1], [0, 0]])
-def test_scales_are_padded_expert_by_expert(gpu, ends):
+def test_scales_are_padded_expert_by_expert(gpu, ends, monkeypatch):
+    monkeypatch.setattr("fusequant.kernels.ops.checks.is_capturing", lambda _: True)  # so that any ends get through
     inputs = activations(300, 1408), torch.tensor(ends, dtype=torch.int32)
     assert_same_cast(*on_both(gpu, fq.nn.FP4Prologue(swizzled=True), *inputs))
 

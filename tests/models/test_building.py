@@ -171,7 +171,7 @@ def test_a_model_generates_from_a_pack(recipe, tmp_path):
     byte_tokenizer().save_pretrained(tmp_path)
     folder = build_pack(str(tmp_path), fq.Recipe(recipe), "sm_90a", tmp_path / "pack", "auto", pytest.fail).folder
     script = (
-        "from fusequant.kernels.cuda import compiler; compiler.build = None; from fusequant.cli import main; main()"
+        "from fusequant.kernels.cuda.jit import compiler; compiler.build = None; from fusequant.cli import main; main()"
     )
     options = "--recipe", recipe, "--prompt", "a", "--max-new-tokens", "3"
     environment = os.environ | {packs.ENVIRONMENT_VARIABLE: str(folder), forcing.ENVIRONMENT_VARIABLE: "hopper"}

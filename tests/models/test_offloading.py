@@ -156,7 +156,7 @@ def test_a_back_end_s_layout_is_made_again_for_each_call(folder, tmp_path, monke
         weight.scales, weight._may_need_layout = weight.scales[..., None], False
 
     monkeypatch.setattr(PackedWeight, "_lay_out", lay_out)
-    monkeypatch.setattr("fusequant.kernels.library.layers.linear", lambda x, *_: x)
+    monkeypatch.setattr("fusequant.kernels.ops.layers.linear", lambda x, *_: x)
     with pytest.raises(fq.FuseQuantError, match="takes input of shape"):
         layer(torch.ones(1, 3))
     layer(torch.ones(1, 64)), layer(torch.ones(1, 64))

@@ -9,6 +9,7 @@ from torch import nn
 import fusequant as fq
 from fusequant.kernels.cuda.moe import routes
 from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4
+from fusequant.kernels.plans import spec_of
 from fusequant.kernels.reference.casts import dequantize, quantize
 from tests.kernels.host_model.stand_ins import swizzled_offsets
 from tests.support import activations, assert_same_bytes, poisoned, relative_error
@@ -55,7 +56,8 @@ def test_swizzled_scales_lie_where_the_docs_say_and_padding_is_zero(ends, starts
 
 
 def test_sorted_rows_are_cut_into_tiles(kernel_device):
-    tiles = routes.tiles_of(torch.tensor([0, 1, 130, 7, 200], dtype=torch.int32, device=kernel_device), 260, 128).cpu()
+    ends = torch.tensor([0, 1, 130, 7, 200], dtype=torch.int32, device=kernel_device)
+    tiles = routes.plan_tiles(spec_of(ends), 260, 128)(ends).cpu()
     assert tiles[1 : 1 + tiles[0, 0]].tolist() == [[1, 0, 1], [2, 1, 128], [2, 129, 1], [4, 130, 70], [5, 200, 60]]
 
 

@@ -1,17 +1,35 @@
 """The Ascend 950 back end. It was never compiled with CANN nor run on an NPU, so each kernel is tried at first use."""
 
-from fusequant.kernels.ascend import elementwise, layers
+from fusequant.kernels.ascend import elementwise, first_use, layers, weights
 from fusequant.kernels.ascend.first_use import checked
+from fusequant.kernels.backend import LinearSpec, WeightTensors
+from fusequant.kernels.formats import Quantized
+from fusequant.kernels.reference import Reference, activations, casts, fused
 
-cast = checked(elementwise.cast)
-cast_and_back = checked(elementwise.cast_and_back)
-cast_back = checked(elementwise.cast_back)
-cast_lossless = checked(elementwise.cast_lossless)
-cast_with_scales = checked(elementwise.cast_with_scales)
-prologue = checked(elementwise.prologue)
-rms_norm_cast = checked(elementwise.rms_norm_cast)
-swiglu = checked(elementwise.swiglu)
-swiglu_backward = checked(elementwise.swiglu_backward)
-unpack_e2m1 = checked(elementwise.unpack_e2m1)
 
-linear, linear_of_codes, mlp, experts = layers.linear, layers.linear_of_codes, layers.mlp, layers.experts
+class Ascend(Reference):
+    plan_cast = checked(elementwise.cast, casts.cast)
+    plan_cast_and_back = checked(elementwise.cast_and_back, casts.cast_and_back)
+    plan_cast_back = checked(elementwise.cast_back, casts.cast_back)
+    plan_cast_lossless = checked(elementwise.cast_lossless, casts.cast_lossless)
+    plan_cast_with_scales = checked(elementwise.cast_with_scales, casts.cast_with_scales)
+    plan_unpack_e2m1 = checked(elementwise.unpack_e2m1, casts.unpack_e2m1)
+    plan_swiglu = checked(elementwise.swiglu, fused.swiglu)
+    plan_swiglu_backward = checked(elementwise.swiglu_backward, fused.swiglu_backward)
+    plan_rms_norm_cast = checked(elementwise.rms_norm_cast, fused.rms_norm_cast)
+    plan_prologue = checked(elementwise.prologue, activations.prologue)
+
+    linear = staticmethod(layers.linear)
+    linear_of_codes = staticmethod(layers.linear_of_codes)
+    mlp = staticmethod(layers.mlp)
+    experts = staticmethod(layers.experts)
+
+    def failures(self) -> str | None:
+        return first_use.failures()
+
+
+class ReferenceOnNpu(Reference):
+    """Here weights may be in the cube's layouts."""
+
+    def weight(self, tensors: WeightTensors, layer: LinearSpec) -> Quantized:
+        return weights.plain(super().weight(tensors, layer))

@@ -1,7 +1,5 @@
-"""Turns programs into callables. As for CUDA, a program is "module:function" and its arguments."""
+"""Turns programs into callables. A program is "module:function" and its arguments."""
 
-import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +8,7 @@ import torch
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import npu, settings
-from fusequant.kernels.cuda.jit.compiler import PRINT_SOURCE, Program, quiet_tilelang, trace
+from fusequant.kernels.tilelang_jit import Program, print_source, quiet_tilelang, trace
 
 Arguments = dict[str, Any]  # by parameter name; a kernel takes those that it has
 Kernel = tuple[list[str], Callable[..., None]]
@@ -44,8 +42,7 @@ def build(program: Program) -> Kernel:
         raise FuseQuantError(
             f"compiling {program[0]} failed; check the CANN toolkit, or set FUSEQUANT_BACKEND=reference:\n{error}"
         ) from error
-    if os.environ.get(PRINT_SOURCE, "0") not in ("", "0"):
-        print(f"// {program}\n{kernel.get_kernel_source()}", file=sys.stderr)
+    print_source(program, kernel)
     return [parameter.name for parameter in function.params], kernel
 
 

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import first_use, layouts
+from fusequant.kernels import layouts
 from fusequant.kernels.ascend import operands
 from fusequant.kernels.ascend.compiler import Arguments, launch
 from fusequant.kernels.ascend.operands import GROUP_WIDTHS, Values, flat, matrix
 from fusequant.kernels.ascend.specs import Cast
-from fusequant.kernels.formats import AMAX_FLOORS, SCALE_DTYPES, Format, Quantized
+from fusequant.kernels.capture import is_capturing
+from fusequant.kernels.formats import AMAX_FLOORS, DATA_DTYPES, SCALE_DTYPES, Format, Quantized
 from fusequant.kernels.options import Norm, Prologue, SwiGLU
 from fusequant.kernels.reference import activations
 from fusequant.kernels.reference.casts import NOT_LOSSLESS
@@ -76,9 +77,8 @@ def quantize(values: Values, fmt: Format, given: Tensor | float | None = None, f
     rows, width = values.size
     block, dtype = ((1, 32), torch.int16) if for_cube else (fmt.block, SCALE_DTYPES[fmt.scale])
     sf = values.new(*layouts.scale_shape(block, rows, width, dtype), dtype=dtype)
-    out = Quantized(
-        layouts.empty_data(sf, fmt, rows, width), sf, fmt, values.new(rows, 1) if fmt.scale == "e4m3" else None
-    )
+    data = values.new(rows, fmt.data_columns(width), dtype=DATA_DTYPES[fmt.element])
+    out = Quantized(data, sf, fmt, values.new(rows, 1) if fmt.scale == "e4m3" else None)
     _quantize_into(values, out, given, block)
     return out
 
@@ -124,7 +124,7 @@ def unpack_e2m1(data: Tensor, out: Tensor) -> None:
 def cast_lossless(x: Quantized, out: Quantized) -> None:
     spec = Cast("e4m3", out.format.block[0], "lossless")
     _cast(operands.scaled(x, spec.tile), spec, out.format, 0.0, *out)
-    if not first_use.is_capturing(out.data.device) and (out.data.view(torch.uint8) == E4M3_NAN).any():
+    if not is_capturing(out.data.device) and (out.data.view(torch.uint8) == E4M3_NAN).any():
         raise FuseQuantError(NOT_LOSSLESS)
 
 

@@ -15,8 +15,7 @@ from fusequant.kernels import npu
 from fusequant.kernels.ascend import elementwise, operands, weights
 from fusequant.kernels.ascend.operands import Values
 from fusequant.kernels.ascend.weights import MX_BLOCK, has_mx_scales
-from fusequant.kernels.cuda.support import is_block_fp8
-from fusequant.kernels.formats import MXFP4, Format, Quantized, input_scale_of
+from fusequant.kernels.formats import MXFP4, Format, Quantized, input_scale_of, is_block_fp8
 from fusequant.kernels.reference.layers import given_scales
 
 _MOST_GROUPS = 1024

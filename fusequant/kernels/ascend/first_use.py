@@ -1,20 +1,20 @@
 """Nothing here has run on an NPU before, so each kernel and torch_npu call is tried on a small input at first use."""
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusequant.kernels import first_use, forcing, reference, samples
+from fusequant.kernels import first_use, forcing, samples
 from fusequant.kernels.ascend import operands, routes, weights
 from fusequant.kernels.ascend.engines import Engine, Job, Problem
 from fusequant.kernels.formats import Format, Quantized, logical_shape
 from fusequant.kernels.options import SwiGLU
 from fusequant.kernels.reference import fused
-from fusequant.kernels.reference.layers import activated_linear, grouped_linear
+from fusequant.kernels.reference.layers import activated_linear, grouped_linear, linear
 
+_Operator = Callable[..., None]
 _ENDS = (5, 5, 19)  # of three experts' rows: one has none, and one spans two tiles
 _TOKENS = 20
 
@@ -25,7 +25,7 @@ def failures() -> str | None:
     return first_use.summary(_faults)
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: object) -> Hashable:
     """What picks a kernel, or a path through one."""
     if isinstance(value, Tensor):
         return value.dtype, value.stride(-1) == 1
@@ -36,17 +36,17 @@ def _signature(value: Any) -> Hashable:
     return float if isinstance(value, float) else value
 
 
-def checked(operator: Callable[..., None]) -> Callable[..., None]:
-    """An operator that writes to its arguments, or its twin in `reference` where its kernels can't serve."""
+def checked(operator: _Operator, twin: _Operator) -> Callable[..., _Operator]:
+    """A method with one plan: the operator, or its `twin` in the reference where its kernels can't serve."""
 
-    @functools.wraps(operator)
-    def call(x: Tensor | Quantized, *rest: Any) -> None:
+    def run(*arguments: Any) -> None:
+        x, key = arguments[0], (twin.__name__, _signature(arguments))
         if isinstance(x, Quantized) and operands.block_shifts(x.format.block, logical_shape(x)) is None:
             forcing.fall_back(f"the Ascend kernels can't read scales for blocks of {x.format.block}")
-            return getattr(reference, operator.__name__)(x, *rest)
-        return first_use.run_checked(_faults, (operator.__name__, _signature((x, *rest))), operator, (x, *rest))
+            return twin(*arguments)
+        return (operator if first_use.operator_passes(_faults, key, operator, twin, arguments) else twin)(*arguments)
 
-    return call
+    return lambda self, *specs: run
 
 
 def small(problem: Problem) -> Problem:
@@ -61,7 +61,7 @@ def product_and_reference(
 ) -> tuple[Tensor, Tensor]:
     """The engine on the device, and the reference on the CPU."""
     generator, fmt = torch.Generator().manual_seed(0), problem.activations
-    weight = samples.random_weight(problem, generator)  # type: ignore[arg-type]
+    weight = samples.random_weight(problem.weights, problem.shape, problem.with_input_scales, generator)
     x = samples.random_values(generator, _TOKENS, problem.width * (2 if swiglu else 1)).to(problem.dtype)
     bias = None if problem.bias is None else samples.random_values(generator, problem.outputs).to(problem.bias)
     ends = torch.tensor(_ENDS) if problem.grouped else None
@@ -71,7 +71,7 @@ def product_and_reference(
             (fused.activate(x) if swiglu else x)[: _ENDS[-1]], weight, expert_of_row, fmt, x.dtype
         )
     else:
-        expected = activated_linear(x, weight, bias, fmt, None) if swiglu else reference.linear(x, weight, bias, fmt)
+        expected = activated_linear(x, weight, bias, fmt, None) if swiglu else linear(x, weight, bias, fmt)
     x, held, bias, ends = first_use.copied((x, weight, bias, ends), device)
     if problem.laid_out:
         held = weights.laid_out(held)
@@ -94,12 +94,12 @@ def engine_is_sound(engine: Engine, problem: Problem, swiglu: bool, device: torc
 def routing_and_reference(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """Routes through experts that each multiply by their own number, and through some that name no expert."""
     generator, count = torch.Generator().manual_seed(0), 4
-    x, shares = samples.random_values(generator, _TOKENS, 128).to(dtype), torch.rand((_TOKENS, 3), generator=generator)
-    indices = torch.randint(-1, count + 1, shares.shape, generator=generator)
+    x, gates = samples.random_values(generator, _TOKENS, 128).to(dtype), torch.rand((_TOKENS, 3), generator=generator)
+    indices = torch.randint(-1, count + 1, gates.shape, generator=generator)
     sent = routes.dispatch(x.to(device), indices.to(device), count)
     experts = torch.searchsorted(sent.ends.cpu(), torch.arange(indices.numel()), right=True)
-    actual = routes.combine(sent.tokens * (experts + 1)[:, None].to(device, dtype), sent, shares.to(device))
-    return actual, x * (shares * (indices + 1) * (indices < count)).sum(1, keepdim=True)
+    actual = routes.combine(sent.tokens * (experts + 1)[:, None].to(device, dtype), sent, gates.to(device))
+    return actual, x * (gates * (indices + 1) * (indices < count)).sum(1, keepdim=True)
 
 
 def routing_is_sound(dtype: torch.dtype, device: torch.device) -> bool:

@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusequant.kernels import forcing
-from fusequant.kernels.ascend import engines, fallback, first_use, operands, routes, weights
+from fusequant.kernels.ascend import engines, first_use, operands, routes, weights
 from fusequant.kernels.ascend.engines import Job, Problem
 from fusequant.kernels.ascend.operands import Values
 from fusequant.kernels.formats import Format, Quantized, logical_shape
 from fusequant.kernels.options import SwiGLU
+from fusequant.kernels.reference import layers as reference
 from fusequant.kernels.reference.activations import unswizzled
 
 
@@ -22,12 +22,13 @@ class _Unserved(Exception):
 
 def _or_reference(layer: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(layer)
-    def call(*arguments: Any) -> Tensor:
+    def call(x: Tensor | Quantized, *arguments: object) -> Tensor:
         try:
-            return layer(*arguments)
+            return layer(x, *arguments)
         except _Unserved as obstacle:
             forcing.fall_back(str(obstacle))
-        return getattr(fallback, layer.__name__)(*arguments)
+        restored = (weights.plain(part) if isinstance(part, Quantized) else part for part in arguments)
+        return getattr(reference, layer.__name__)(x, *restored)
 
     return call
 

@@ -7,7 +7,7 @@ import torch
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import npu
-from fusequant.kernels.cuda.jit.compiler import missing_runtime
+from fusequant.kernels.tilelang_jit import missing_runtime
 
 _NAMES_OF_THE_950 = ("Ascend950", "Ascend910_95")  # the second is from early releases of CANN
 

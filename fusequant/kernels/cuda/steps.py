@@ -1,6 +1,5 @@
 """Launchers with the signatures of `reference.steps`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +9,11 @@ from torch import Tensor
 
 from fusequant.kernels import settings
 from fusequant.kernels.cuda import tilings
+from fusequant.kernels.cuda.gemm.backends.gemv import project as project
 from fusequant.kernels.cuda.jit.compiler import launch
-from fusequant.kernels.cuda.specs import MOST_SHARES, Operand, Thin, ThinPart
+from fusequant.kernels.cuda.specs import MOST_SHARES, Operand
 from fusequant.kernels.formats import Quantized, ceil_div
-from fusequant.kernels.replay import scratch
-from fusequant.kernels.steps import Mixing, Place, Projection, Rotary, Routing, Update
+from fusequant.kernels.steps import Mixing, Place, Rotary, Routing, Update
 
 _MOST_FUSED_LOGITS = 2048  # beyond these, repeating the norm costs more than a GEMM's launch
 
@@ -122,32 +121,3 @@ def attend(
         program = "cuda.attention.absorb:merge_and_expand", out.dtype, operand, mixed, width
         launch(program, shares, log_sums, *tensors, out, heads, rows // heads)
     return out
-
-
-def project(
-    projections: Sequence[Projection],
-    dtype: torch.dtype,
-    indices: Tensor | None = None,
-    gated: bool = False,
-    clamp: float | None = None,
-) -> list[Tensor]:
-    parts, results = [], []
-    arguments: list[Tensor | None] = []
-    for x, weight, activations, bias, routed in projections:
-        data, sf = (part.view(-1, *part.shape[-2:]) for part in weight)
-        rows = indices.numel() if routed and indices is not None else len(x)
-        results.append(scratch(x.new_empty((rows, data.shape[1]), dtype=torch.float32 if gated else dtype)))
-        parts.append(ThinPart(weight.format, activations, bias is not None, routed))
-        outer = None if weight.tensor_scale is None else weight.tensor_scale.view(-1)
-        arguments += x, data, sf, outer, None if bias is None else bias.to(dtype), results[-1]
-    # Each token's share of the tiles decides, so that a new batch size compiles nothing.
-    tiles = sum(len(out) * ceil_div(out.shape[1], 16 if gated else 32) for out in results) // min(map(len, results))
-    tiling = tilings.for_thin(tiles, indices is not None, parts[-1].weights.element == "e2m1")
-    index_dtype = torch.int64 if indices is None else indices.dtype
-    thin = Thin(tuple(parts), projections[0].x.dtype, dtype, gated, index_dtype, *tiling)
-    launch(
-        ("cuda.gemm.gemv:thin_gemm", thin),
-        *arguments, *[None] * (18 - len(arguments)),
-        indices, math.inf if clamp is None else clamp,
-    )  # fmt: skip
-    return results

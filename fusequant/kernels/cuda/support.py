@@ -4,7 +4,8 @@ import torch
 
 from fusequant.kernels.cuda.jit import compiler, cute_compiler, packs
 from fusequant.kernels.cuda.specs import MAX_EXPERTS, WEIGHT_NAMES
-from fusequant.kernels.formats import NVFP4, Format
+from fusequant.kernels.formats import NVFP4, Format, is_block_fp8
+from fusequant.kernels.tilelang_jit import missing_runtime
 
 FAMILIES = {"sm_90a": "hopper", "sm_100a": "blackwell", "sm_120a": "blackwell"}
 _WIDEST_HELD_ROW = 1 << 17
@@ -17,7 +18,7 @@ def device_obstacle(device: torch.device) -> str | None:
     pack = packs.chosen(arch)  # refuses a pack for another GPU
     if torch.version.hip or arch not in FAMILIES:
         return f"{torch.cuda.get_device_name(device)} is none of {', '.join(FAMILIES)}"
-    return compiler.missing_runtime() or (None if pack else compiler.missing_toolchain())
+    return missing_runtime() or (None if pack else compiler.missing_toolchain())
 
 
 def row_obstacle(width: int) -> str | None:
@@ -34,11 +35,6 @@ def producer_obstacle(fmt: Format | None, width: int) -> str | None:
     if fmt is not None and not is_producible(fmt):
         return f"there is no kernel that casts to {fmt}"
     return row_obstacle(width) or (None if packs.is_named() else cute_compiler.missing_dsl())
-
-
-def is_block_fp8(weights: Format, activations: Format | None) -> bool:
-    formats = ((weights, (128, 128)), (activations, (1, 128)))
-    return all(f and f.element == "e4m3" and f.block == block and f.scale in ("fp32", "pow2") for f, block in formats)
 
 
 def layer_obstacle(

@@ -1,1 +1,1 @@
-"""The public operators: argument checks and flag handling over `library`. `fusequant.ops` exports them."""
+"""The public operators and the layers, as torch custom ops that `torch.compile` and CUDA graphs can hold."""

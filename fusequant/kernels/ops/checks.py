@@ -1,33 +1,44 @@
 """Argument checks shared by the operators. Every message names the argument."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels.formats import DATA_DTYPES, FLOAT_DTYPES, Format, Quantized, logical_shape
+from fusequant.kernels.capture import is_capturing
+from fusequant.kernels.formats import DATA_DTYPES, FLOAT_DTYPES, Format, ceil_div, logical_shape
 from fusequant.kernels.layouts import PACKED_DTYPES, scale_dtype, scale_shape
+from fusequant.kernels.plans import QuantizedSpec, TensorSpec
 
 GROUP_WIDTHS = (16, 32, 64, 128)
 _READABLE_SCALES = (torch.float32, *PACKED_DTYPES)
 _CODE_DTYPES = (torch.float8_e4m3fn, torch.int8, torch.uint8)
 _RESULT_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
+Block = tuple[int, int]
 Pair = tuple[Tensor, Tensor]
+PairSpec = tuple[TensorSpec, TensorSpec] | QuantizedSpec
 
 
-def one_of(name: str, value: Any, allowed: Sequence[Any]) -> None:
-    if isinstance(value, (Tensor, float)) or value not in allowed:
+def _kind(value: object) -> str:
+    return type(value).__name__.removesuffix("Spec")
+
+
+def one_of(name: str, value: object, allowed: Sequence[object]) -> None:
+    if isinstance(value, (Tensor, TensorSpec, float)) or value not in allowed:
         raise FuseQuantError(f"{name} must be one of {', '.join(map(repr, allowed))}; not {value!r}")
 
 
 def tensor(
-    name: str, x: Any, dtypes: Sequence[torch.dtype], shape: Sequence[int] | None = None, beside: Tensor | None = None
+    name: str,
+    x: object,
+    dtypes: Sequence[torch.dtype],
+    shape: Sequence[int] | None = None,
+    beside: Tensor | TensorSpec | None = None,
 ) -> None:
-    if not isinstance(x, Tensor):
-        raise FuseQuantError(f"{name} must be a tensor, not {type(x).__name__}")
+    if not isinstance(x, (Tensor, TensorSpec)):
+        raise FuseQuantError(f"{name} must be a tensor, not {_kind(x)}")
     if x.dtype not in dtypes:
         raise FuseQuantError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, not {x.dtype}")
     if shape is not None and x.shape != shape:
@@ -36,7 +47,7 @@ def tensor(
         raise FuseQuantError(f"{name} must be on {beside.device} like the input, not on {x.device}")
 
 
-def number(name: str, value: Any, least: float) -> float:
+def number(name: str, value: object, least: float) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat)) or not value >= least:
         raise FuseQuantError(f"{name} must be a number, at least {least}; not {value!r}")
     return float(value)
@@ -46,19 +57,23 @@ def detached(x: Tensor) -> Tensor:
     return x.detach() if x.requires_grad else x
 
 
-def matrix(name: str, x: Any, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> Tensor:
-    """The matrix, outside autograd."""
+def signed(codes: TensorSpec) -> TensorSpec:
+    """E2M1 codes may come as uint8, and are then viewed as int8."""
+    return codes._replace(dtype=torch.int8) if codes.dtype == torch.uint8 else codes
+
+
+def matrix(name: str, x: TensorSpec, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> TensorSpec:
     tensor(name, x, dtypes)
     if x.ndim != 2 or x.shape[1] == 0:
         raise FuseQuantError(f"{name} must be a matrix with at least one column, not of shape {tuple(x.shape)}")
-    return detached(x)
+    return x
 
 
-def writable(name: str, x: Tensor, contiguous_axis: int = 1) -> None:
-    strides, other = x.stride(), 1 - contiguous_axis
+def writable(name: str, x: TensorSpec, contiguous_axis: int = 1) -> None:
+    strides, other = x.strides, 1 - contiguous_axis
     scattered = strides[contiguous_axis] != 1 and x.shape[contiguous_axis] > 1
     overlapping = x.shape[other] > 1 and not x.shape[contiguous_axis] <= strides[other] < 2**31
-    if x.numel() and (scattered or overlapping):
+    if x.shape[0] > 0 and (scattered or overlapping):
         lines = "rows" if contiguous_axis else "columns"
         raise FuseQuantError(
             f"{name} is written to, so its {lines} must be contiguous and apart; strides are {strides}"
@@ -67,20 +82,22 @@ def writable(name: str, x: Tensor, contiguous_axis: int = 1) -> None:
         raise FuseQuantError(f"{name} is written to, so it must not require a gradient; detach it")
 
 
-def pair(name: str, value: Any) -> Pair:
+def pair(name: str, value: PairSpec) -> tuple[TensorSpec, TensorSpec]:
+    if isinstance(value, QuantizedSpec):
+        return value.data, value.sf
     if not isinstance(value, (tuple, list)) or len(value) != 2:
-        raise FuseQuantError(f"{name} must be a pair (data, sf), not {type(value).__name__}")
+        raise FuseQuantError(f"{name} must be a pair (data, sf), not {_kind(value)}")
     return value[0], value[1]
 
 
-def block_size(name: str, block: Any) -> tuple[int, int]:
-    is_pair = isinstance(block, (tuple, list)) and len(block) == 2
-    if not (is_pair and all(isinstance(side, (int, torch.SymInt)) and side > 0 for side in block)):
+def block_size(name: str, block: object) -> Block:
+    sides = block if isinstance(block, (tuple, list)) else ()
+    if len(sides) != 2 or not all(isinstance(side, (int, torch.SymInt)) and side > 0 for side in sides):
         raise FuseQuantError(f"{name} must be a pair of positive integers (rows, columns), not {block!r}")
-    return block[0], block[1]
+    return sides[0], sides[1]
 
 
-def token_block(num_per_channels: int, width: int) -> tuple[int, int]:
+def token_block(num_per_channels: int, width: int) -> Block:
     if not isinstance(num_per_channels, (int, torch.SymInt)) or (
         num_per_channels not in GROUP_WIDTHS and num_per_channels != width
     ):
@@ -88,30 +105,28 @@ def token_block(num_per_channels: int, width: int) -> tuple[int, int]:
     return 1, num_per_channels
 
 
-def scales(name: str, sf: Any, dtypes: Sequence[torch.dtype], block: tuple[int, int], of: Tensor) -> None:
+def scales(name: str, sf: TensorSpec, dtypes: Sequence[torch.dtype], block: Block, of: TensorSpec) -> None:
     tensor(name, sf, dtypes, beside=of)
     shape = scale_shape(block, *logical_shape(of), sf.dtype)
     if sf.shape != shape:
         raise FuseQuantError(f"{name} must have shape {shape} for blocks of {block}, not {tuple(sf.shape)}")
 
 
-def quantized(x: Any, block_name: str, block: Any) -> tuple[Tensor, Tensor, tuple[int, int]]:
+def quantized(x: PairSpec, block_name: str, block: Block | None) -> tuple[TensorSpec, TensorSpec, Block]:
     """Data, scales and block size of the argument `x`. A `Quantized` knows its block size."""
     data, sf = pair("x", x)
-    if isinstance(x, Quantized) and x.swizzled:
+    if isinstance(x, QuantizedSpec) and x.swizzled:
         raise FuseQuantError("x has swizzled scales, which only a linear layer reads; cast it with swizzled=False")
-    known = x.format.block if isinstance(x, Quantized) else None
+    known = x.format.block if isinstance(x, QuantizedSpec) else None
     block = block_size(block_name, known if block is None else block)
     if known is not None and block != known:
         raise FuseQuantError(f"{block_name} says blocks of {block}, but x was cast in blocks of {known}")
-    data = matrix("x's data", data, _CODE_DTYPES)
-    if data.dtype == torch.uint8:
-        data = data.view(torch.int8)
+    data = signed(matrix("x's data", data, _CODE_DTYPES))
     scales("x's sf", sf, _READABLE_SCALES, block, data)
-    return data, detached(sf), block
+    return data, sf, block
 
 
-def target(fmt: str, block: tuple[int, int], width: int, round_sf: bool, use_packed_ue8m0: bool) -> Format:
+def target(fmt: str, block: Block, width: int, round_sf: bool, use_packed_ue8m0: bool) -> Format:
     one_of("fmt", fmt, ("e4m3", "e2m1"))
     if fmt == "e2m1" and width % 2:
         raise FuseQuantError(f"fmt 'e2m1' packs two values a byte, so x must give an even width, not {width}")
@@ -125,20 +140,36 @@ def result_dtype(fmt: str) -> torch.dtype:
     return _RESULT_DTYPES[fmt]
 
 
-def out_data(name: str, out: Any, fmt: Format, x: Tensor) -> Tensor:
+def out_data(name: str, out: TensorSpec, fmt: Format, x: TensorSpec) -> TensorSpec:
     rows, width = logical_shape(x)
     tensor(name, out, (DATA_DTYPES[fmt.element],), (rows, fmt.data_columns(width)), x)
     writable(name, out)
     return out
 
 
-def out_scales(name: str, out: Any, fmt: Format, x: Tensor, column_major: bool) -> Tensor:
+def out_scales(name: str, out: TensorSpec, fmt: Format, x: TensorSpec, column_major: bool) -> TensorSpec:
     scales(name, out, (scale_dtype(fmt, x.device),), fmt.block, x)
     writable(name, out, 0 if column_major else 1)
     return out
 
 
-def given_scales(sf: Any, fmt: Format, x: Tensor) -> Tensor:
+def given_scales(sf: TensorSpec, fmt: Format, x: TensorSpec) -> TensorSpec:
     """Their strides tell the layout, but the dtype must agree with `use_packed_ue8m0`."""
     scales("sf", sf, PACKED_DTYPES if fmt.scale == "e8m0" else (torch.float32,), fmt.block, x)
-    return detached(sf)
+    return sf
+
+
+def expert_ends(name: str, ends: Tensor, rows: int, alignment: int = 1) -> Tensor:
+    """This one reads the values, so it runs at every call. Under capture it can't, and the kernels stay in bounds."""
+    previous = 0
+    for expert, end in enumerate([] if is_capturing(ends) else ends.tolist()):
+        if end < previous:
+            raise FuseQuantError(
+                f"{name} holds running totals, which start from 0 and never fall; entry {expert} is {end}, "
+                f"after {previous}"
+            )
+        # An expert without rows may end on the padding that follows the last row.
+        if end > rows and end > ceil_div(previous, alignment) * alignment:
+            raise FuseQuantError(f"{name} must stay within the {rows} rows of x, but entry {expert} is {end}")
+        previous = end
+    return ends

@@ -1,30 +1,109 @@
 """The PyTorch back end. It defines every kernel's result, and is what runs on a CPU."""
 
-from fusequant.kernels.reference.activations import prologue
-from fusequant.kernels.reference.casts import (
-    cast,
-    cast_and_back,
-    cast_back,
-    cast_lossless,
-    cast_with_scales,
-    unpack_e2m1,
-)
-from fusequant.kernels.reference.fused import rms_norm_cast, swiglu, swiglu_backward
-from fusequant.kernels.reference.layers import experts, linear, linear_of_codes, mlp
+import torch
+from torch import Tensor
 
-__all__ = [
-    "cast",
-    "cast_and_back",
-    "cast_back",
-    "cast_lossless",
-    "cast_with_scales",
-    "experts",
-    "linear",
-    "linear_of_codes",
-    "mlp",
-    "prologue",
-    "rms_norm_cast",
-    "swiglu",
-    "swiglu_backward",
-    "unpack_e2m1",
-]
+from fusequant.kernels import backend
+from fusequant.kernels.backend import LinearSpec, MatrixSpec, WeightTensors
+from fusequant.kernels.formats import Format, Quantized, Weight
+from fusequant.kernels.options import Norm, Prologue, SwiGLU
+from fusequant.kernels.plans import QuantizedSpec, TensorSpec
+from fusequant.kernels.reference import activations, casts, fused, layers
+
+
+class Reference:
+    """The base of every back end. Under graph capture its shapes are fixed, and it reads nothing on the host."""
+
+    # A back end that has nothing to plan replaces these.
+    linear = staticmethod(layers.linear)
+    linear_of_codes = staticmethod(layers.linear_of_codes)
+    mlp = staticmethod(layers.mlp)
+    experts = staticmethod(layers.experts)
+
+    def failures(self) -> str | None:
+        return None
+
+    def weight(self, tensors: WeightTensors, layer: LinearSpec) -> Quantized:
+        return Weight.of(*tensors, layer.weights)
+
+    def plan_cast(
+        self,
+        x: MatrixSpec,
+        fmt: Format,
+        floor: float,
+        data: TensorSpec | None,
+        sf: TensorSpec,
+        seed: TensorSpec | None,
+    ) -> backend.CastPlan:
+        return casts.cast
+
+    def plan_cast_and_back(self, x: TensorSpec, fmt: Format, floor: float) -> backend.CastAndBackPlan:
+        return casts.cast_and_back
+
+    def plan_cast_back(self, x: QuantizedSpec, out: TensorSpec) -> backend.CastBackPlan:
+        return casts.cast_back
+
+    def plan_cast_lossless(self, x: QuantizedSpec, out: QuantizedSpec) -> backend.CastLosslessPlan:
+        return casts.cast_lossless
+
+    def plan_cast_with_scales(self, x: TensorSpec, out: QuantizedSpec) -> backend.CastWithScalesPlan:
+        return casts.cast_with_scales
+
+    def plan_unpack_e2m1(self, data: TensorSpec, out: TensorSpec) -> backend.UnpackPlan:
+        return casts.unpack_e2m1
+
+    def plan_swiglu(
+        self, x: TensorSpec, options: SwiGLU[TensorSpec], out: MatrixSpec, floor: float
+    ) -> backend.SwiGLUPlan:
+        return fused.swiglu
+
+    def plan_swiglu_backward(
+        self,
+        x: TensorSpec,
+        grad: TensorSpec,
+        options: SwiGLU[TensorSpec],
+        x_grad: TensorSpec,
+        weight_grad: TensorSpec | None,
+        forward: TensorSpec | None,
+    ) -> backend.SwiGLUBackwardPlan:
+        return fused.swiglu_backward
+
+    def plan_rms_norm_cast(
+        self, x: TensorSpec, norm: Norm[TensorSpec], out: QuantizedSpec, floor: float
+    ) -> backend.NormPlan:
+        return fused.rms_norm_cast
+
+    def plan_prologue(self, x: TensorSpec, options: Prologue[TensorSpec], out: QuantizedSpec) -> backend.ProloguePlan:
+        return activations.prologue
+
+    def plan_linear(self, x: TensorSpec, layer: LinearSpec) -> backend.LinearPlan:
+        return lambda x, weight, bias: self.linear(x, self.weight(weight, layer), bias, layer.activations)
+
+    def plan_linear_of_codes(
+        self, x: QuantizedSpec, layer: LinearSpec, dtype: torch.dtype
+    ) -> backend.LinearOfCodesPlan:
+        return lambda x, weight, bias: self.linear_of_codes(x, self.weight(weight, layer), bias, dtype)
+
+    def plan_mlp(self, x: TensorSpec, gate_up: LinearSpec, down: LinearSpec, clamp: float | None) -> backend.MLPPlan:
+        def run(
+            x: Tensor, first: WeightTensors, first_bias: Tensor | None, second: WeightTensors, bias: Tensor | None
+        ) -> Tensor:
+            weights = self.weight(first, gate_up), first_bias, self.weight(second, down), bias
+            return self.mlp(x, *weights, down.activations, clamp)
+
+        return run
+
+    def plan_experts(
+        self,
+        x: TensorSpec,
+        indices: TensorSpec,
+        weights: TensorSpec,
+        gate_up: LinearSpec,
+        down: LinearSpec,
+        clamp: float | None,
+    ) -> backend.ExpertsPlan:
+        def run(x: Tensor, indices: Tensor, weights: Tensor, first: WeightTensors, second: WeightTensors) -> Tensor:
+            stacks = self.weight(first, gate_up), self.weight(second, down)
+            return self.experts(x, indices, weights, *stacks, down.activations, clamp)
+
+        return run

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels.capture import is_capturing
 from fusequant.kernels.formats import AMAX_FLOORS, SCALE_DTYPES, Format, Quantized
 from fusequant.kernels.reference import elements, scales
 
@@ -83,11 +84,6 @@ def unpack_e2m1(data: Tensor, out: Tensor) -> None:
 
 def cast_and_back(x: Tensor, fmt: Format, floor: float) -> None:
     x.copy_(dequantize(quantize(x, fmt, floor=floor)))
-
-
-def is_capturing(x: Tensor) -> bool:
-    """Inside a CUDA graph, the host can't read a result."""
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def cast_lossless(x: Quantized, out: Quantized) -> None:

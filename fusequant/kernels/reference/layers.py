@@ -7,6 +7,7 @@ decoded copy of a weight exists.
 import torch
 from torch import Tensor
 
+from fusequant.kernels.capture import is_capturing
 from fusequant.kernels.formats import Format, Quantized, ceil_div, input_scale_of
 from fusequant.kernels.reference import casts, elements, fused, scales
 from fusequant.kernels.reference.activations import unswizzled
@@ -71,7 +72,7 @@ def _grouped_product(x: Tensor, weight: Quantized, expert_of_row: Tensor) -> Ten
     """Each row times its expert's weight. Rows are sorted by expert; those of no expert give zeros."""
     count, *stack, _ = weight.data.shape
     out = x.new_zeros(len(x), torch.Size(stack).numel())
-    if casts.is_capturing(x):
+    if is_capturing(x):
         # A graph can't read the routes, so every expert sees every row.
         for expert in range(count):
             out = torch.where((expert_of_row == expert)[:, None], _product(x, weight, (expert,)), out)

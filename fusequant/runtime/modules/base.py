@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch
 from fusequant.kernels.ascend.engines import Problem, detour
+from fusequant.kernels.backend import WeightTensors
 from fusequant.kernels.cuda.support import layer_obstacle
 from fusequant.kernels.formats import FLOAT_DTYPES, Weight
-from fusequant.kernels.library.layers import scheme_name
 from fusequant.kernels.ops.checks import detached, number
+from fusequant.kernels.ops.layers import scheme_name
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Scheme, as_scheme
 
@@ -38,6 +39,9 @@ class QuantModule(nn.Module):
     def _weights(self) -> list[PackedWeight]:
         return [child for child in self.children() if isinstance(child, PackedWeight)]
 
+    def _tensors(self, weight: str) -> WeightTensors:
+        return self._modules[weight].tensors()  # type: ignore[union-attr, operator]  # attribute lookup is slow
+
     def _obstacle(self, dtype: torch.dtype) -> str | None:
         widths = tuple(weight.shape[-1] for weight in self._weights())
         experts = getattr(self, "num_experts", 0)
@@ -57,14 +61,17 @@ class QuantModule(nn.Module):
         return choice._replace(fallback=next(filter(None, map(detour, problems)), None))
 
     def _as_rows(self, x: Tensor, width: int, codes: Tensor) -> Tensor:
-        layer = type(self).__name__
         if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES:
-            raise FuseQuantError(f"{layer} takes a BF16, FP16 or FP32 tensor, not {getattr(x, 'dtype', type(x))}")
-        if x.ndim == 0 or x.shape[-1] != width:
-            raise FuseQuantError(f"{layer} takes input of shape (..., {width}), not {tuple(x.shape)}")
+            kind = getattr(x, "dtype", type(x))
+            raise FuseQuantError(f"{self._get_name()} takes a BF16, FP16 or FP32 tensor, not {kind}")
+        shape = x.shape
+        if len(shape) == 0 or shape[-1] != width:
+            raise FuseQuantError(f"{self._get_name()} takes input of shape (..., {width}), not {tuple(x.shape)}")
         if x.device != codes.device:
-            raise FuseQuantError(f"{layer}'s weights are on {codes.device} but its input is on {x.device}; move one")
-        return x if x.ndim == 2 else x.reshape(-1, width)
+            raise FuseQuantError(
+                f"{self._get_name()}'s weights are on {codes.device} but its input is on {x.device}; move one"
+            )
+        return x if len(shape) == 2 else x.reshape(-1, width)
 
 
 def frozen_bias(size: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels.library import layers
+from fusequant.kernels.ops import layers
 from fusequant.runtime.modules.base import Device, QuantModule
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Scheme

@@ -1,13 +1,11 @@
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.formats import FLOAT_DTYPES
-from fusequant.kernels.library import layers
-from fusequant.kernels.ops import checks
-from fusequant.kernels.replay import replayed_forward
+from fusequant.kernels.ops import checks, layers
 from fusequant.runtime.modules.base import Device, QuantModule, checked_clamp
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Scheme
@@ -47,13 +45,8 @@ class QuantExperts(QuantModule):
         layer.down.assign(down_proj, "down_proj")
         return layer
 
-    def _state(self: Any) -> tuple[float | None, tuple[Tensor | None, ...]]:
-        weights = self._modules
-        return self.clamp, (*weights["gate_up"].tensors(), *weights["down"].tensors())
-
-    @replayed_forward
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        gate_up = self.gate_up.tensors()
+        gate_up = self._tensors("gate_up")
         rows = self._as_rows(hidden_states, self.hidden_size, gate_up[0])
         checks.tensor("top_k_index", top_k_index, (torch.int64, torch.int32), beside=rows)
         checks.tensor("top_k_weights", top_k_weights, FLOAT_DTYPES, top_k_index.shape, rows)
@@ -66,5 +59,5 @@ class QuantExperts(QuantModule):
         if top_k_index.ndim != 2:
             top_k_index, top_k_weights = top_k_index.reshape(-1, top_k), top_k_weights.reshape(-1, top_k)
         routes = top_k_index, checks.detached(top_k_weights)
-        out = layers.experts(rows, *gate_up, *self.down.tensors(), *routes, self._scheme_name, self.clamp)
-        return out if hidden_states.ndim == 2 else out.view(hidden_states.shape)
+        out = layers.experts(rows, *gate_up, *self._tensors("down"), *routes, self._scheme_name, self.clamp)
+        return out if hidden_states.ndim == 2 else out.view(*hidden_states.shape)

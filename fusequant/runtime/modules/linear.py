@@ -1,4 +1,4 @@
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -6,9 +6,7 @@ from torch import Tensor, nn
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import layouts
 from fusequant.kernels.formats import DATA_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, Quantized, ceil_div
-from fusequant.kernels.library import layers
-from fusequant.kernels.ops import checks
-from fusequant.kernels.replay import replayed_forward
+from fusequant.kernels.ops import checks, layers
 from fusequant.runtime.modules.base import Device, QuantModule, frozen_bias, without_gradient
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Scheme
@@ -83,17 +81,13 @@ class QuantLinear(QuantModule):
         out = layers.linear_of_codes(*codes, *weight[:3], without_gradient(self.bias), self._scheme_name, width, dtype)
         return out.view(*leading, self.out_features)
 
-    def _state(self: Any) -> tuple[None, tuple[Tensor | None, ...]]:
-        return None, (*self._modules["weight"].tensors(), self.bias)
-
-    @replayed_forward
     def forward(self, x: Tensor | Quantized, *, dtype: torch.dtype | None = None) -> Tensor:
         """`x` may be cast already, by `FP4Prologue` or `SwiGLUCast`. The result is then BF16, or `dtype`."""
         if isinstance(x, Quantized):
             return self._of_codes(x, dtype or torch.bfloat16)
         if dtype is not None:
             raise FuseQuantError("dtype goes with quantized input; any other gives a result of its own dtype")
-        weight = self.weight.tensors()
+        weight = self._tensors("weight")
         rows = self._as_rows(x, self.in_features, weight[0])
         out = layers.linear(rows, *weight, without_gradient(self.bias), self._scheme_name)
         return out if x.ndim == 2 else out.view(*x.shape[:-1], self.out_features)

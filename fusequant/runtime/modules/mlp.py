@@ -1,10 +1,9 @@
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from fusequant.kernels.library import layers
-from fusequant.kernels.replay import replayed_forward
+from fusequant.kernels.ops import layers
 from fusequant.runtime.modules.base import Device, QuantModule, checked_clamp, frozen_bias, without_gradient
 from fusequant.runtime.modules.linear import check_plain_linear
 from fusequant.runtime.packed_weight import PackedWeight
@@ -61,18 +60,9 @@ class QuantMLP(QuantModule):
                     bias.copy_(linear.bias.detach())
         return layer
 
-    def _state(self: Any) -> tuple[float | None, tuple[Tensor | None, ...]]:
-        weights = self._modules
-        return self.clamp, (
-            *weights["gate_up"].tensors(),
-            *weights["down"].tensors(),
-            self.gate_up_bias,
-            self.down_bias,
-        )
-
-    @replayed_forward
     def forward(self, x: Tensor) -> Tensor:
-        gate_up = self.gate_up.tensors()
+        gate_up = self._tensors("gate_up")
         rows = self._as_rows(x, self.hidden_size, gate_up[0])
         biases = without_gradient(self.gate_up_bias), without_gradient(self.down_bias)
-        return layers.mlp(rows, *gate_up, *self.down.tensors(), *biases, self._scheme_name, self.clamp).view(x.shape)
+        out = layers.mlp(rows, *gate_up, *self._tensors("down"), *biases, self._scheme_name, self.clamp)
+        return out if rows is x else out.view(*x.shape)

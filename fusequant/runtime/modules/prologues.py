@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.formats import FLOAT_DTYPES, LEAST_TENSOR_SCALE, MXFP4, MXFP8, NVFP4, Format, Quantized
-from fusequant.kernels.library.prologue import prologue
 from fusequant.kernels.ops import checks
+from fusequant.kernels.ops.prologue import prologue
 from fusequant.kernels.options import Prologue
 from fusequant.runtime.modules.base import checked_clamp
 from fusequant.runtime.recipes import Scheme, as_scheme, checked_format
@@ -22,12 +22,13 @@ def _activation_format(format: Format | Scheme | str, module: str) -> Format:
     return checked_format("format", fmt)
 
 
-def _cast(x: Tensor, fmt: Format, name: str, swizzled: bool, options: Prologue) -> Quantized:
+def _cast(x: Tensor, fmt: Format, name: str, swizzled: bool, options: Prologue[Tensor]) -> Quantized:
     if options.fused == "swiglu" and (x.ndim == 0 or x.shape[-1] % 2 or x.shape[-1] == 0):
         raise FuseQuantError(f"x holds a gate half and an up half, so it can't have shape {tuple(x.shape)}")
     if x.ndim == 0 or x.shape[-1] == 0:
         raise FuseQuantError(f"x must have rows of at least one value, not shape {tuple(x.shape)}")
-    results = prologue(x.detach().reshape(-1, x.shape[-1]), name, swizzled, *options)
+    fused, clamp, weight, eps, scale, ends = options
+    results = prologue(x.detach().reshape(-1, x.shape[-1]), weight, ends, name, swizzled, fused, clamp, eps, scale)
     data, sf, *tensor_scale = (
         result if swizzled and i == 1 else result.view(*x.shape[:-1], result.shape[-1])
         for i, result in enumerate(results)

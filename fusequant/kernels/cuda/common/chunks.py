@@ -6,7 +6,7 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from fusequant.kernels.cuda.quant.producer_spec import KINDS
+from fusequant.kernels.cuda.quant.activations import KINDS
 from fusequant.kernels.cuda.specs import Tiling
 
 HEADER = Path(__file__).with_name("registers.cuh").read_text(encoding="utf-8")

@@ -6,13 +6,10 @@ TileLang's own disk cache keeps the binaries: it publishes each one with an atom
 
 import contextlib
 import functools
-import importlib
-import logging
 import os
 import shutil
-import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
@@ -21,13 +18,12 @@ from typing import Any
 import torch
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import replay
+from fusequant.kernels import plans
 from fusequant.kernels.cuda.jit import cute_compiler, packs
+from fusequant.kernels.tilelang_jit import Program, missing_runtime, print_source, quiet_tilelang, trace
 
-Program = tuple[Hashable, ...]  # its name, then the arguments of the function that builds it
 Kernel = Callable[..., None]
 
-PRINT_SOURCE = "FUSEQUANT_PRINT_KERNELS"
 # The programs place their own guards and barriers.
 PASS_CONFIGS = {
     "tl.disable_warp_specialized": True,
@@ -43,16 +39,6 @@ _listed: ContextVar[list[Program] | None] = ContextVar("listed", default=None)
 _assumed: ContextVar[str] = ContextVar("assumed", default="sm_90a")
 _lock = threading.Lock()
 _gpu_count = functools.cache(torch.cuda.device_count)
-
-
-@functools.cache
-def missing_runtime() -> str | None:
-    """What keeps compiled kernels from being loaded here, with the remedy, or None."""
-    try:
-        importlib.import_module("tilelang")
-    except (ImportError, OSError) as error:
-        return f"TileLang can't be imported ({error}); install it with `pip install tilelang==0.1.16`"
-    return None
 
 
 @functools.cache
@@ -78,12 +64,6 @@ def architecture(device: torch.device) -> str:
     return _gpu_architecture(device) if device.type == "cuda" else _assumed.get()
 
 
-def trace(program: Program) -> Any:
-    name, *arguments = program
-    module, function = str(name).split(":")
-    return getattr(importlib.import_module(f"fusequant.kernels.{module}"), function)(*arguments)
-
-
 def pass_configs(function: Any) -> dict[str, Any]:
     """TileLang would let ours override a program's own."""
     own = function.attrs.get("tilelang_pass_configs", {})
@@ -92,19 +72,6 @@ def pass_configs(function: Any) -> dict[str, Any]:
 
 def target(arch: str) -> dict[str, str]:
     return {"kind": "cuda", "arch": arch}
-
-
-@contextlib.contextmanager
-def quiet_tilelang() -> Iterator[None]:
-    """TileLang logs each compilation to standard output, where results go."""
-    levels = {handler: handler.level for handler in logging.getLogger("tilelang").handlers}
-    for handler in levels:
-        handler.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        for handler, level in levels.items():
-            handler.setLevel(level)
 
 
 def build(programs: Sequence[Program], arch: str) -> list[Any]:
@@ -159,8 +126,7 @@ def _compile(programs: Sequence[Program], arch: str) -> None:
         if isinstance(compiled, Path):
             _kernels[program, arch] = _load(compiled, program)
             continue
-        if os.environ.get(PRINT_SOURCE, "0") not in ("", "0"):
-            print(f"// {program}\n{compiled.get_kernel_source()}", file=sys.stderr)
+        print_source(program, compiled)
         # The bare entry point skips TileLang's Python wrapper, which costs more than the launch.
         _kernels[program, arch] = compiled.adapter.get_exportable_executable()[packs.entry_point(program)]
 
@@ -190,7 +156,8 @@ def listing(arch: str | None = None) -> Iterator[list[Program]]:
     programs: list[Program] = []
     tokens = _listed.set(programs), _assumed.set(arch or _assumed.get())
     try:
-        yield programs
+        with plans.uncached():
+            yield programs
     finally:
         _listed.reset(tokens[0])
         _assumed.reset(tokens[1])
@@ -200,7 +167,7 @@ def is_listing() -> bool:
     return _listed.get() is not None
 
 
-def call_on_device(kernel: Kernel, first: torch.Tensor, *arguments: Any) -> None:
+def _call_on_device(kernel: Kernel, first: torch.Tensor, *arguments: object) -> None:
     """The kernel takes its tensors' current stream, but would leave their device selected."""
     if _gpu_count() < 2 or first.get_device() in (-1, torch.cuda.current_device()):
         kernel(first, *arguments)
@@ -209,11 +176,16 @@ def call_on_device(kernel: Kernel, first: torch.Tensor, *arguments: Any) -> None
             kernel(first, *arguments)
 
 
-def launch(program: Program, *arguments: Any, through: Callable[..., None] = call_on_device) -> None:
+def kernel(program: Program, device: torch.device) -> Kernel:
+    """For a plan to hold. The first argument of each launch is a tensor on `device`."""
     if (listed := _listed.get()) is not None:
         listed.append(program)
-        return
-    key = program, architecture(arguments[0].device)
+        return lambda *_: None
+    key = program, architecture(device)
     if key not in _kernels:
         prepare([program], key[1])
-    replay.run(through, _kernels[key], *arguments)
+    return _kernels[key] if _gpu_count() < 2 else functools.partial(_call_on_device, _kernels[key])
+
+
+def launch(program: Program, *arguments: Any) -> None:
+    kernel(program, arguments[0].device)(*arguments)

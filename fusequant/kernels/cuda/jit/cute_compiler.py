@@ -33,7 +33,7 @@ def _source_digest() -> str:
     kernels = Path(__file__).parents[2]
     sources = [
         *sorted((kernels / "cuda/quant/cute").glob("*.py")),
-        kernels / "cuda/quant/producer_spec.py",
+        kernels / "cuda/quant/activations.py",
         kernels / "formats.py",
         kernels / "layouts.py",
     ]

@@ -1,65 +1,96 @@
-"""Launchers for the expert path around its GEMMs."""
+"""Plans for the expert path around its GEMMs. `routing` has their kernels."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusequant.kernels import plans
 from fusequant.kernels.cuda import tilings
-from fusequant.kernels.cuda.jit.compiler import launch
+from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.quant import elementwise
-from fusequant.kernels.formats import AMAX_FLOORS, Quantized
-from fusequant.kernels.replay import scratch
+from fusequant.kernels.formats import AMAX_FLOORS, Format
+from fusequant.kernels.layouts import most_tiles
+from fusequant.kernels.plans import TensorSpec
 
 
 class Routes(NamedTuple):
-    """What `programs.routing.sort_routes` writes."""
+    """What `routing.sort_routes` writes."""
 
     route_rows: Tensor
     tiles: Tensor
-    row_tokens: Tensor | None
-    row_experts: Tensor | None
-    ends: Tensor | None
+    row_tokens: Tensor | None = None
+    row_experts: Tensor | None = None
+    ends: Tensor | None = None
 
 
-def most_tiles(rows: int, groups: int, tile_rows: int) -> int:
-    """The most tiles that any split of the rows into groups can need."""
-    return min(rows, (rows + min(rows, groups) * (tile_rows - 1)) // tile_rows)
+def _integers(like: TensorSpec, *shape: int) -> Callable[[], Tensor]:
+    return plans.allocator(like.new(*shape, dtype=torch.int32))
 
 
-def _integers(like: Tensor, *shape: int) -> Tensor:
-    return scratch(like.new_empty(shape, dtype=torch.int32))
+def plan_sort(indices: TensorSpec, count: int, tile_rows: int, inverse: bool) -> Callable[[Tensor], Routes]:
+    rows = indices.numel()
+    allocators = [_integers(indices, *indices.shape), _integers(indices, 1 + most_tiles(rows, count, tile_rows), 3)]
+    allocators += [_integers(indices, size) for size in (rows, rows, count) if inverse]
+    kernel = compiler.kernel(("cuda.moe.routing:sort_routes", indices.dtype, inverse), indices.device)
+
+    def sort(indices: Tensor) -> Routes:
+        routes = Routes(*[allocate() for allocate in allocators])
+        kernel(indices, *routes, count, tile_rows)
+        return routes
+
+    return sort
 
 
 def sort(indices: Tensor, count: int, tile_rows: int, inverse: bool = False) -> Routes:
-    rows = indices.numel()
-    routes = Routes(
-        _integers(indices, *indices.shape),
-        _integers(indices, 1 + most_tiles(rows, count, tile_rows), 3),
-        _integers(indices, rows) if inverse else None,
-        _integers(indices, rows) if inverse else None,
-        _integers(indices, count) if inverse else None,
-    )
-    launch(("cuda.moe.routing:sort_routes", indices.dtype, inverse), indices, *routes, count, tile_rows)
-    return routes
+    return plans.plan_for(plan_sort, indices, count, tile_rows, inverse)(indices)
 
 
-def tiles_of(ends: Tensor, rows: int, tile_rows: int) -> Tensor:
+def plan_tiles(ends: TensorSpec, rows: int, tile_rows: int) -> Callable[[Tensor], Tensor]:
     """The table of tiles for rows that are sorted already. Those past the last end form one more group."""
-    tiles = _integers(ends, 1 + most_tiles(rows, len(ends) + 1, tile_rows), 3)
-    launch(("cuda.moe.routing:cut_tiles",), ends, tiles, rows, tile_rows)
-    return tiles
+    empty = _integers(ends, 1 + most_tiles(rows, ends.shape[0] + 1, tile_rows), 3)
+    kernel = compiler.kernel(("cuda.moe.routing:cut_tiles",), ends.device)
+
+    def cut(ends: Tensor) -> Tensor:
+        tiles = empty()
+        kernel(ends, tiles, rows, tile_rows)
+        return tiles
+
+    return cut
 
 
-def dispatch(x: Tensor, route_rows: Tensor, out: Quantized, arranged: bool = False) -> None:
-    choices = x.dtype, elementwise.operand(out.data.dtype, out.format), tilings.DISPATCH, arranged
-    floor = AMAX_FLOORS[out.format.element]
-    launch(("cuda.moe.routing:dispatch", *choices), elementwise.realigned(x), route_rows, *out, floor)
+def plan_dispatch(
+    x: TensorSpec, fmt: Format, data: TensorSpec, sf: TensorSpec, arranged: bool = False
+) -> Callable[[Tensor, object, Any], tuple[Tensor, Tensor, None]]:
+    """A GEMM's `TokensPlan` that casts each token once, into the rows of all its routes."""
+    choices = x.dtype, elementwise.operand(data.dtype, fmt), tilings.DISPATCH, arranged
+    kernel, floor = compiler.kernel(("cuda.moe.routing:dispatch", *choices), x.device), AMAX_FLOORS[fmt.element]
+    new_data, new_sf, (_, as_aligned) = plans.allocator(data), plans.allocator(sf), plans.aligned(x)
+
+    def dispatch(x: Tensor, weight: object, routes: Routes) -> tuple[Tensor, Tensor, None]:
+        data, sf = new_data(), new_sf()
+        kernel(as_aligned(x), routes.route_rows, data, sf, floor)
+        return data, sf, None
+
+    return dispatch
 
 
-def combine(rows: Tensor, route_rows: Tensor, weights: Tensor, experts: int = 0) -> Tensor:
+def plan_combine(
+    rows: TensorSpec, route_rows: TensorSpec, weights: TensorSpec, experts: int = 0
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """With a number of `experts`, the rows are in the order of the routes, and `route_rows` holds their indices."""
-    out = scratch(rows.new_empty((route_rows.shape[0], rows.shape[1])))
+    empty = plans.allocator(rows.new(route_rows.shape[0], rows.shape[1]))
     choices = rows.dtype, weights.dtype, tilings.COMBINE, route_rows.dtype if experts else None
-    launch(("cuda.moe.routing:combine", *choices), rows, route_rows, weights, out, experts)
-    return out
+    kernel = compiler.kernel(("cuda.moe.routing:combine", *choices), rows.device)
+
+    def combine(rows: Tensor, route_rows: Tensor, weights: Tensor) -> Tensor:
+        out = empty()
+        kernel(rows, route_rows, weights, out, experts)
+        return out
+
+    return combine
+
+
+def combine(rows: Tensor, route_rows: Tensor, weights: Tensor) -> Tensor:
+    return plans.plan_for(plan_combine, rows, route_rows, weights)(rows, route_rows, weights)

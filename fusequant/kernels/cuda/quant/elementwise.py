@@ -1,38 +1,27 @@
-"""Launchers for the casts, SwiGLU and RMSNorm. Each has the signature of its twin in `reference`."""
+"""Plans for the casts, SwiGLU and RMSNorm, whose kernels are in `casts`, `swiglu` and `norm`."""
 
 import ctypes
 import functools
 import threading
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels import backend
+from fusequant.kernels.backend import Matrix, MatrixSpec
+from fusequant.kernels.capture import is_capturing
 from fusequant.kernels.cuda import tilings
-from fusequant.kernels.cuda.jit.compiler import Kernel, Program, call_on_device, launch
+from fusequant.kernels.cuda.jit import compiler
+from fusequant.kernels.cuda.jit.compiler import Program
 from fusequant.kernels.cuda.specs import WHOLE_ROW, Operand, SwiGLUParts
 from fusequant.kernels.formats import DATA_DTYPES, Format, Quantized, logical_shape
 from fusequant.kernels.options import Norm, SwiGLU
-from fusequant.kernels.reference.casts import NOT_LOSSLESS, is_capturing
+from fusequant.kernels.plans import QuantizedSpec, TensorSpec, rows_aligned
+from fusequant.kernels.reference.casts import NOT_LOSSLESS
 
 _SHUFFLED_WIDTHS = (1, 16, 32, 64, 128)
 _per_thread = threading.local()
-
-
-def rows_aligned(width: int, *tensors: Tensor | None) -> bool:
-    """Whether every chunk is whole and every row starts on 16 bytes, so that vector accesses are safe."""
-    offsets = width
-    for tensor in tensors:
-        if tensor is not None:
-            offsets |= tensor.data_ptr() | tensor.stride(0) * tensor.itemsize
-    return offsets % 16 == 0
-
-
-def realigned(x: Tensor) -> Tensor:
-    """Keeps an oddly placed input from needing the slow, ragged variant of a cast, which a kernel pack doesn't hold."""
-    usable = x.stride(1) == 1 and rows_aligned(0, x)
-    return x if usable else x.clone(memory_format=torch.contiguous_format)
 
 
 @functools.cache
@@ -43,12 +32,12 @@ def operand(dtype: torch.dtype, fmt: Format | None = None, sf_dtype: torch.dtype
     return Operand(dtype, fmt, sf_dtype)
 
 
-def _unpacked(x: Tensor | Quantized) -> tuple[Tensor, Tensor | None, Operand]:
-    if isinstance(x, Tensor):
-        return x, None, operand(x.dtype)
-    data, sf = x
-    whole_rows = sf.shape[1] == 1 and x.format.block[1] >= logical_shape(x)[1]
-    return data, sf, operand(data.dtype, x.format, sf.dtype) if whole_rows else Operand(data.dtype, x.format, sf.dtype)
+def _unpacked(x: MatrixSpec) -> tuple[TensorSpec, Operand]:
+    if isinstance(x, TensorSpec):
+        return x, operand(x.dtype)
+    data, sf, fmt = x[:3]
+    whole_rows = sf.shape[1] == 1 and fmt.block[1] >= logical_shape(data)[1]
+    return data, (operand if whole_rows else Operand)(data.dtype, fmt, sf.dtype)
 
 
 @functools.cache
@@ -60,20 +49,24 @@ def cast_program(source: Operand, fmt: Format, sf_dtype: torch.dtype, width: int
     return "cuda.quant.casts:cast", source, target, tiling, aligned, mode
 
 
-def cast(
-    x: Tensor | Quantized, fmt: Format, floor: float, data: Tensor | None, sf: Tensor, seed: Tensor | None = None
-) -> None:
-    values, x_sf, source = _unpacked(x)
+def plan_cast(
+    x: MatrixSpec, fmt: Format, floor: float, data: TensorSpec | None, sf: TensorSpec, seed: TensorSpec | None
+) -> backend.CastPlan:
+    values, source = _unpacked(x)
     rows, width = logical_shape(values)
     mode = "scales" if data is None else "nearest" if seed is None else "stochastic"
     program = cast_program(source, fmt, sf.dtype, width, rows_aligned(width, values, data), mode)
-    launch(program, values, x_sf, data, sf, seed, rows, width, floor)
+    kernel = compiler.kernel(program, values.device)
+    if isinstance(x, TensorSpec):
+        return lambda x, _, floor, data, sf, seed: kernel(x, None, data, sf, seed, rows, width, floor)
+    return lambda x, _, floor, data, sf, seed: kernel(*x, data, sf, seed, rows, width, floor)
 
 
-def cast_and_back(x: Tensor, fmt: Format, floor: float) -> None:
+def plan_cast_and_back(x: TensorSpec, fmt: Format, floor: float) -> backend.CastAndBackPlan:
     rows, width = x.shape
     program = cast_program(operand(x.dtype), fmt, torch.float32, width, rows_aligned(width, x), "round_trip")
-    launch(program, x, None, None, None, None, rows, width, floor)
+    kernel = compiler.kernel(program, x.device)
+    return lambda x, _, floor: kernel(x, None, None, None, None, rows, width, floor)
 
 
 @functools.cache
@@ -81,22 +74,23 @@ def rescale_program(source: Operand, target: Operand, aligned: bool) -> Program:
     return "cuda.quant.casts:rescale", source, target, tilings.for_rescale(source, target), aligned
 
 
-def cast_with_scales(x: Tensor, out: Quantized) -> None:
-    data, sf, target = _unpacked(out)
-    rows, width = x.shape
-    launch(rescale_program(operand(x.dtype), target, rows_aligned(width, x, data)), x, sf, data, rows, width)
+def plan_cast_with_scales(x: TensorSpec, out: QuantizedSpec) -> backend.CastWithScalesPlan:
+    (data, target), (rows, width) = _unpacked(out), x.shape
+    kernel = compiler.kernel(rescale_program(operand(x.dtype), target, rows_aligned(width, x, data)), x.device)
+    return lambda x, out: kernel(x, out[1], out[0], rows, width)
 
 
-def cast_back(x: Quantized, out: Tensor) -> None:
-    data, sf, source = _unpacked(x)
-    rows, width = out.shape
-    launch(rescale_program(source, operand(out.dtype), rows_aligned(width, data, out)), data, sf, out, rows, width)
+def plan_cast_back(x: QuantizedSpec, out: TensorSpec) -> backend.CastBackPlan:
+    (data, source), (rows, width) = _unpacked(x), out.shape
+    kernel = compiler.kernel(rescale_program(source, operand(out.dtype), rows_aligned(width, data, out)), out.device)
+    return lambda x, out: kernel(x[0], x[1], out, rows, width)
 
 
-def unpack_e2m1(data: Tensor, out: Tensor) -> None:
+def plan_unpack_e2m1(data: TensorSpec, out: TensorSpec) -> backend.UnpackPlan:
     rows, width = out.shape
     program = rescale_program(operand(data.dtype), operand(out.dtype), rows_aligned(width, data, out))
-    launch(program, data, None, out, rows, width)
+    kernel = compiler.kernel(program, out.device)
+    return lambda data, out: kernel(data, None, out, rows, width)
 
 
 @functools.cache
@@ -110,31 +104,32 @@ def _stream(identity: tuple[int, int, int]) -> torch.Stream:
     return torch.Stream(*identity)
 
 
-def _run_and_check_lossless(kernel: Kernel, data: Tensor, *arguments: Any) -> None:
-    if is_capturing(data):
-        call_on_device(kernel, data, *arguments, 0)
-        return
-    # The kernel writes its verdict straight to pinned host memory, which saves clearing and copying a device flag.
-    if not hasattr(_per_thread, "lost"):
-        _per_thread.memory = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=data.is_cuda)
-        _per_thread.lost = ctypes.c_int32.from_address(_per_thread.memory.data_ptr())
-    lost = _per_thread.lost
-    lost.value = 0
-    call_on_device(kernel, data, *arguments, ctypes.addressof(lost))
-    if data.is_cuda:
-        _stream(torch._C._cuda_getCurrentStream(data.get_device())).synchronize()
-    if lost.value:
-        raise FuseQuantError(NOT_LOSSLESS)
-
-
-def cast_lossless(x: Quantized, out: Quantized) -> None:
-    data, sf, source = _unpacked(x)
-    rows, width = out.data.shape
+def plan_cast_lossless(x: QuantizedSpec, out: QuantizedSpec) -> backend.CastLosslessPlan:
+    (data, source), (rows, width) = _unpacked(x), out.data.shape
     program = lossless_program(source, out.format, out.sf.dtype, rows_aligned(width, data, out.data))
-    launch(program, data, sf, *out, rows, width, through=_run_and_check_lossless)
+    device, is_cuda = data.device, data.device.type == "cuda"
+    kernel = compiler.kernel(program, device)
+
+    def cast(x: Quantized, out: Quantized) -> None:
+        if is_cuda and is_capturing(device):
+            kernel(*x, *out, rows, width, 0)
+            return
+        # The kernel writes its verdict straight to pinned host memory, which saves clearing and copying a device flag.
+        if not hasattr(_per_thread, "lost"):
+            _per_thread.memory = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=torch.cuda.is_available())
+            _per_thread.lost = ctypes.c_int32.from_address(_per_thread.memory.data_ptr())
+        lost = _per_thread.lost
+        lost.value = 0
+        kernel(*x, *out, rows, width, ctypes.addressof(lost))
+        if is_cuda:
+            _stream(torch._C._cuda_getCurrentStream(device.index)).synchronize()
+        if lost.value:
+            raise FuseQuantError(NOT_LOSSLESS)
+
+    return cast
 
 
-def _parts(options: SwiGLU) -> tuple[bool, bool, bool, bool]:
+def _parts(options: SwiGLU[TensorSpec]) -> tuple[bool, bool, bool, bool]:
     clamp, row_weights, _, expert_ends, _, clamp_counts = options
     return clamp is not None, row_weights is not None, expert_ends is not None, clamp_counts is not None
 
@@ -145,15 +140,17 @@ def swiglu_program(dtype: torch.dtype, target: Operand, aligned: bool, parts: tu
     return "cuda.quant.swiglu:swiglu", dtype, target, tiling, aligned, SwiGLUParts(*parts)
 
 
-def swiglu(x: Tensor, options: SwiGLU, out: Tensor | Quantized, floor: float = 0.0) -> None:
-    data, sf, target = _unpacked(out)
+def plan_swiglu(x: TensorSpec, options: SwiGLU[TensorSpec], out: MatrixSpec, floor: float) -> backend.SwiGLUPlan:
+    (data, target), is_cast = _unpacked(out), isinstance(out, QuantizedSpec)
     rows, width = logical_shape(data)
-    clamp, row_weights, weight_factor, expert_ends, alignment, clamp_counts = options
-    program = swiglu_program(x.dtype, target, rows_aligned(width, x, data), _parts(options))
-    launch(
-        program, x, data, sf, row_weights, expert_ends, clamp_counts,
-        rows, width, alignment, clamp or 0.0, weight_factor, floor,
-    )  # fmt: skip
+    kernel = compiler.kernel(swiglu_program(x.dtype, target, rows_aligned(width, x, data), _parts(options)), x.device)
+    numbers = rows, width, options.alignment, options.clamp or 0.0, options.weight_factor
+
+    def swiglu(x: Tensor, options: SwiGLU[Tensor], out: Matrix, floor: float) -> None:
+        data, sf = out if is_cast else (out, None)
+        kernel(x, data, sf, options.row_weights, options.expert_ends, options.clamp_counts, *numbers, floor)
+
+    return swiglu
 
 
 @functools.cache
@@ -165,16 +162,22 @@ def swiglu_backward_program(
     return "cuda.quant.swiglu:swiglu_backward", *dtypes, tiling, aligned, named, recompute
 
 
-def swiglu_backward(
-    x: Tensor, grad: Tensor, options: SwiGLU, x_grad: Tensor, weight_grad: Tensor | None, forward: Tensor | None
-) -> None:
+def plan_swiglu_backward(
+    x: TensorSpec,
+    grad: TensorSpec,
+    options: SwiGLU[TensorSpec],
+    x_grad: TensorSpec,
+    weight_grad: TensorSpec | None,
+    forward: TensorSpec | None,
+) -> backend.SwiGLUBackwardPlan:
     rows, width = grad.shape
     dtypes, aligned = (x.dtype, grad.dtype, x_grad.dtype), rows_aligned(width, x, grad, x_grad, forward)
-    launch(
-        swiglu_backward_program(dtypes, width, aligned, _parts(options), forward is not None),
-        x, grad, x_grad, forward, weight_grad, options.row_weights, options.expert_ends,
-        rows, width, options.alignment, options.clamp or 0.0, options.weight_factor,
-    )  # fmt: skip
+    program = swiglu_backward_program(dtypes, width, aligned, _parts(options), forward is not None)
+    kernel = compiler.kernel(program, x.device)
+    numbers = rows, width, options.alignment, options.clamp or 0.0, options.weight_factor
+    return lambda x, grad, options, x_grad, weight_grad, forward: kernel(
+        x, grad, x_grad, forward, weight_grad, options.row_weights, options.expert_ends, *numbers
+    )
 
 
 @functools.cache
@@ -182,10 +185,8 @@ def norm_program(dtype: torch.dtype, target: Operand, width: int, aligned: bool,
     return "cuda.quant.norm:rms_norm_cast", dtype, target, tilings.for_norm(width), aligned, with_residual
 
 
-def rms_norm_cast(x: Tensor, norm: Norm, out: Quantized, floor: float) -> None:
-    data, sf, target = _unpacked(out)
-    rows, width = x.shape
-    weight, eps, residual, summed = norm
-    aligned = rows_aligned(width | weight.data_ptr(), x, residual, summed, data)
-    program = norm_program(x.dtype, target, width, aligned, residual is not None)
-    launch(program, x, weight, residual, summed, data, sf, rows, width, eps, floor)
+def plan_rms_norm_cast(x: TensorSpec, norm: Norm[TensorSpec], out: QuantizedSpec, floor: float) -> backend.NormPlan:
+    (data, target), (rows, width), (weight, eps, residual, summed) = _unpacked(out), x.shape, norm
+    aligned = weight.offset == 0 and rows_aligned(width, x, residual, summed, data)
+    kernel = compiler.kernel(norm_program(x.dtype, target, width, aligned, residual is not None), x.device)
+    return lambda x, norm, out, floor: kernel(x, norm.weight, norm.residual, norm.summed, *out, rows, width, eps, floor)

@@ -13,10 +13,10 @@ import cutlass.cute as cute
 import torch
 from cutlass import Float32, Int32, Int64, Uint8
 
+from fusequant.kernels.cuda.quant.activations import KINDS, Producer
 from fusequant.kernels.cuda.quant.cute import conversions, memory, scaling
 from fusequant.kernels.cuda.quant.cute.ptx import bits, from_bits, packed, real, select
 from fusequant.kernels.cuda.quant.cute.scaling import CHUNK, Block
-from fusequant.kernels.cuda.quant.producer_spec import KINDS, Producer
 from fusequant.kernels.layouts import swizzled_block
 
 _MINUS_LOG2_E = -1.4426950408889634

@@ -1,0 +1,154 @@
+"""What the back ends for NVIDIA's GPUs share: the operators, and layers over each family's choice of GEMM back ends."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels import forcing, settings
+from fusequant.kernels.backend import (
+    ExpertsPlan,
+    LinearOfCodesPlan,
+    LinearPlan,
+    LinearSpec,
+    Matrix,
+    MatrixSpec,
+    MLPPlan,
+    WeightTensors,
+)
+from fusequant.kernels.cuda.gemm.backends.base import GemmBackend, Job, Problem
+from fusequant.kernels.cuda.gemm.backends.decoding import MXFP4InFP8
+from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted
+from fusequant.kernels.cuda.jit import compiler
+from fusequant.kernels.cuda.moe import routes
+from fusequant.kernels.cuda.quant import activations, elementwise
+from fusequant.kernels.cuda.specs import WEIGHT_NAMES
+from fusequant.kernels.plans import QuantizedSpec, TensorSpec
+from fusequant.kernels.reference import Reference
+from fusequant.kernels.reference.layers import activated_linear
+
+Gemm = GemmBackend | Unsorted
+_Plan = TypeVar("_Plan")
+
+
+def _problem(layer: LinearSpec, dtype: torch.dtype, source: str, experts: int = 0) -> Problem:
+    formats = layer.weights, layer.activations
+    return Problem(
+        *formats, dtype, tuple(layer.shape), source, layer.bias is not None, experts, layer.with_input_scales
+    )
+
+
+def plan_sort(gemm: GemmBackend, problem: Problem, indices: TensorSpec) -> Callable[[Tensor], routes.Routes]:
+    # FP8 tokens are scattered to their rows. The others are gathered, which needs each row's token.
+    gathers = problem.weights in WEIGHT_NAMES and not isinstance(gemm, MXFP4InFP8)
+    return routes.plan_sort(indices, problem.experts, gemm.tile_rows, gathers)
+
+
+def _plan_experts(gemm: Gemm, first: Job, second: Job, indices: TensorSpec, weights: TensorSpec) -> ExpertsPlan:
+    if isinstance(gemm, Unsorted):
+        return gemm.plan_experts(first, second, indices, weights)
+    sort, gate_up, down = plan_sort(gemm, first.problem, indices), gemm.plan(first), gemm.plan(second)
+    combine = routes.plan_combine(second.result, indices.new(*indices.shape, dtype=torch.int32), weights)
+
+    def experts(x: Tensor, indices: Tensor, weights: Tensor, first: WeightTensors, second: WeightTensors) -> Tensor:
+        sorted_routes = sort(indices)
+        rows = down(gate_up(x, first, None, sorted_routes), second, None, sorted_routes)
+        return combine(rows, sorted_routes.route_rows, weights)
+
+    return experts
+
+
+def narrowest(gemms: Sequence[Gemm], problem: Problem, rows: int) -> Gemm:
+    """The first of the narrowest tiles that hold all tokens, or nearly every expert's rows, or else of the widest."""
+    needed = rows / problem.experts + 1.5 * (rows / problem.experts) ** 0.5 if problem.experts else rows
+    tiled = (gemm for gemm in gemms if not isinstance(gemm, Unsorted))
+    return min(tiled, key=lambda gemm: (gemm.tile_rows < needed, abs(gemm.tile_rows - needed)))
+
+
+class Cuda(Reference):
+    plan_cast = staticmethod(elementwise.plan_cast)
+    plan_cast_and_back = staticmethod(elementwise.plan_cast_and_back)
+    plan_cast_back = staticmethod(elementwise.plan_cast_back)
+    plan_cast_lossless = staticmethod(elementwise.plan_cast_lossless)
+    plan_cast_with_scales = staticmethod(elementwise.plan_cast_with_scales)
+    plan_unpack_e2m1 = staticmethod(elementwise.plan_unpack_e2m1)
+    plan_swiglu = staticmethod(elementwise.plan_swiglu)
+    plan_swiglu_backward = staticmethod(elementwise.plan_swiglu_backward)
+    plan_rms_norm_cast = staticmethod(elementwise.plan_rms_norm_cast)
+    plan_prologue = staticmethod(activations.plan_prologue)
+
+    def __init__(self) -> None:
+        self._programs: dict[Hashable, list[compiler.Program]] = {}
+
+    def gemms(self, problems: Sequence[Problem], arch: str) -> Sequence[Gemm]:
+        """All that can serve a layer of these products."""
+        raise NotImplementedError
+
+    def pick(self, offered: Sequence[Gemm], problem: Problem, rows: int, multiprocessors: int) -> Gemm:
+        return narrowest(offered, problem, rows)
+
+    def is_sound(self, gemm: Gemm, problems: tuple[Problem, ...], device: torch.device) -> bool:
+        """One that isn't is never offered. With none left, the reference runs."""
+        return True
+
+    def _plan_best(self, jobs: Sequence[Job], plan: Callable[..., _Plan], *others: TensorSpec) -> _Plan | None:
+        """A layer's first plan compiles and checks every GEMM back end, so that no later token count has to."""
+        problems, device = tuple(job.problem for job in jobs), jobs[0].values.device
+        arch = compiler.architecture(device)
+        gemms = self.gemms(problems, arch)
+        key = problems, arch, jobs[-1].clamp is None, *(other.dtype for other in others)
+        if key not in self._programs:
+            with compiler.listing(arch) as programs:
+                for gemm in gemms:
+                    plan(gemm, *jobs, *others)
+            self._programs[key] = list(dict.fromkeys(programs))
+        compiler.prepare(self._programs[key], arch)
+        sound = [gemm for gemm in gemms if compiler.is_listing() or self.is_sound(gemm, problems, device)]
+        if not sound:
+            forcing.fall_back(f"no kernel for {problems[0].weights} passed its first-use check")
+            return None
+        best = self.pick(sound, problems[0], jobs[0].rows, settings.usable_multiprocessors(device))
+        return plan(best, *jobs, *others)
+
+    def _plan_dense(
+        self, x: MatrixSpec, layer: LinearSpec, dtype: torch.dtype, source: str, clamp: float | None = None
+    ) -> Callable[[Matrix, WeightTensors, Tensor | None], Tensor] | None:
+        rows = (x if isinstance(x, TensorSpec) else x.data).shape[0]
+        job = Job(_problem(layer, dtype, source), x, rows, clamp)
+        product = self._plan_best([job], lambda gemm, job: gemm.plan(job))
+        if product is None:
+            return None
+        if layer.bias in (None, dtype):
+            return lambda x, weight, bias: product(x, weight, bias, None)
+        return lambda x, weight, bias: product(x, weight, None if bias is None else bias.to(dtype), None)
+
+    def plan_linear(self, x: TensorSpec, layer: LinearSpec) -> LinearPlan:
+        return self._plan_dense(x, layer, x.dtype, "plain") or super().plan_linear(x, layer)
+
+    def plan_linear_of_codes(self, x: QuantizedSpec, layer: LinearSpec, dtype: torch.dtype) -> LinearOfCodesPlan:
+        source = "swizzled" if x.swizzled else "linear"
+        return self._plan_dense(x, layer, dtype, source) or super().plan_linear_of_codes(x, layer, dtype)
+
+    def plan_mlp(self, x: TensorSpec, gate_up: LinearSpec, down: LinearSpec, clamp: float | None) -> MLPPlan:
+        def by_reference(hidden: Tensor, weight: WeightTensors, bias: Tensor | None) -> Tensor:
+            return activated_linear(hidden, self.weight(weight, down), bias, down.activations, clamp)
+
+        first, hidden = self.plan_linear(x, gate_up), x.new(x.shape[0], 2 * down.shape[-1])
+        second = self._plan_dense(hidden, down, x.dtype, "swiglu", clamp) or by_reference
+        return lambda x, gate_up, gate_up_bias, down, bias: second(first(x, gate_up, gate_up_bias), down, bias)
+
+    def plan_experts(
+        self,
+        x: TensorSpec,
+        indices: TensorSpec,
+        weights: TensorSpec,
+        gate_up: LinearSpec,
+        down: LinearSpec,
+        clamp: float | None,
+    ) -> ExpertsPlan:
+        count, rows = down.shape[0], indices.numel()
+        first = Job(_problem(gate_up, x.dtype, "plain", count), x, rows, clamp)
+        second = Job(_problem(down, x.dtype, "swiglu", count), first.result, rows, clamp)
+        plan = self._plan_best([first, second], _plan_experts, indices, weights)
+        return plan or super().plan_experts(x, indices, weights, gate_up, down, clamp)

@@ -1,0 +1,103 @@
+"""Blackwell's GEMM back ends, and which of them can serve a layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels import plans
+from fusequant.kernels.backend import WeightTensors
+from fusequant.kernels.cuda.blackwell import torch_gemms
+from fusequant.kernels.cuda.gemm.backends.base import (
+    GemmBackend,
+    GemmPlan,
+    Job,
+    Problem,
+    Tokens,
+    TokensPlan,
+    TwoSteps,
+    plan_tokens,
+)
+from fusequant.kernels.cuda.gemm.backends.decoding import SKINNY_DENSE, SKINNY_GROUPED, Decoding, product_of
+from fusequant.kernels.cuda.gemm.backends.fp8 import BlockFP8
+from fusequant.kernels.cuda.moe.routes import Routes
+from fusequant.kernels.cuda.specs import WEIGHT_NAMES, GemmTiling
+from fusequant.kernels.formats import DATA_DTYPES, MXFP4, MXFP8, NVFP4
+
+_SHARED_BYTES = 98 * 1024  # what sm_120a gives a thread block, less the barriers
+
+# These multiply a warp at a time, and so also run on Hopper.
+FP8 = (
+    BlockFP8(GemmTiling(16, 1, 1, 9, wgmma=False)),
+    BlockFP8(GemmTiling(128, 2, 1, 3, wgmma=False)),
+)
+DECODING = Decoding(GemmTiling(64, 2, 1, wgmma=False), _SHARED_BYTES)
+
+
+def _by_token_tile(sf: Tensor) -> Tensor:
+    return sf.view(len(sf) // 128, -1)
+
+
+@dataclass(frozen=True)
+class _BlockScaled(TwoSteps):
+    tile_rows: int = 128
+
+    def plan_tokens(self, job: Job) -> TokensPlan:
+        return plan_tokens(job, "swizzled")
+
+
+class WarpScaled(_BlockScaled):
+    def plan_gemm(self, job: Job) -> GemmPlan:
+        problem, empty, stack = job.problem, plans.allocator(job.result), job.weight_stack()
+        tiling = GemmTiling(128, 2, 1, {NVFP4: 5, MXFP4: 3, MXFP8: 2}[problem.weights], wgmma=False)
+        product = product_of(problem, DATA_DTYPES["e2m1" if problem.activations == NVFP4 else "e4m3"])
+        kernel = job.kernel("cuda.blackwell.programs.warp_gemm:warp_gemm", tiling, product)
+        sizes = problem.parts, job.blocks(tiling)
+
+        def gemm(x: Tokens, weight: WeightTensors, bias: Tensor | None, routes: Routes | None) -> Tensor:
+            out = empty()
+            kernel(x[0], _by_token_tile(x[1]), x[2], *stack(weight), bias, routes and routes.tiles, out, *sizes)
+            return out
+
+        return gemm
+
+
+class TensorMemory(_BlockScaled):
+    def plan_gemm(self, job: Job) -> GemmPlan:
+        empty, stack, product = (
+            plans.allocator(job.result),
+            job.weight_stack(),
+            product_of(job.problem, torch.float8_e4m3fn),
+        )
+        tiling = GemmTiling(128, 2, 1, 3, wgmma=False)  # two thread blocks fit, so one writes while one multiplies
+        kernel = job.kernel("cuda.blackwell.programs.tensor_memory_gemm:tensor_memory_gemm", tiling, product)
+        sizes = job.problem.parts, job.tile_count(128, 128)
+
+        def gemm(x: Tokens, weight: WeightTensors, bias: Tensor | None, routes: Routes | None) -> Tensor:
+            out, (w, w_sf, _) = empty(), stack(weight)
+            kernel(x[0], _by_token_tile(x[1]), w, w_sf, bias, routes and routes.tiles, out, *sizes)
+            return out
+
+        return gemm
+
+
+def _block_scaled(problem: Problem, arch: str) -> GemmBackend | None:
+    """The one for the block-scaled tensor cores, if they have this arithmetic."""
+    fmt = problem.activations
+    if torch_gemms.fits(problem, arch):
+        return torch_gemms.TorchScaled()
+    if fmt is None or problem.width % 128:
+        return None
+    is_mx = problem.weights != NVFP4 and fmt.element == "e4m3" and fmt.block[1] >= 32
+    if arch == "sm_120a" and (is_mx or problem.weights == fmt == NVFP4):
+        return WarpScaled()
+    return TensorMemory() if arch == "sm_100a" and is_mx else None
+
+
+def offered(problems: Sequence[Problem], arch: str) -> Sequence[GemmBackend]:
+    if problems[0].weights not in WEIGHT_NAMES:
+        return FP8
+    portable = (*(SKINNY_GROUPED if problems[0].experts else SKINNY_DENSE), DECODING)
+    native, *others = {_block_scaled(problem, arch) for problem in problems}
+    return portable if native is None or others else (*portable, native)

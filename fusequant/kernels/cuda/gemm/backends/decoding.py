@@ -1,0 +1,119 @@
+"""The GEMM back ends that decode NVFP4, MXFP4 and MXFP8 weights on chip."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels import plans
+from fusequant.kernels.backend import WeightTensors
+from fusequant.kernels.cuda.gemm.backends.base import (
+    GemmPlan,
+    Job,
+    Problem,
+    Tokens,
+    TokensPlan,
+    TwoSteps,
+    plan_epilogue,
+    plan_tokens,
+)
+from fusequant.kernels.cuda.gemm.backends.fp8 import plan_fp8_gemm
+from fusequant.kernels.cuda.moe.routes import Routes, plan_dispatch
+from fusequant.kernels.cuda.specs import GemmTiling, Product, SkinnyTiling
+
+_MOST_STAGES = 8
+
+
+def _operand(problem: Problem) -> torch.dtype:
+    """A quantized token's values are exact in BF16, whatever the model's dtype."""
+    return problem.dtype if problem.activations is None else torch.bfloat16
+
+
+def product_of(problem: Problem, operand: torch.dtype) -> Product:
+    grouped = bool(problem.experts)
+    return Product(problem.weights, operand, problem.dtype, grouped, problem.with_bias, problem.with_row_scales)
+
+
+@dataclass(frozen=True)
+class Skinny(TwoSteps):
+    tiling: SkinnyTiling
+
+    @property
+    def tile_rows(self) -> int:
+        return self.tiling.tokens
+
+    def plan_tokens(self, job: Job) -> TokensPlan:
+        return plan_tokens(job, "plain", _operand(job.problem))
+
+    def plan_gemm(self, job: Job) -> GemmPlan:
+        kernel = job.kernel("cuda.gemm.skinny:skinny_gemm", self.tiling, product_of(job.problem, _operand(job.problem)))
+        empty, stack = plans.allocator(job.result), job.weight_stack()
+        parts, token_tiles = job.problem.parts, job.token_tiles(self.tile_rows)
+
+        def gemm(x: Tokens, weight: WeightTensors, bias: Tensor | None, routes: Routes | None) -> Tensor:
+            out = empty()
+            kernel(x[0], x[2], *stack(weight), bias, routes and routes.tiles, out, parts, token_tiles)
+            return out
+
+        return gemm
+
+
+@dataclass(frozen=True)
+class Decoding(TwoSteps):
+    """The tiling gets as many stages as fit in `shared_bytes`. With `split`, K is split until the GPU is full."""
+
+    tiling: GemmTiling
+    shared_bytes: int
+    split: bool = False
+
+    @property
+    def tile_rows(self) -> int:
+        return self.tiling.tokens
+
+    def plan_tokens(self, job: Job) -> TokensPlan:
+        return plan_tokens(job, "arranged", _operand(job.problem))
+
+    def plan_gemm(self, job: Job) -> GemmPlan:
+        problem, tiling, operand = job.problem, self.tiling, _operand(job.problem)
+        stage = tiling.weight_rows * problem.weights.data_columns(128) + tiling.tokens * (128 * operand.itemsize + 12)
+        tiling = tiling._replace(stages=min(self.shared_bytes // stage, _MOST_STAGES))
+        splits, product = 1, product_of(problem, operand)
+        if self.split:
+            splits, product = job.splits(tiling), product._replace(dtype=torch.float32, with_bias=False)
+        kernel = job.kernel("cuda.gemm.decoding:decoding_gemm", tiling, product, self.split)
+        epilogue = plan_epilogue(job, torch.float32, splits) if self.split else None
+        empty, stack = job.allocator(splits * job.rows, problem.columns, dtype=product.dtype), job.weight_stack()
+        sizes = problem.parts, splits, job.blocks(tiling, splits)
+
+        def gemm(x: Tokens, weight: WeightTensors, bias: Tensor | None, routes: Routes | None) -> Tensor:
+            out = empty()
+            kernel(x[0], x[2], *stack(weight), bias if epilogue is None else None, routes and routes.tiles, out, *sizes)
+            return out if epilogue is None else epilogue(out, bias)
+
+        return gemm
+
+
+@dataclass(frozen=True)
+class MXFP4InFP8(TwoSteps):
+    """For 1×128 E4M3 tokens, and widths that are multiples of 128. It casts a token once for all its routes."""
+
+    tiling: GemmTiling
+
+    @property
+    def tile_rows(self) -> int:
+        return self.tiling.tokens
+
+    def plan_tokens(self, job: Job) -> TokensPlan:
+        fmt, width = job.problem.activations, job.problem.width
+        if not job.problem.gathers or fmt is None:
+            return plan_tokens(job, "arranged_codes")
+        data = job.values.new(job.rows, width, dtype=torch.float8_e4m3fn)
+        return plan_dispatch(job.values, fmt, data, data.new(*fmt.grid(job.rows, width), dtype=torch.float32), True)
+
+    def plan_gemm(self, job: Job) -> GemmPlan:
+        return plan_fp8_gemm(job, "cuda.gemm.mxfp4_fp8:mxfp4_fp8_gemm", self.tiling)
+
+
+# Any NVIDIA GPU with TMA runs these. Each back end picks those that beat its tiled GEMMs.
+SKINNY_DENSE = (Skinny(SkinnyTiling(8, 1, 8, 1, 4, 2)), Skinny(SkinnyTiling(16, 2, 16, 1, 1, 1)))
+SKINNY_GROUPED = (Skinny(SkinnyTiling(8, 2, 4, 1, 1, 6)), Skinny(SkinnyTiling(16, 4, 4, 1, 1, 3)))

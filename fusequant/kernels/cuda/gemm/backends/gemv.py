@@ -1,0 +1,105 @@
+"""GEMVs: products for very few tokens, and the expert path for routes that are too few to be worth sorting."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels import plans
+from fusequant.kernels.backend import ExpertsPlan, WeightTensors
+from fusequant.kernels.cuda import tilings
+from fusequant.kernels.cuda.gemm.backends.base import Job, Problem
+from fusequant.kernels.cuda.jit import compiler
+from fusequant.kernels.cuda.moe.routes import plan_combine
+from fusequant.kernels.cuda.specs import Thin, ThinPart
+from fusequant.kernels.formats import ceil_div
+from fusequant.kernels.plans import TensorSpec
+from fusequant.kernels.steps import Projection
+
+_TENSORS = 18  # six for each of up to three products
+
+
+class _Product(NamedTuple):
+    part: ThinPart
+    x: TensorSpec
+    outputs: int
+
+
+def _plan(
+    products: tuple[_Product, ...], dtype: torch.dtype, indices: TensorSpec | None, gated: bool, clamp: float | None
+) -> tuple[Callable[..., None], list[TensorSpec]]:
+    """The launch and its results. It takes any indices, then each product's x, weight stack, bias and result."""
+    results = [
+        x.new(
+            indices.numel() if part.routed and indices is not None else x.shape[0],
+            outputs,
+            dtype=torch.float32 if gated else dtype,
+        )
+        for part, x, outputs in products
+    ]
+    # The tiles of one token decide, so that a new batch size compiles nothing.
+    tiles = sum(rows * ceil_div(outputs, 16 if gated else 32) for rows, outputs in (out.shape for out in results))
+    parts, x = tuple(product.part for product in products), products[0].x
+    tiling = tilings.for_thin(
+        tiles // min(out.shape[0] for out in results), indices is not None, parts[-1].weights.element == "e2m1"
+    )
+    spec = Thin(parts, x.dtype, dtype, gated, torch.int64 if indices is None else indices.dtype, *tiling)
+    kernel = compiler.kernel(("cuda.gemm.gemv:thin_gemm", spec), x.device)
+    absent, limit = (None,) * (_TENSORS - 6 * len(parts)), math.inf if clamp is None else clamp
+    return lambda indices, *tensors: kernel(*tensors, *absent, indices, limit), results
+
+
+def project(
+    projections: Sequence[Projection],
+    dtype: torch.dtype,
+    indices: Tensor | None = None,
+    gated: bool = False,
+    clamp: float | None = None,
+) -> list[Tensor]:
+    products = tuple(
+        _Product(
+            ThinPart(weight.format, activations, bias is not None, routed), plans.spec_of(x), weight.data.shape[-2]
+        )
+        for x, weight, activations, bias, routed in projections
+    )
+    launch, specs = plans.cached(_plan, products, dtype, plans.describe(indices), gated, clamp)
+    results = [projections[0].x.new_empty(spec.shape, dtype=spec.dtype) for spec in specs]
+    tensors: list[Tensor | None] = []
+    for (x, weight, _, bias, _), out in zip(projections, results, strict=True):
+        data, sf = (part.view(-1, *part.shape[-2:]) for part in weight)
+        outer = None if weight.tensor_scale is None else weight.tensor_scale.view(-1)
+        tensors += x, data, sf, outer, None if bias is None else bias.to(dtype), out
+    launch(indices, *tensors)
+    return results
+
+
+@dataclass(frozen=True)
+class Unsorted:
+    """Three launches: gate and up with their cast and SwiGLU, down with its cast, and the weighted sum."""
+
+    most_routes: int
+
+    @staticmethod
+    def fits(problem: Problem) -> bool:
+        casts = problem.activations is None or problem.activations.element == "e4m3"
+        return casts and problem.width % 32 == 0 and problem.dtype != torch.float32
+
+    def plan_experts(self, first: Job, second: Job, indices: TensorSpec, weights: TensorSpec) -> ExpertsPlan:
+        problem, (x, as_aligned) = first.problem, plans.aligned(first.values)
+        part, shared = ThinPart(problem.weights, problem.activations, False, True), (problem.dtype, indices)
+        gate_up, (hidden,) = _plan((_Product(part, x, problem.outputs),), *shared, True, first.clamp)
+        down, (rows,) = _plan((_Product(part, hidden, second.problem.outputs),), *shared, False, second.clamp)
+        combine = plan_combine(rows, indices, weights, problem.experts)
+        new_hidden, new_rows = plans.allocator(hidden), plans.allocator(rows)
+        first_stack, second_stack = first.weight_stack(), second.weight_stack()
+
+        def experts(x: Tensor, indices: Tensor, weights: Tensor, first: WeightTensors, second: WeightTensors) -> Tensor:
+            hidden, rows = new_hidden(), new_rows()
+            gate_up(indices, as_aligned(x), *first_stack(first), None, hidden)
+            down(indices, hidden, *second_stack(second), None, rows)
+            return combine(rows, indices, weights)
+
+        return experts

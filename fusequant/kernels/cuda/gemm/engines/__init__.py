@@ -1,1 +1,0 @@
-"""An engine is one way to multiply: a kernel that prepares the tokens, and a GEMM with its tiling."""

@@ -1,0 +1,156 @@
+"""The Hopper back end: its GEMM back ends on TMA and WGMMA, and the rule that picks one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusequant.kernels import plans
+from fusequant.kernels.backend import WeightTensors
+from fusequant.kernels.cuda.backend import Cuda, Gemm, narrowest
+from fusequant.kernels.cuda.gemm.backends.base import GemmBackend, GemmPlan, Job, Problem, Tokens, TokensPlan, TwoSteps
+from fusequant.kernels.cuda.gemm.backends.decoding import SKINNY_DENSE, SKINNY_GROUPED, Decoding, MXFP4InFP8, Skinny
+from fusequant.kernels.cuda.gemm.backends.fp8 import BlockFP8, CastingFP8, SplitFP8, plan_fp8_tokens
+from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted
+from fusequant.kernels.cuda.jit import compiler
+from fusequant.kernels.cuda.moe.routes import Routes
+from fusequant.kernels.cuda.specs import WEIGHT_NAMES, GemmTiling, SkinnyTiling
+from fusequant.kernels.formats import MXFP4, Format, ceil_div
+
+CUBLAS_ROW_ALIGNMENT = 4
+_HAS_CUBLAS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+_SHARED_BYTES = 225 * 1024
+_MOST_CASTING_WEIGHTS = 1536 * 7168
+_LEAST_SPLIT_WIDTH, _MOST_SPLIT_COLUMNS = 4096, 66 * 64
+
+
+@dataclass(frozen=True)
+class Cublas(TwoSteps):
+    """cuBLAS's block-scaled FP8 GEMM, which beats ours once 128×128 tiles fill the GPU."""
+
+    tile_rows: int = 128
+
+    @staticmethod
+    def fits(problem: Problem) -> bool:
+        # It reads weight scales in rows of whole fours, and takes gate and up only as one matrix.
+        shaped = problem.width % 512 == 0 and problem.outputs % 128 == 0 and problem.source in ("plain", "swiglu")
+        plain = problem.dtype == torch.bfloat16 and not problem.with_bias and not problem.experts
+        return _HAS_CUBLAS and shaped and plain
+
+    def plan_tokens(self, job: Job) -> TokensPlan:
+        return plan_fp8_tokens(job, CUBLAS_ROW_ALIGNMENT)
+
+    def plan_gemm(self, job: Job) -> GemmPlan:
+        """The extra rows of the tokens reach only rows of the result that are cut off."""
+        rows, padded = job.rows, ceil_div(job.rows, CUBLAS_ROW_ALIGNMENT) * CUBLAS_ROW_ALIGNMENT
+        if compiler.is_listing():
+            return lambda *_: plans.allocator(job.result)()
+        empty, is_stack = job.allocator(padded, job.problem.columns, dtype=torch.bfloat16), job.problem.parts > 1
+
+        def gemm(x: Tokens, weight: WeightTensors, bias: Tensor | None, routes: Routes | None) -> Tensor:
+            out, (w, w_sf) = empty(), (weight[0].flatten(0, 1), weight[1].flatten(0, 1)) if is_stack else weight[:2]
+            torch._scaled_mm(x[0], w.T, x[1], w_sf.T, out_dtype=torch.bfloat16, out=out)
+            return out if padded == rows else out[:rows]
+
+        return gemm
+
+
+FP8_DENSE = (
+    BlockFP8(GemmTiling(8, 1, 1, 11, 2, 2)),
+    BlockFP8(GemmTiling(16, 1, 1, 10, 2, 2)),
+    BlockFP8(GemmTiling(32, 1, 1, 8, 2, 2)),
+    BlockFP8(GemmTiling(64, 1, 1, 6, 2)),
+    BlockFP8(GemmTiling(128, 2, 1, 6, 1, 2)),
+    BlockFP8(GemmTiling(128, 2, 2, 4)),
+)
+FP8_SPLIT = SplitFP8(FP8_DENSE[2].tiling), SplitFP8(GemmTiling(128, 1, 1, 8, 1, 2))
+UNSORTED = Unsorted(16)
+# For weights with at most a tile for each multiprocessor, and for taller ones.
+CASTING = CastingFP8(SkinnyTiling(8, 1, 16, 1, 1, 1)), CastingFP8(SkinnyTiling(8, 1, 8, 1, 1, 2))
+FP8_GROUPED = (
+    BlockFP8(GemmTiling(16, 1, 1, 10, 2, 4)),
+    BlockFP8(GemmTiling(32, 2, 1, 10)),
+    BlockFP8(GemmTiling(64, 2, 1, 8)),
+    BlockFP8(GemmTiling(96, 2, 2, 5)),
+    BlockFP8(GemmTiling(144, 2, 2, 4)),
+)
+DECODING_DENSE = (
+    *SKINNY_DENSE,
+    Decoding(GemmTiling(64, 2, 1), _SHARED_BYTES, split=True),
+    Decoding(GemmTiling(128, 2, 1), _SHARED_BYTES, split=True),
+    Decoding(GemmTiling(128, 2, 2), _SHARED_BYTES),
+)
+# Tokens that a kernel casts anyway can be arranged for free, and then a tiled GEMM wins at 16 already.
+CAST_DENSE = (SKINNY_DENSE[0], Decoding(GemmTiling(16, 2, 1), _SHARED_BYTES, split=True), *DECODING_DENSE[2:])
+DECODING_GROUPED = (
+    SKINNY_GROUPED[0],
+    Decoding(GemmTiling(32, 2, 2), _SHARED_BYTES),
+    Decoding(GemmTiling(64, 2, 2), _SHARED_BYTES),
+    Decoding(GemmTiling(144, 2, 2), _SHARED_BYTES),
+)
+# With many tokens, MXFP4 takes the FP8 tensor cores, which are twice as fast and need half as much decoding.
+MXFP4_DENSE = (*CAST_DENSE[:-1], MXFP4InFP8(GemmTiling(256, 2, 1, 4, in_flight=2, pieces=4)))
+MXFP4_GROUPED = (
+    Skinny(SkinnyTiling(8, 4, 4, 1, 1, 4)),
+    MXFP4InFP8(GemmTiling(32, 4, 1, 8)),
+    MXFP4InFP8(GemmTiling(64, 3, 1, 8)),
+    MXFP4InFP8(GemmTiling(144, 2, 2, 5, in_flight=2, pieces=3)),
+)
+
+
+def _for_few_fp8_tokens(problem: Problem) -> GemmBackend:
+    if not CastingFP8.fits(problem) or problem.columns * problem.width > _MOST_CASTING_WEIGHTS:
+        return FP8_DENSE[0]
+    if problem.columns <= 132 * CASTING[0].tiling.weight_rows:
+        return CASTING[0]
+    return FP8_DENSE[0] if problem.source == "swiglu" else CASTING[1]  # every tile would repeat the exponentials
+
+
+def _sorting_or_dense(problems: Sequence[Problem]) -> Sequence[GemmBackend]:
+    problem = problems[0]
+    is_fp8 = problem.activations == Format("e4m3", (1, 128), "pow2") and problem.source != "swizzled"
+    if problem.weights == MXFP4 and is_fp8 and all(each.width % 128 == 0 for each in problems):
+        return MXFP4_GROUPED if problem.experts else MXFP4_DENSE
+    if problem.weights in WEIGHT_NAMES:
+        return DECODING_GROUPED if problem.experts else CAST_DENSE if problem.activations else DECODING_DENSE
+    if problem.experts:
+        return FP8_GROUPED
+    splits = FP8_SPLIT if problem.width >= _LEAST_SPLIT_WIDTH and problem.columns <= _MOST_SPLIT_COLUMNS else ()
+    return (_for_few_fp8_tokens(problem), *FP8_DENSE[1:], *splits, *[Cublas()] * Cublas.fits(problem))
+
+
+def _dense_fp8(offered: Sequence[Gemm], problem: Problem, tokens: int, multiprocessors: int) -> Gemm:
+    """The narrowest tile with which the GPU finishes in one wave: a tile's time grows with its width."""
+
+    def load(gemm: BlockFP8) -> float:
+        tiles = ceil_div(tokens, gemm.tile_rows) * ceil_div(problem.columns, gemm.tiling.weight_rows)
+        return tiles / multiprocessors
+
+    split, most_load = (FP8_SPLIT[0], 3 / 8) if tokens <= 64 else (FP8_SPLIT[1], 1 / 2)
+    if split in offered and load(split) <= most_load:
+        return split
+    least_load = 3 / 8 if problem.width >= _LEAST_SPLIT_WIDTH else 1 / 2
+    if Cublas() in offered and tokens > 64 and load(FP8_DENSE[4]) > least_load:
+        return Cublas()
+    for gemm, most_load in zip(FP8_DENSE[1:4], (1, 2, 2), strict=True):
+        if tokens <= gemm.tile_rows or load(gemm) <= most_load:
+            return gemm
+    return FP8_DENSE[4] if load(FP8_DENSE[4]) <= 1 else FP8_DENSE[5]
+
+
+class Hopper(Cuda):
+    def gemms(self, problems: Sequence[Problem], arch: str) -> Sequence[Gemm]:
+        takes_routes_unsorted = bool(problems[0].experts) and all(map(Unsorted.fits, problems))
+        return (*_sorting_or_dense(problems), *[UNSORTED] * takes_routes_unsorted)
+
+    def pick(self, offered: Sequence[Gemm], problem: Problem, rows: int, multiprocessors: int) -> Gemm:
+        if offered[-1] == UNSORTED:
+            return UNSORTED if rows <= UNSORTED.most_routes else narrowest(offered, problem, rows)
+        if problem.experts or rows <= 8:
+            return narrowest(offered, problem, rows)
+        if problem.weights not in WEIGHT_NAMES:
+            return _dense_fp8(offered, problem, rows, multiprocessors)
+        if rows > 64 and ceil_div(rows, 128) * ceil_div(problem.columns, 128) > multiprocessors:
+            return offered[-1]
+        return narrowest(offered, problem, rows)

@@ -1,0 +1,223 @@
+"""Custom ops for whole layers: one op a module keeps the host's share of a decode step small.
+
+A weight crosses the boundary as data, scales, tensor scale and input scale, all contiguous. `scheme` is
+`scheme_name(weights, activations)`. Each layer has its result, its planner, and the call that makes the plan's key.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusequant.errors import FuseQuantError
+from fusequant.kernels import dispatch
+from fusequant.kernels.backend import Backend, ExpertsPlan, LinearOfCodesPlan, LinearPlan, LinearSpec, MLPPlan
+from fusequant.kernels.cuda.support import layer_obstacle
+from fusequant.kernels.formats import Format, Quantized, parse_format
+from fusequant.kernels.plans import QuantizedSpec, TensorSpec, cached, realigned, spec_of
+
+_layer_obstacle = functools.cache(layer_obstacle)
+# The shape of the codes, whether there are input scales, and the dtype of any bias.
+_WeightKey = tuple[tuple[int, ...], bool, torch.dtype | None]
+
+
+def scheme_name(weights: Format, activations: Format | None) -> str:
+    return f"{weights}/{activations or ''}"
+
+
+@functools.cache
+def _formats(scheme: str) -> tuple[Format, Format | None]:
+    weights, activations = scheme.split("/")
+    return parse_format(weights), parse_format(activations) if activations else None
+
+
+def _key(data: Tensor, input_scale: Tensor | None, bias: Tensor | None) -> _WeightKey:
+    return data.shape, input_scale is not None, None if bias is None else bias.dtype
+
+
+def _spec(scheme: str, key: _WeightKey) -> LinearSpec:
+    (weights, activations), ((*stack, columns), with_input_scales, bias) = _formats(scheme), key
+    shape = (*stack, 2 * columns if weights.element == "e2m1" else columns)
+    return LinearSpec(weights, activations, shape, with_input_scales, bias)
+
+
+def _backend(x: TensorSpec, scheme: str, widths: tuple[int, ...], experts: int = 0) -> Backend:
+    return dispatch.select(x.device, _layer_obstacle(*_formats(scheme), widths, experts, x.dtype))
+
+
+@torch.library.custom_op("fusequant::no_gradient", mutates_args=())
+def _no_gradient(grad: Tensor, shape: Sequence[int]) -> Tensor:
+    raise FuseQuantError("quantized layers are for inference and have no gradient; call fusequant.dequantize to train")
+
+
+_no_gradient.register_fake(lambda grad, shape: grad.new_empty(shape))
+
+
+def _remember_shape(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.shape, ctx.others = inputs[0].shape, len(inputs) - 1
+
+
+def _refuse_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Fail when a backward pass runs, not when one is traced: torch.compile traces it for any call with autograd on."""
+    return _no_gradient(grad, ctx.shape), *[None] * ctx.others
+
+
+def _layer(result: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    """Register a function, with the signature of `result`, which gives its empty result."""
+
+    def decorate(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def run(*arguments: Any) -> Tensor:
+            return (function if arguments[0].numel() else result)(*arguments)
+
+        schema = torch.library.infer_schema(result, mutates_args=())
+        op = torch.library.custom_op(f"fusequant::{function.__name__}", run, mutates_args=(), schema=schema)
+        op.register_fake(result)
+        op.register_autograd(_refuse_gradient, setup_context=_remember_shape)
+
+        def call(*arguments: Any) -> Tensor:
+            # A plain eager call skips torch's dispatcher, whose Python layers take longer than a small kernel.
+            x = arguments[0]
+            if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or not x.numel():
+                return op(*arguments)
+            return (op if x.requires_grad and torch.is_grad_enabled() else function)(*arguments)
+
+        return call
+
+    return decorate
+
+
+def _linear_result(
+    x: Tensor,
+    data: Tensor,
+    sf: Tensor,
+    tensor_scale: Tensor | None,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+    scheme: str,
+) -> Tensor:
+    return x.new_empty((x.shape[0], data.shape[0]))
+
+
+def _plan_linear(x: TensorSpec, scheme: str, weight: _WeightKey) -> LinearPlan:
+    return _backend(x, scheme, (x.shape[1],)).plan_linear(x, _spec(scheme, weight))
+
+
+@_layer(_linear_result)
+def linear(
+    x: Tensor,
+    data: Tensor,
+    sf: Tensor,
+    tensor_scale: Tensor | None,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+    scheme: str,
+) -> Tensor:
+    plan = cached(_plan_linear, spec_of(x), scheme, _key(data, input_scale, bias))
+    return plan(x, (data, sf, tensor_scale, input_scale), bias)
+
+
+def _linear_of_codes_result(
+    x: Tensor,
+    x_sf: Tensor,
+    x_tensor_scale: Tensor | None,
+    swizzled: bool,
+    data: Tensor,
+    sf: Tensor,
+    tensor_scale: Tensor | None,
+    bias: Tensor | None,
+    scheme: str,
+    width: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    return x.new_empty((x.shape[0], data.shape[0]), dtype=dtype)
+
+
+def _plan_linear_of_codes(
+    x: QuantizedSpec, scheme: str, weight: _WeightKey, width: int, dtype: torch.dtype
+) -> LinearOfCodesPlan:
+    return _backend(x.data, scheme, (width,)).plan_linear_of_codes(x, _spec(scheme, weight), dtype)
+
+
+@_layer(_linear_of_codes_result)
+def linear_of_codes(x: Tensor, x_sf: Tensor, x_tensor_scale: Tensor | None, swizzled: bool, *arguments: Any) -> Tensor:
+    data, sf, tensor_scale, bias, scheme, width, dtype = arguments
+    x, x_sf, fmt = realigned(x.contiguous()), x_sf.contiguous(), _formats(scheme)[1]
+    if fmt is None:
+        raise FuseQuantError(f"the scheme {scheme} takes no quantized input")
+    row_scales = None if x_tensor_scale is None else spec_of(x_tensor_scale)
+    codes = QuantizedSpec(spec_of(x), spec_of(x_sf), fmt, row_scales, swizzled)
+    plan = cached(_plan_linear_of_codes, codes, scheme, _key(data, None, bias), width, dtype)
+    return plan(Quantized(x, x_sf, fmt, x_tensor_scale, swizzled), (data, sf, tensor_scale, None), bias)
+
+
+def _mlp_result(
+    x: Tensor,
+    gate_up_data: Tensor,
+    gate_up_sf: Tensor,
+    gate_up_tensor_scale: Tensor | None,
+    gate_up_input_scale: Tensor | None,
+    down_data: Tensor,
+    down_sf: Tensor,
+    down_tensor_scale: Tensor | None,
+    down_input_scale: Tensor | None,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    scheme: str,
+    clamp: float | None,
+) -> Tensor:
+    return x.new_empty((x.shape[0], down_data.shape[0]))
+
+
+def _plan_mlp(x: TensorSpec, scheme: str, gate_up: _WeightKey, down: _WeightKey, clamp: float | None) -> MLPPlan:
+    first, second = _spec(scheme, gate_up), _spec(scheme, down)
+    return _backend(x, scheme, (x.shape[1], first.shape[-2])).plan_mlp(x, first, second, clamp)
+
+
+@_layer(_mlp_result)
+def mlp(x: Tensor, *arguments: Any) -> Tensor:
+    gate_up, down, (gate_up_bias, down_bias, scheme, clamp) = arguments[:4], arguments[4:8], arguments[8:]
+    first, second = _key(gate_up[0], gate_up[3], gate_up_bias), _key(down[0], down[3], down_bias)
+    return cached(_plan_mlp, spec_of(x), scheme, first, second, clamp)(x, gate_up, gate_up_bias, down, down_bias)
+
+
+def _experts_result(
+    x: Tensor,
+    gate_up_data: Tensor,
+    gate_up_sf: Tensor,
+    gate_up_tensor_scale: Tensor | None,
+    gate_up_input_scale: Tensor | None,
+    down_data: Tensor,
+    down_sf: Tensor,
+    down_tensor_scale: Tensor | None,
+    down_input_scale: Tensor | None,
+    indices: Tensor,
+    route_weights: Tensor,
+    scheme: str,
+    clamp: float | None,
+) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _plan_experts(
+    x: TensorSpec,
+    indices: TensorSpec,
+    weights: TensorSpec,
+    scheme: str,
+    gate_up: _WeightKey,
+    down: _WeightKey,
+    clamp: float | None,
+) -> ExpertsPlan:
+    first, second = _spec(scheme, gate_up), _spec(scheme, down)
+    count, width = first.shape[0], math.prod(first.shape[1:-1]) // 2  # a back end may have joined gate and up
+    return _backend(x, scheme, (x.shape[1], width), count).plan_experts(x, indices, weights, first, second, clamp)
+
+
+@_layer(_experts_result)
+def experts(x: Tensor, *arguments: Any) -> Tensor:
+    gate_up, down, (indices, weights, scheme, clamp) = arguments[:4], arguments[4:8], arguments[8:]
+    first, second = _key(gate_up[0], gate_up[3], None), _key(down[0], down[3], None)
+    plan = cached(_plan_experts, spec_of(x), spec_of(indices), spec_of(weights), scheme, first, second, clamp)
+    return plan(x, indices, weights, gate_up, down)
