@@ -9,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import torch
 from torch import Tensor
@@ -21,12 +22,13 @@ from fusequant.kernels import settings
 from fusequant.kernels.formats import Format, Quantized
 
 _Plan = TypeVar("_Plan")
-_Key = ParamSpec("_Key")
+_Key = TypeVarTuple("_Key")
 Converter = Callable[[Tensor], Tensor]
 
 _MOST_PLANS = 4096
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_PLAIN_VALUES = frozenset({int, float, bool, str, type(None), torch.dtype, Format})
+_PLAIN_VALUES = frozenset({int, float, bool, str, type(None), torch.dtype, Format, FunctionType})
+_new = tuple.__new__  # a NamedTuple's own constructor takes three times as long
 _plans: dict[Hashable, Any] = {}
 _is_uncached: ContextVar[bool] = ContextVar("is_uncached", default=False)
 # What torch.compile's own code allocates with. It takes a third of torch.empty's time, and always the current device.
@@ -70,7 +72,7 @@ class QuantizedSpec(NamedTuple):
 
 
 def spec_of(x: Tensor) -> TensorSpec:
-    return tuple.__new__(TensorSpec, (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.requires_grad))
+    return _new(TensorSpec, (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.requires_grad))
 
 
 def _traced_spec(x: Tensor) -> TensorSpec:
@@ -79,45 +81,61 @@ def _traced_spec(x: Tensor) -> TensorSpec:
 
 def describe(value: Any, traced: bool = False) -> Any:
     """The same value, with a spec in place of each tensor in it."""
+    kind = type(value)
+    if kind is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:
+        return value
+    if kind is Quantized and not traced and value.tensor_scale is None and type(value[0]) is type(value[1]) is Tensor:
+        return _new(QuantizedSpec, (spec_of(value[0]), spec_of(value[1]), value.format, None, value.swizzled))
+    # The two above are only short cuts.
     if isinstance(value, Tensor):
-        return _traced_spec(value) if traced or type(value) not in _PLAIN_TENSORS else spec_of(value)
+        return _traced_spec(value) if traced or kind not in _PLAIN_TENSORS else spec_of(value)
     if not isinstance(value, (tuple, list)):
         return value
-    parts: Any = [part if type(part) is int else describe(part, traced) for part in value]
+    parts = [describe(part, traced) for part in value]
     if isinstance(value, Quantized):
         return QuantizedSpec(parts[0], parts[1], value.format, describe(value.tensor_scale, traced), value.swizzled)
-    if type(value) not in (tuple, list) and hasattr(value, "_fields"):
-        return type(value)(*parts)
+    if kind is not tuple and hasattr(value, "_fields"):
+        return kind(*parts)
     # (1, 32.0) is no block size, but equals one. A list can't be hashed, so it finds no plan.
     return parts if float in [type(part) for part in parts] else tuple(parts)
 
 
-def cached(planner: Callable[_Key, _Plan], *specs: _Key.args, **_: _Key.kwargs) -> _Plan:
+def _build(planner: Callable[..., _Plan], specs: Sequence[object], key: tuple[object, ...]) -> _Plan:
     """Threads that miss the same key each build an equal plan, so there is no lock."""
-    build: Callable[..., _Plan] = planner
-    if _is_uncached.get():
-        return build(*specs)
-    current = settings.current()
-    key = planner, current, torch.is_grad_enabled(), specs, *map(type, specs)
-    try:
-        plan = _plans.get(key)
-    except TypeError:  # an argument can't be hashed, and the planner will most likely refuse it
-        key, plan = (), None  # type: ignore[assignment]
-    if plan is None:
-        plan = build(*specs)
-        if len(_plans) >= _MOST_PLANS:
-            clear()
-        if key and settings.current() is current:  # or else another thread changed a setting meanwhile
+    plan = planner(*specs)
+    if len(_plans) >= _MOST_PLANS:
+        clear()
+    if not _is_uncached.get() and key[0] is settings.current():  # or else another thread changed one meanwhile
+        with contextlib.suppress(TypeError):  # an argument that can't be hashed
             _plans[key] = plan
     return plan
 
 
+def cached(planner: Callable[[*_Key], _Plan], *specs: *_Key) -> _Plan:
+    """The plan for arguments that are checked, and that are specs already."""
+    key = settings.current(), planner, specs
+    return (not _is_uncached.get() and _plans.get(key)) or _build(planner, specs, key)
+
+
 def plan_for(planner: Callable[..., _Plan], *arguments: object) -> _Plan:
-    """The plan for these live arguments. Under torch.compile it is traced instead of cached."""
+    """The plan for live arguments, which may be a user's. Under torch.compile it is traced instead of cached."""
     if torch.compiler.is_compiling():
         return planner(*[describe(argument, True) for argument in arguments])
-    specs = [a if type(a) in _PLAIN_VALUES else spec_of(a) if type(a) is Tensor else describe(a) for a in arguments]
-    return cached(planner, *specs)
+    kinds = tuple(map(type, arguments))  # since 32.0 equals 32
+    specs = list(arguments)
+    for i in _places_to_describe(kinds):
+        specs[i] = spec_of(specs[i]) if kinds[i] is Tensor else describe(specs[i])  # type: ignore[arg-type]
+    key = settings.current(), planner, torch.is_grad_enabled(), kinds, *specs
+    try:
+        plan = not _is_uncached.get() and _plans.get(key)
+    except TypeError:
+        plan = None
+    return plan or _build(planner, specs, key)
+
+
+@functools.lru_cache(_MOST_PLANS)
+def _places_to_describe(kinds: tuple[type, ...]) -> list[int]:
+    return [i for i, kind in enumerate(kinds) if kind not in _PLAIN_VALUES]
 
 
 def run(planner: Callable[..., Callable[..., None]], *arguments: object) -> None:

@@ -4,6 +4,8 @@ First come the custom ops, across whose boundary a format passes as its three fi
 its planner, which checks the arguments.
 """
 
+from __future__ import annotations  # torch.compile traces the planners, and can't evaluate these
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -132,7 +134,7 @@ def _quantized(x: PairSpec, block_name: str, block: Block | None) -> _Source:
     data, sf, block = checks.quantized(x, block_name, block)
     if checks.pair("x", x)[0].dtype == torch.uint8:
         return _Source(data, sf, block, lambda x: (x[0].view(torch.int8), x[1]))
-    return _Source(data, sf, block, lambda x: (x[0], x[1]))
+    return _Source(data, sf, block, tuple)
 
 
 def _source(x: TensorSpec | PairSpec, block_name: str, block: Block | None) -> _Source:

@@ -1,5 +1,7 @@
 """SwiGLU and RMSNorm, alone and fused with a per-token cast: the custom ops, and then the public functions."""
 
+from __future__ import annotations  # torch.compile traces the planners, and can't evaluate these
+
 import math
 from collections.abc import Callable
 from typing import Any

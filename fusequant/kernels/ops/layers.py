@@ -82,7 +82,7 @@ def _layer(result: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], C
             x = arguments[0]
             if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or not x.numel():
                 return op(*arguments)
-            return (op if x.requires_grad and torch.is_grad_enabled() else function)(*arguments)
+            return op(*arguments) if x.requires_grad and torch.is_grad_enabled() else function(*arguments)
 
         return call
 

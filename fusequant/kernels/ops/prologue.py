@@ -1,5 +1,7 @@
 """The custom op that casts activations with a recipe's fixed arithmetic."""
 
+from __future__ import annotations  # torch.compile traces the planners, and can't evaluate these
+
 import torch
 from torch import Tensor
 

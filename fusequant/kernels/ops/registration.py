@@ -1,5 +1,7 @@
 """How an operator becomes a torch custom op without slowing its eager calls."""
 
+from __future__ import annotations  # torch.compile traces the planners, and can't evaluate these
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

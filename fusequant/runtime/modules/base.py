@@ -11,7 +11,7 @@ from fusequant.kernels.ascend.engines import Problem, detour
 from fusequant.kernels.backend import WeightTensors
 from fusequant.kernels.cuda.support import layer_obstacle
 from fusequant.kernels.formats import FLOAT_DTYPES, Weight
-from fusequant.kernels.ops.checks import detached, number
+from fusequant.kernels.ops.checks import number
 from fusequant.kernels.ops.layers import scheme_name
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Scheme, as_scheme
@@ -41,6 +41,10 @@ class QuantModule(nn.Module):
 
     def _tensors(self, weight: str) -> WeightTensors:
         return self._modules[weight].tensors()  # type: ignore[union-attr, operator]  # attribute lookup is slow
+
+    def _bias(self, name: str) -> Tensor | None:
+        bias = self._parameters[name] if name in self._parameters else getattr(self, name)
+        return bias.detach() if bias is not None and bias.requires_grad else bias
 
     def _obstacle(self, dtype: torch.dtype) -> str | None:
         widths = tuple(weight.shape[-1] for weight in self._weights())
@@ -80,7 +84,3 @@ def frozen_bias(size: int, device: Device, dtype: torch.dtype | None) -> nn.Para
 
 def checked_clamp(clamp: float | None) -> float | None:
     return None if clamp is None else number("clamp", clamp, 0)
-
-
-def without_gradient(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else detached(bias)

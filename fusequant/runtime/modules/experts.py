@@ -11,6 +11,20 @@ from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Scheme
 
 
+def _as_routes(indices: Tensor, weights: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    checks.tensor("top_k_index", indices, (torch.int64, torch.int32), beside=rows)
+    shape, tokens = indices.shape, rows.shape[0]
+    checks.tensor("top_k_weights", weights, FLOAT_DTYPES, shape, rows)
+    top_k = shape[-1] if len(shape) else 0
+    if top_k == 0 or indices.numel() != tokens * top_k:
+        raise FuseQuantError(
+            f"top_k_index must hold a row of experts for each of {tokens} tokens, but has shape {tuple(shape)}"
+        )
+    if len(shape) != 2:
+        indices, weights = indices.reshape(-1, top_k), weights.reshape(-1, top_k)
+    return indices, checks.detached(weights)
+
+
 class QuantExperts(QuantModule):
     """Routed SwiGLU experts, called as transformers' are. A route whose index names no expert adds nothing."""
 
@@ -48,16 +62,6 @@ class QuantExperts(QuantModule):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         gate_up = self._tensors("gate_up")
         rows = self._as_rows(hidden_states, self.hidden_size, gate_up[0])
-        checks.tensor("top_k_index", top_k_index, (torch.int64, torch.int32), beside=rows)
-        checks.tensor("top_k_weights", top_k_weights, FLOAT_DTYPES, top_k_index.shape, rows)
-        top_k = top_k_index.shape[-1] if top_k_index.ndim else 0
-        if top_k == 0 or top_k_index.numel() != rows.shape[0] * top_k:
-            raise FuseQuantError(
-                f"top_k_index must hold a row of experts for each of {rows.shape[0]} tokens, "
-                f"but has shape {tuple(top_k_index.shape)}"
-            )
-        if top_k_index.ndim != 2:
-            top_k_index, top_k_weights = top_k_index.reshape(-1, top_k), top_k_weights.reshape(-1, top_k)
-        routes = top_k_index, checks.detached(top_k_weights)
+        routes = _as_routes(top_k_index, top_k_weights, rows)
         out = layers.experts(rows, *gate_up, *self._tensors("down"), *routes, self._scheme_name, self.clamp)
-        return out if hidden_states.ndim == 2 else out.view(*hidden_states.shape)
+        return out if rows is hidden_states else out.view_as(hidden_states)

@@ -7,7 +7,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.kernels import layouts
 from fusequant.kernels.formats import DATA_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, Quantized, ceil_div
 from fusequant.kernels.ops import checks, layers
-from fusequant.runtime.modules.base import Device, QuantModule, frozen_bias, without_gradient
+from fusequant.runtime.modules.base import Device, QuantModule, frozen_bias
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Scheme
 
@@ -78,7 +78,7 @@ class QuantLinear(QuantModule):
             checks.tensor("x.tensor_scale", x.tensor_scale, (torch.float32,), (*leading, 1), data)
             row_scales = x.tensor_scale.reshape(-1, 1).contiguous()  # type: ignore[union-attr]
         codes = data, x.sf.reshape(-1, x.sf.shape[-1]), row_scales, x.swizzled
-        out = layers.linear_of_codes(*codes, *weight[:3], without_gradient(self.bias), self._scheme_name, width, dtype)
+        out = layers.linear_of_codes(*codes, *weight[:3], self._bias("bias"), self._scheme_name, width, dtype)
         return out.view(*leading, self.out_features)
 
     def forward(self, x: Tensor | Quantized, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -89,5 +89,8 @@ class QuantLinear(QuantModule):
             raise FuseQuantError("dtype goes with quantized input; any other gives a result of its own dtype")
         weight = self._tensors("weight")
         rows = self._as_rows(x, self.in_features, weight[0])
-        out = layers.linear(rows, *weight, without_gradient(self.bias), self._scheme_name)
-        return out if x.ndim == 2 else out.view(*x.shape[:-1], self.out_features)
+        out = layers.linear(rows, *weight, self._bias("bias"), self._scheme_name)
+        if rows is x:
+            return out
+        *leading, _ = x.shape
+        return out.view(*leading, self.out_features)

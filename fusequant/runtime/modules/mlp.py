@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fusequant.kernels.ops import layers
-from fusequant.runtime.modules.base import Device, QuantModule, checked_clamp, frozen_bias, without_gradient
+from fusequant.runtime.modules.base import Device, QuantModule, checked_clamp, frozen_bias
 from fusequant.runtime.modules.linear import check_plain_linear
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Scheme
@@ -63,6 +63,6 @@ class QuantMLP(QuantModule):
     def forward(self, x: Tensor) -> Tensor:
         gate_up = self._tensors("gate_up")
         rows = self._as_rows(x, self.hidden_size, gate_up[0])
-        biases = without_gradient(self.gate_up_bias), without_gradient(self.down_bias)
+        biases = self._bias("gate_up_bias"), self._bias("down_bias")
         out = layers.mlp(rows, *gate_up, *self._tensors("down"), *biases, self._scheme_name, self.clamp)
-        return out if rows is x else out.view(*x.shape)
+        return out if rows is x else out.view_as(x)
