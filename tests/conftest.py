@@ -6,7 +6,7 @@ from hypothesis import settings
 
 import fusequant as fq
 from fusequant.kernels import dispatch, plans
-from fusequant.kernels.cuda.support import device_obstacle
+from fusequant.kernels.cuda.support import device_unsupported_reason
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,11 +23,13 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("exhaustive") and not (item.get_closest_marker("gpu") or item.config.option.exhaustive):
         pytest.skip("slow on a CPU, and like a case that does run; pass --exhaustive")
     if item.get_closest_marker("gpu"):
-        obstacle = device_obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
-        if not obstacle and torch.cuda.get_device_capability() != (9, 0):
-            obstacle = "this is a Blackwell; run `fusequant doctor`"
-        if obstacle:
-            pytest.skip(f"needs a Hopper GPU and nvcc, but {obstacle}")
+        unsupported_reason = (
+            device_unsupported_reason(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
+        )
+        if not unsupported_reason and torch.cuda.get_device_capability() != (9, 0):
+            unsupported_reason = "this is a Blackwell; run `fusequant doctor`"
+        if unsupported_reason:
+            pytest.skip(f"needs a Hopper GPU and nvcc, but {unsupported_reason}")
 
 
 @pytest.fixture(autouse=True)
@@ -54,10 +56,10 @@ def host_model(monkeypatch):
     """The CPU, on which a forced GPU back end runs its kernels' generated source."""
     from tests.kernels import host_model
 
-    if obstacle := host_model.obstacle():
-        pytest.skip(obstacle)
+    if unsupported_reason := host_model.unsupported_reason():
+        pytest.skip(unsupported_reason)
     monkeypatch.setattr("fusequant.kernels.cuda.jit.compiler._kernels", host_model.KERNELS)
-    monkeypatch.setattr("fusequant.kernels.dispatch.device_obstacle", lambda device: None)
+    monkeypatch.setattr("fusequant.kernels.dispatch.device_unsupported_reason", lambda device: None)
     monkeypatch.setattr("fusequant.kernels.settings._multiprocessors", lambda index: 132)
     dispatch._choose.cache_clear()
     yield host_model.DEVICE

@@ -18,7 +18,7 @@ import transformers
 from fusequant.bench import chart
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch
-from fusequant.kernels.cuda.support import device_obstacle
+from fusequant.kernels.cuda.support import device_unsupported_reason
 
 _GPU_SUITES = (
     "ops",
@@ -67,7 +67,7 @@ def _write(results: dict[str, Any], folder: Path) -> None:
 
 
 def run(suites: Sequence[str], as_json: bool, out: Path | None = None) -> None:
-    obstacle = device_obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
+    obstacle = device_unsupported_reason(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
     if not obstacle and dispatch.choose(torch.device("cuda", 0)).name == "blackwell":
         obstacle = "this GPU is a Blackwell"
     for name in suites:

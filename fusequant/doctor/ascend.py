@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from fusequant.bench.compare import check_close
-from fusequant.kernels.ascend import engines, first_use, weights
-from fusequant.kernels.ascend.engines import Engine, Problem
+from fusequant.kernels.ascend import first_use, gemms, weights
+from fusequant.kernels.ascend.gemms import GemmBackend, Problem
 from fusequant.kernels.formats import Format
 from fusequant.runtime.recipes import SCHEMES, Scheme
 
@@ -15,8 +15,8 @@ _POWERS_OF_TWO = Scheme(Format("e4m3", (128, 128), "pow2"), Format("e4m3", (1, 1
 _ROUTING = 5e-3  # its check rounds to BF16 twice
 
 
-def gemm(device: str, engine: Engine, problem: Problem, tolerance: float) -> str:
-    pair = first_use.product_and_reference(engine, problem, False, torch.device(device))
+def gemm(device: str, gemm: GemmBackend, problem: Problem, tolerance: float) -> str:
+    pair = first_use.product_and_reference(gemm, problem, False, torch.device(device))
     return f"off by {check_close('the product', *pair, tolerance):.1g}"
 
 
@@ -32,6 +32,6 @@ def checks(device: str, tolerance: float) -> Iterator[tuple[str, Callable[[], st
             laid_out = weights.needs_layout(scheme.weights, 256, grouped)
             shape = (3, 2, 128, 256) if grouped else (2, 128, 256)
             problem = Problem(scheme.weights, scheme.activations, shape, grouped, laid_out)
-            for engine in engines.offered(problem):
-                name = f"{kind} {recipe} GEMM, {type(engine).__name__}"
-                yield name, functools.partial(gemm, device, engine, problem, tolerance)
+            for gemm in gemms.offered(problem):
+                name = f"{kind} {recipe} GEMM, {type(gemm).__name__}"
+                yield name, functools.partial(gemm, device, gemm, problem, tolerance)

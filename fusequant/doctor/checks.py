@@ -27,7 +27,7 @@ from fusequant.kernels.reference.casts import dequantize
 from fusequant.runtime.recipes import SCHEMES
 
 _HIDDEN, _WIDTH, _EXPERTS, _TOKENS = 416, 160, 6, 150
-_PRODUCED, _FUSED = ("nvfp4", "mxfp4", "mxfp8"), (None, "swiglu", "rms_norm")
+_QUANTIZED, _FUSED = ("nvfp4", "mxfp4", "mxfp8"), (None, "swiglu", "rms_norm")
 # Relative errors. Sums differ in order and width, which can move a value of a later cast to the neighbouring code.
 _ONE_PRODUCT, _TWO_PRODUCTS = 3e-3, 1e-2
 
@@ -136,7 +136,7 @@ def for_device(device: str, arch: str | None) -> dict[str, Callable[[], str]]:
     if arch in FAMILIES:
         chosen |= {f"{verb} {kind}": functools.partial(conversion, device, verb, kind) for verb, kind in PROBES}
     if arch is not None:
-        for format, fused, layout in itertools.product(_PRODUCED, _FUSED, ("linear", "swizzled")):
+        for format, fused, layout in itertools.product(_QUANTIZED, _FUSED, ("linear", "swizzled")):
             name = f"{format} cast{f' after {fused}' if fused else ''}, {layout} scales"
             chosen[name] = functools.partial(prologue, device, format, fused, layout == "swizzled")
         chosen |= dict(ascend.checks(device, _ONE_PRODUCT) if arch == "ascend" else _gemm_checks(device, arch))

@@ -11,7 +11,7 @@ import fusequant as fq
 from fusequant.kernels import dispatch, npu
 from fusequant.kernels.ascend import support as npu_support
 from fusequant.kernels.cuda.jit import compiler
-from fusequant.kernels.cuda.support import layer_obstacle
+from fusequant.kernels.cuda.support import layer_unsupported_reason
 from fusequant.runtime.recipes import SCHEMES
 
 NPU_DRIVER = "/dev/davinci_manager"
@@ -48,7 +48,7 @@ def survey() -> dict[str, Any]:
             facts["unused NPU"] = npu_support.missing_torch_npu() or "torch_npu finds no device; check `npu-smi info`"
     for recipe, scheme in SCHEMES.items():
         name, fallback = dispatch.choose(
-            device, layer_obstacle(scheme.weights, scheme.activations, (), 0, torch.bfloat16)
+            device, layer_unsupported_reason(scheme.weights, scheme.activations, (), 0, torch.bfloat16)
         )
         facts[f"back end for {recipe}"] = f"{name} ({fallback})" if fallback else name
     name = dispatch.choose(device).name

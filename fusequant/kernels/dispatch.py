@@ -12,7 +12,7 @@ from fusequant.kernels.backend import Backend
 from fusequant.kernels.cuda.blackwell import Blackwell
 from fusequant.kernels.cuda.hopper import Hopper
 from fusequant.kernels.cuda.jit import compiler
-from fusequant.kernels.cuda.support import FAMILIES, device_obstacle
+from fusequant.kernels.cuda.support import FAMILIES, device_unsupported_reason
 from fusequant.kernels.reference import Reference
 
 CUDA_BACKENDS = {"hopper": Hopper(), "blackwell": Blackwell()}
@@ -26,28 +26,28 @@ class Choice(NamedTuple):
 
 
 @functools.cache
-def _choose(wanted: str, device: torch.device, obstacle: str | None) -> Choice:
+def _choose(wanted: str, device: torch.device, unsupported_reason: str | None) -> Choice:
     if wanted == "ascend" or (wanted == "auto" and npu.is_npu(device)):
-        obstacle = npu_support.device_obstacle(device)  # the CUDA kernels' limits don't apply
-        if obstacle is None:
+        unsupported_reason = npu_support.device_unsupported_reason(device)  # the CUDA kernels' limits don't apply
+        if unsupported_reason is None:
             return Choice("ascend")
     elif wanted == "reference" or (wanted == "auto" and device.type in ("cpu", "meta")):
         return Choice("reference")
-    elif (obstacle := device_obstacle(device) or obstacle) is None:
+    elif (unsupported_reason := device_unsupported_reason(device) or unsupported_reason) is None:
         family = FAMILIES[compiler.architecture(device)]
         if wanted in ("auto", family):
             return Choice(family)
-        obstacle = f"{device} is not a {wanted.capitalize()} GPU"
-    forcing.fall_back(obstacle)
-    return Choice("reference", obstacle)
+        unsupported_reason = f"{device} is not a {wanted.capitalize()} GPU"
+    forcing.fall_back(unsupported_reason)
+    return Choice("reference", unsupported_reason)
 
 
-def choose(device: torch.device, obstacle: str | None = None) -> Choice:
-    """`obstacle` is what keeps the GPU kernels from this particular work, from `cuda.support`."""
-    choice = _choose(forcing.wanted(), device, obstacle)
+def choose(device: torch.device, unsupported_reason: str | None = None) -> Choice:
+    """`unsupported_reason` is what keeps the GPU kernels from this particular work, from `cuda.support`."""
+    choice = _choose(forcing.wanted(), device, unsupported_reason)
     return choice._replace(fallback=choice.fallback or BACKENDS[choice.name].failures())
 
 
-def select(device: torch.device, obstacle: str | None = None) -> Backend:
-    name = _choose(forcing.wanted(), device, obstacle).name
+def select(device: torch.device, unsupported_reason: str | None = None) -> Backend:
+    name = _choose(forcing.wanted(), device, unsupported_reason).name
     return _REFERENCE_ON_NPU if name == "reference" and npu.is_npu(device) else BACKENDS[name]

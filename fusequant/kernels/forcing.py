@@ -48,8 +48,10 @@ def say_once(message: str) -> None:
     _log.warning("fusequant %s", message)
 
 
-def fall_back(obstacle: str) -> None:
+def fall_back(unsupported_reason: str) -> None:
     """Call this before using the reference on an accelerator."""
     if wanted() != "auto":
-        raise FuseQuantError(f"the {wanted()} back end was forced, but {obstacle}. Choose the back end 'auto'.")
-    say_once(f"is using its slow PyTorch back end: {obstacle}")
+        raise FuseQuantError(
+            f"the {wanted()} back end was forced, but {unsupported_reason}. Choose the back end 'auto'."
+        )
+    say_once(f"is using its slow PyTorch back end: {unsupported_reason}")

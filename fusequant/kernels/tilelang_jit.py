@@ -9,14 +9,14 @@ import sys
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-Program = tuple[Hashable, ...]  # a kernel's "module:function", then the arguments of that function, which builds it
+KernelId = tuple[Hashable, ...]  # a kernel's "module:function", then the arguments of that function, which builds it
 
 PRINT_SOURCE = "FUSEQUANT_PRINT_KERNELS"
 
 
-def print_source(program: Program, compiled: Any) -> None:
+def print_source(kernel_id: KernelId, compiled: Any) -> None:
     if os.environ.get(PRINT_SOURCE, "0") not in ("", "0"):
-        print(f"// {program}\n{compiled.get_kernel_source()}", file=sys.stderr)
+        print(f"// {kernel_id}\n{compiled.get_kernel_source()}", file=sys.stderr)
 
 
 @functools.cache
@@ -29,8 +29,8 @@ def missing_runtime() -> str | None:
     return None
 
 
-def trace(program: Program) -> Any:
-    name, *arguments = program
+def trace(kernel_id: KernelId) -> Any:
+    name, *arguments = kernel_id
     module, function = str(name).split(":")
     return getattr(importlib.import_module(f"fusequant.kernels.{module}"), function)(*arguments)
 

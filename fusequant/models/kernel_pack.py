@@ -17,11 +17,11 @@ from fusequant.kernels.tilelang_jit import quiet_tilelang
 from fusequant.models.checkpoints.files import Origin
 from fusequant.models.checkpoints.reader import meta_model, read_declared, read_settings, stock_config
 from fusequant.models.families.layers import Unsupported
+from fusequant.models.generation import engine
 from fusequant.models.generation.eligibility import describe
-from fusequant.models.generation.engine import kernels_of, projector_for
 from fusequant.models.quantization.plan import Plan, make_plan
 from fusequant.runtime.modules.base import QuantModule
-from fusequant.runtime.modules.inventory import programs_of
+from fusequant.runtime.modules.inventory import kernels_of
 from fusequant.runtime.recipes import Recipe
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
@@ -45,7 +45,7 @@ def _quantized_modules(plan: Plan, dtype: torch.dtype, with_input_scales: bool) 
     return modules
 
 
-def _decoder_programs(stock: Any, modules: dict[str, QuantModule], arch: str) -> list[compiler.Program]:
+def _decoder_kernels(stock: Any, modules: dict[str, QuantModule], arch: str) -> list[compiler.KernelId]:
     model = copy.deepcopy(stock)
     for name, module in modules.items():
         model.set_submodule(name, module)
@@ -53,12 +53,12 @@ def _decoder_programs(stock: Any, modules: dict[str, QuantModule], arch: str) ->
         decoder = describe(model.base_model)
     except Unsupported:
         return []
-    return kernels_of(decoder, projector_for(decoder, {"hopper"}), arch, model.get_output_embeddings())
+    return engine.kernels_of(decoder, engine.projector_for(decoder, {"hopper"}), arch, model.get_output_embeddings())
 
 
-def needed_programs(
+def needed_kernels(
     name_or_dir: str, recipe: Recipe | None, arch: str, dtype_name: str, note: Callable[[str], None]
-) -> list[compiler.Program]:
+) -> list[compiler.KernelId]:
     """Without a recipe, for the formats that the config declares."""
     origin = Origin.checked(name_or_dir)
     settings = read_settings(origin)
@@ -72,15 +72,15 @@ def needed_programs(
         if any(target.scheme.takes_input_scales for target in plan.targets.values()):
             variants.append(_quantized_modules(plan, dtype, True))
     modules = [module for variant in variants for module in variant.values()]
-    obstacles = [module._obstacle(dtype) for module in modules]
-    if all(obstacles):
-        raise FuseQuantError(f"nothing to build: {obstacles[0]}")
-    for obstacle in dict.fromkeys(filter(None, obstacles)):
-        note(f"{obstacles.count(obstacle)} layers will run in plain PyTorch: {obstacle}")
-    programs = [program for module in modules for program in programs_of(module, dtype, arch)]
+    unsupported_reasons = [module._unsupported_reason(dtype) for module in modules]
+    if all(unsupported_reasons):
+        raise FuseQuantError(f"nothing to build: {unsupported_reasons[0]}")
+    for unsupported_reason in dict.fromkeys(filter(None, unsupported_reasons)):
+        note(f"{unsupported_reasons.count(unsupported_reason)} layers will run in plain PyTorch: {unsupported_reason}")
+    kernel_ids = [kernel_id for module in modules for kernel_id in kernels_of(module, dtype, arch)]
     if FAMILIES[arch] == "hopper":
-        programs += (program for variant in variants for program in _decoder_programs(model, variant, arch))
-    return list(dict.fromkeys(programs))
+        kernel_ids += (kernel_id for variant in variants for kernel_id in _decoder_kernels(model, variant, arch))
+    return list(dict.fromkeys(kernel_ids))
 
 
 def build_pack(
@@ -88,17 +88,17 @@ def build_pack(
 ) -> packs.Pack:
     if arch not in FAMILIES:
         raise FuseQuantError(f"there are no kernels for the architecture {arch!r}; choose one of {', '.join(FAMILIES)}")
-    if obstacle := compiler.missing_toolchain():
-        raise FuseQuantError(obstacle)
+    if unsupported_reason := compiler.missing_toolchain():
+        raise FuseQuantError(unsupported_reason)
     pack = packs.open_for_writing(folder, arch)
-    programs = needed_programs(name_or_dir, recipe, arch, dtype_name, note)
-    if any(map(cute_compiler.is_cute, programs)) and (obstacle := cute_compiler.missing_dsl()):
-        raise FuseQuantError(obstacle)
-    compiled: dict[compiler.Program, Any] = {}
+    kernel_ids = needed_kernels(name_or_dir, recipe, arch, dtype_name, note)
+    if any(map(cute_compiler.is_cute, kernel_ids)) and (unsupported_reason := cute_compiler.missing_dsl()):
+        raise FuseQuantError(unsupported_reason)
+    compiled: dict[compiler.KernelId, Any] = {}
     step = 2 * (os.cpu_count() or 1)
-    with tqdm(desc="Compiling", total=len(programs), leave=False, disable=None) as progress:
-        for first in range(0, len(programs), step):
-            batch = programs[first : first + step]
+    with tqdm(desc="Compiling", total=len(kernel_ids), leave=False, disable=None) as progress:
+        for first in range(0, len(kernel_ids), step):
+            batch = kernel_ids[first : first + step]
             compiled.update(zip(batch, compiler.build(batch, arch), strict=True))
             progress.update(len(batch))
     with quiet_tilelang():

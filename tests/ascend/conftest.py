@@ -25,8 +25,8 @@ def _forget():
 @pytest.fixture(autouse=True)
 def torch_npu(monkeypatch):
     """Makes the CPU an Ascend 950, with our kernels on the host model. Gives the stand-in for the package."""
-    if obstacle := vendor.obstacle() or (None if shutil.which("g++") else "needs g++"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(obstacle)
+    if unsupported_reason := vendor.unsupported_reason() or (None if shutil.which("g++") else "needs g++"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(unsupported_reason)
     package = stand_ins.torch_npu()
     monkeypatch.setattr(npu, "DEVICE_TYPE", "cpu")
     monkeypatch.setattr(npu, "runtime", lambda: package)

@@ -17,8 +17,8 @@ from tests.support import SCALE_FLAGS, activations, assert_same_bytes
 CORES, ROWS, WIDTH = 3, 70, 384
 PLAIN = Source("plain", torch.bfloat16)
 CAST = "casts:cast", PLAIN, Cast("e4m3", 1, "blocks")
-# Between them, these use every helper that our programs are built from.
-OUR_PROGRAMS = (
+# Between them, these use every helper that our kernels are built from.
+OUR_KERNELS = (
     ("casts:cast", PLAIN, Cast("e2m1", 1, "blocks", "stochastic")),
     ("casts:cast", PLAIN, Cast("e2m1", 1, "nvfp4")),
     ("casts:cast", Source("plain", torch.float16), Cast("e4m3", 1, "blocks", "round_trip")),
@@ -134,10 +134,10 @@ def test_their_norm_agrees_with_torch():
     torch.testing.assert_close(out, values, rtol=2e-6, atol=0)
 
 
-def test_our_programs_use_only_calibrated_or_documented_instructions():
+def test_our_kernels_use_only_calibrated_or_documented_instructions():
     names = "per_token_cast", "per_block_cast", "decode_e4m3", "decode_e2m1", "swiglu", "norm"
     calibrated = set().union(*(theirs(name).instructions() for name in names))
-    used = set().union(*(host_model.kernel_of(program).instructions() for program in OUR_PROGRAMS))
+    used = set().union(*(host_model.kernel_of(kernel_id).instructions() for kernel_id in OUR_KERNELS))
     assert used - calibrated == DOCUMENTED
 
 
@@ -188,8 +188,8 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
 
 
 def test_buffers_beyond_the_capacity_are_caught(monkeypatch):
-    monkeypatch.setattr("fusequant.kernels.ascend.programs.pipeline.STAGES", 7)
+    monkeypatch.setattr("fusequant.kernels.ascend.kernels.pipeline.STAGES", 7)
     lowered = host_model.lower(compiler.traced(CAST), compiler.PASS_CONFIGS)
-    monkeypatch.setattr("fusequant.kernels.ascend.programs.pipeline.STAGES", 2)
+    monkeypatch.setattr("fusequant.kernels.ascend.kernels.pipeline.STAGES", 2)
     with pytest.raises(host_model.Fault, match="exceed the capacity"):
         run_in_place_of_the_cast(monkeypatch, lowered)

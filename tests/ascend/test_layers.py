@@ -9,7 +9,7 @@ from torch import nn
 
 import fusequant as fq
 from fusequant.kernels import ascend
-from fusequant.kernels.ascend import engines, first_use, weights
+from fusequant.kernels.ascend import first_use, gemms, weights
 from fusequant.runtime.modules.block_diagonal import QuantBlockDiagonal
 from fusequant.runtime.recipes import SCHEMES as RECIPES
 from tests.ascend import stand_ins
@@ -20,7 +20,7 @@ from tests.support import activations, assert_same_bytes, poisoned, relative_err
 POW2_ACTIVATIONS = fq.Format("e4m3", (1, 128), "pow2")
 SCHEMES = RECIPES | {"pow2": fq.Scheme(fq.Format("e4m3", (128, 128), "pow2"), POW2_ACTIVATIONS)}
 # What multiplies, where the widths are multiples of 128.
-ENGINES = {
+GEMMS = {
     "fp8": "BlockFP8",
     "mxfp8": "CubeFP8",
     "mxfp4": "CubeFP4",
@@ -39,16 +39,16 @@ WHOLE_WIDTHS = {
 
 @pytest.fixture
 def used(monkeypatch):
-    """The names of the engines that have multiplied, outside first-use checks."""
+    """The names of the GEMM back ends that have multiplied, outside first-use checks."""
     names = set()
-    for engine in (engines.CubeFP8, engines.CubeFP4, engines.BlockFP8, engines.Decoded):
+    for gemm in (gemms.CubeFP8, gemms.CubeFP4, gemms.BlockFP8, gemms.Decoded):
 
-        def multiply(self, job, original=engine.multiply):
+        def multiply(self, job, original=gemm.multiply):
             if torch.is_grad_enabled():
                 names.add(type(self).__name__)
             return original(self, job)
 
-        monkeypatch.setattr(engine, "multiply", multiply)
+        monkeypatch.setattr(gemm, "multiply", multiply)
     return names
 
 
@@ -99,7 +99,7 @@ def test_dense_layers(name, used):
     assert layer(torch.empty(0, 640).bfloat16()).shape == (0, 200)
     mlp = fq.nn.QuantMLP.from_linears(linear(128, 192), linear(128, 192), linear(192, 128), SCHEMES[name], clamp=0.5)
     check(mlp, TWO_PRODUCTS, torch.randn(3, 7, 128).bfloat16())
-    assert used == {ENGINES[name]}
+    assert used == {GEMMS[name]}
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -109,7 +109,7 @@ def test_experts(name, used):
         indices, shares = routes(tokens)
         indices[0, 0], shares[0, 0] = 3, 0.5
         check(layer, TWO_PRODUCTS, torch.randn(tokens, 256).bfloat16(), indices, shares)
-    assert used == {ENGINES[name]}
+    assert used == {GEMMS[name]}
     assert not layer(torch.full((2, 256), math.nan).bfloat16(), torch.tensor([[-1], [9]]), torch.ones(2, 1)).any()
 
 
@@ -119,11 +119,11 @@ def test_ragged_sizes(name):
     check(small_experts(SCHEMES[name], 160, 45), TWO_PRODUCTS, torch.randn(19, 160).bfloat16(), *routes(19))
 
 
-@pytest.mark.parametrize(("name", "engine"), [("fp8", "BlockFP8"), ("pow2", "CubeFP8"), ("mxfp4", "Decoded")])
-def test_an_fp32_model_keeps_fp32_s_precision(name, engine, used):
+@pytest.mark.parametrize(("name", "gemm"), [("fp8", "BlockFP8"), ("pow2", "CubeFP8"), ("mxfp4", "Decoded")])
+def test_an_fp32_model_keeps_fp32_s_precision(name, gemm, used):
     layer = by_reference(fq.nn.QuantLinear.from_linear, linear(256, 72, True, torch.float32), SCHEMES[name])
     check(layer, 1e-6, activations(9, 256, torch.float32))
-    assert used == {engine}
+    assert used == {gemm}
 
 
 @pytest.mark.parametrize(
@@ -133,8 +133,8 @@ def test_an_fp32_model_keeps_fp32_s_precision(name, engine, used):
 )
 def test_decoding_drops_no_scale_s_mantissa(scheme):
     """Operands that were rounded to BF16 would change about half of the results."""
-    problem = engines.Problem(scheme.weights, scheme.activations, (2, 128, 256))
-    actual, expected = first_use.product_and_reference(engines.Decoded(), problem, False, torch.device("cpu"))
+    problem = gemms.Problem(scheme.weights, scheme.activations, (2, 128, 256))
+    actual, expected = first_use.product_and_reference(gemms.Decoded(), problem, False, torch.device("cpu"))
     assert (actual != expected).float().mean() < 0.02
 
 
@@ -161,7 +161,7 @@ def test_static_input_scales():
 def test_input_that_is_cast_already(name, swizzled, used):
     layer = fq.nn.QuantLinear.from_linear(linear(192, 72), SCHEMES[name])
     check(layer, ONE_PRODUCT, fq.nn.FP4Prologue(layer.scheme, swizzled=swizzled)(activations(9, 192)))
-    assert used == {ENGINES[name]}
+    assert used == {GEMMS[name]}
 
 
 def test_a_block_diagonal_layer_slices_a_laid_out_weight():
@@ -175,7 +175,7 @@ def test_large_experts_are_decoded_a_few_at_a_time(monkeypatch, torch_npu):
     layer, inputs = small_experts("nvfp4"), (torch.randn(35, 256).bfloat16(), *routes(35))
     whole = layer(*inputs)
     torch_npu.calls.clear()
-    monkeypatch.setattr(engines, "MOST_DECODED_BYTES", 2 * 256 * 512 * 2)
+    monkeypatch.setattr(gemms, "MOST_DECODED_BYTES", 2 * 256 * 512 * 2)
     assert_same_bytes(check(layer, TWO_PRODUCTS, *inputs), whole)
     groups = [len(named["group_list"]) for name, named in torch_npu.calls if name == "npu_grouped_matmul"]
     assert groups == [2, 2, 1, 4, 1]
@@ -257,7 +257,7 @@ def test_torch_npu_accepts_the_calls_at_real_sizes(name, hidden, dense, width, c
     """On meta tensors, with no launches and no data for a first-use check or for comparing scales."""
     monkeypatch.setattr("fusequant.kernels.ascend.elementwise.launch", lambda *_: None)
     monkeypatch.setattr("fusequant.kernels.first_use.passes", lambda *_: True)
-    monkeypatch.setattr(engines, "MOST_DECODED_BYTES", 1 << 40)
+    monkeypatch.setattr(gemms, "MOST_DECODED_BYTES", 1 << 40)
     monkeypatch.setattr(torch, "equal", lambda *_: True)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
     scheme, x = SCHEMES[name], torch.empty(33, hidden, dtype=torch.bfloat16, device="meta")
@@ -277,4 +277,4 @@ def test_torch_npu_accepts_the_calls_at_real_sizes(name, hidden, dense, width, c
         ascend.layers.experts(x, *routed, held(experts.gate_up), held(experts.down), scheme.activations, None).shape
         == x.shape
     )
-    assert used == {ENGINES[name]}
+    assert used == {GEMMS[name]}

@@ -310,7 +310,7 @@ def test_real_widths(width):
 
 
 @pytest.mark.parametrize(
-    "program",
+    "kernel",
     [
         ("casts:cast", Source("plain", torch.float32), Cast("e4m3", 128, "channels")),
         ("casts:cast", Source("swiglu", torch.float32, True), Cast("e4m3", 1, "blocks")),
@@ -318,6 +318,6 @@ def test_real_widths(width):
     ],
     ids=["tall", "swiglu and cast", "swiglu"],
 )
-def test_the_hungriest_programs_fit_on_chip(program):
-    """A program's buffers don't depend on the width, and the host model checks those of each that it runs."""
-    assert host_model.CAPACITY / 2 < host_model.kernel_of(program).lowered.buffer_bytes <= host_model.CAPACITY
+def test_the_hungriest_kernels_fit_on_chip(kernel_id):
+    """A kernel's buffers don't depend on the width, and the host model checks those of each that it runs."""
+    assert host_model.CAPACITY / 2 < host_model.kernel_of(kernel_id).lowered.buffer_bytes <= host_model.CAPACITY

@@ -19,7 +19,7 @@ DTYPES = {"int4": 285, "hifloat8": 290, "float8_e8m0fnu": 293, "float4_e2m1fn_x2
 _USED = ("npu_quant_matmul", "npu_grouped_matmul", "npu_moe_init_routing_v2", "npu_moe_token_unpermute")
 
 
-def obstacle():
+def unsupported_reason():
     if FOLDER.is_dir():
         return None
     return f"needs torch_npu's wheel: pip install --no-deps --target {FOLDER.parent} torch-npu==2.13.0"

@@ -1,4 +1,4 @@
-"""The names of the instructions that programs compile to."""
+"""The names of the instructions that kernels compile to."""
 
 import re
 import subprocess
@@ -47,15 +47,17 @@ def _compile_together(sources, arch):
 
 
 def instructions(targets):
-    """For TileLang programs, each with its architectures. A program's source is made once, for the last of them."""
-    sources = {program: lower(compiler.trace(program), archs[-1]).kernel_source for program, archs in targets.items()}
+    """For TileLang kernels, each with its architectures. A kernel's source is made once, for the last of them."""
+    sources = {
+        kernel_id: lower(compiler.trace(kernel_id), archs[-1]).kernel_source for kernel_id, archs in targets.items()
+    }
     for arch in sorted({arch for archs in targets.values() for arch in archs}):
-        programs = [program for program, archs in targets.items() if arch in archs]
-        for program, code in zip(programs, _compile_together([sources[p] for p in programs], arch), strict=True):
-            yield program, arch, code
+        kernel_ids = [kernel_id for kernel_id, archs in targets.items() if arch in archs]
+        for kernel_id, code in zip(kernel_ids, _compile_together([sources[p] for p in kernel_ids], arch), strict=True):
+            yield kernel_id, arch, code
 
 
-def cute_instructions_of(program, arch):
-    library = cute_compiler.library(program, arch).read_bytes()
+def cute_instructions_of(kernel_id, arch):
+    library = cute_compiler.library(kernel_id, arch).read_bytes()
     (code,) = _by_function(library[library.rindex(b"\x7fELF") :]).values()
     return code

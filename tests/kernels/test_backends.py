@@ -8,7 +8,7 @@ import fusequant as fq
 from fusequant.bench.operator_cases import CASES
 from fusequant.kernels import dispatch, forcing, settings
 from fusequant.kernels.cuda.jit import compiler
-from fusequant.kernels.cuda.support import layer_obstacle
+from fusequant.kernels.cuda.support import layer_unsupported_reason
 from fusequant.runtime.recipes import SCHEMES
 from tests.support import relative_error
 
@@ -30,8 +30,8 @@ def pretend(monkeypatch):
         cache.cache_clear()
 
 
-def obstacle_of(recipe, width=128, dtype=torch.bfloat16):
-    return layer_obstacle(SCHEMES[recipe].weights, SCHEMES[recipe].activations, (width,), 8, dtype)
+def unsupported_reason_of(recipe, width=128, dtype=torch.bfloat16):
+    return layer_unsupported_reason(SCHEMES[recipe].weights, SCHEMES[recipe].activations, (width,), 8, dtype)
 
 
 @pytest.mark.parametrize(
@@ -41,29 +41,31 @@ def obstacle_of(recipe, width=128, dtype=torch.bfloat16):
 def test_the_device_picks(pretend, caplog, capability, name, other):
     pretend(capability)
     assert dispatch.choose(torch.device("cpu")) == ("reference", None)
-    assert {dispatch.choose(GPU, obstacle_of(recipe)) for recipe in SCHEMES} == {(name, None)}
+    assert {dispatch.choose(GPU, unsupported_reason_of(recipe)) for recipe in SCHEMES} == {(name, None)}
     assert not caplog.records
     with fq.set_backend(other), pytest.raises(fq.FuseQuantError, match=f"not a {other.capitalize()} GPU"):
         dispatch.choose(GPU)
 
 
 @pytest.mark.parametrize(
-    ("capability", "toolchain", "obstacle", "reason"),
+    ("capability", "toolchain", "unsupported_reason", "reason"),
     [
         ((8, 9), None, None, "none of sm_90a"),
         ((9, 0), "nvcc was not found", None, "nvcc"),
-        ((9, 0), None, obstacle_of("nvfp4", dtype=torch.float32), "use torch.bfloat16"),
-        ((9, 0), None, obstacle_of("mxfp4", 48), "multiples of 32"),
-        ((9, 0), None, obstacle_of("fp8", 100), "multiples of 16"),
+        ((9, 0), None, unsupported_reason_of("nvfp4", dtype=torch.float32), "use torch.bfloat16"),
+        ((9, 0), None, unsupported_reason_of("mxfp4", 48), "multiples of 32"),
+        ((9, 0), None, unsupported_reason_of("fp8", 100), "multiples of 16"),
     ],
 )
-def test_a_fallback_is_said_once_and_a_forced_back_end_raises(pretend, caplog, capability, toolchain, obstacle, reason):
+def test_a_fallback_is_said_once_and_a_forced_back_end_raises(
+    pretend, caplog, capability, toolchain, unsupported_reason, reason
+):
     pretend(capability, toolchain)
-    choices = [dispatch.choose(torch.device("cuda", index), obstacle) for index in (0, 0, 1)]
+    choices = [dispatch.choose(torch.device("cuda", index), unsupported_reason) for index in (0, 0, 1)]
     assert all(choice.name == "reference" and reason in choice.fallback for choice in choices)
     assert [reason in record.getMessage() for record in caplog.records] == [True]
     with fq.set_backend("hopper"), pytest.raises(fq.FuseQuantError, match=reason):
-        dispatch.choose(GPU, obstacle)
+        dispatch.choose(GPU, unsupported_reason)
 
 
 def test_the_environment_forces_a_back_end(pretend, monkeypatch):

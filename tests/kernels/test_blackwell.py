@@ -37,12 +37,12 @@ BLACKWELL = dispatch.CUDA_BACKENDS["blackwell"]
 def pretend(request, monkeypatch):
     """Makes the test's device a Blackwell, and gives that device and the name of the back end to force on it."""
     monkeypatch.setattr(blackwell, "_faults", {})
-    monkeypatch.setattr(BLACKWELL, "_programs", {})
+    monkeypatch.setattr(BLACKWELL, "_kernel_ids", {})
     forcing.say_once.cache_clear()
 
     def set_up(arch):
         if arch == "emulated":
-            from fusequant.kernels.cuda.blackwell.programs import warp_gemm
+            from fusequant.kernels.cuda.blackwell.kernels import warp_gemm
             from fusequant.kernels.cuda.gemm.pipeline import HEADER
 
             emulation = Path(stand_ins.__file__).with_name("scaled_mma.cuh").read_text()
@@ -110,10 +110,10 @@ def test_many_tokens_get_the_block_scaled_cores_and_none_gets_wgmma(pretend, mon
     linear, experts = fq.nn.QuantLinear(256, 256, False, recipe), fq.nn.QuantExperts(2, 256, 128, recipe)
     monkeypatch.setattr(BLACKWELL, "pick", lambda *what, pick=BLACKWELL.pick: picked.append(pick(*what)) or picked[-1])
     x = torch.zeros(500, 256, dtype=torch.bfloat16)
-    with fq.set_backend(backend), compiler.listing() as programs:
+    with fq.set_backend(backend), compiler.listing() as kernel_ids:
         linear(x), experts(x, *routes(500, 1, 2))
     assert [type(gemm).__name__ for gemm in picked] == [dense, grouped]
-    assert not any(getattr(part, "wgmma", False) for program in programs for part in program)
+    assert not any(getattr(part, "wgmma", False) for kernel_id in kernel_ids for part in kernel_id)
 
 
 def test_a_prologue_s_swizzled_scales_go_to_the_gemm_as_they_are(pretend):

@@ -14,14 +14,14 @@ from fusequant.doctor.conversions import PROBES
 from fusequant.kernels.cuda import tilings
 from fusequant.kernels.cuda.jit import compiler, cute_compiler
 from fusequant.kernels.cuda.quant import elementwise
-from fusequant.kernels.cuda.quant.activations import Producer
-from fusequant.kernels.cuda.specs import Finish
+from fusequant.kernels.cuda.quant.activations import Quantizer
+from fusequant.kernels.cuda.specs import Epilogue
 from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format
 from fusequant.kernels.steps import Sinkhorn
 from fusequant.kernels.tilelang_jit import PRINT_SOURCE
-from fusequant.models.kernel_pack import needed_programs
-from fusequant.runtime.modules.inventory import programs_of
+from fusequant.models.kernel_pack import needed_kernels
+from fusequant.runtime.modules.inventory import kernels_of
 from fusequant.runtime.recipes import SCHEMES
 from tests.kernels.machine_code import instructions
 from tests.models.tiny import WHOLE_RUNS, tiny_model
@@ -34,42 +34,42 @@ FP8 = elementwise.operand(torch.float8_e4m3fn, Format("e4m3", (1, 128)))
 FP4 = elementwise.operand(torch.int8, MXFP4, torch.int32)
 SORT = "cuda.moe.routing:sort_routes", torch.int64, False
 ELEMENTWISE = [
-    elementwise.cast_program(PLAIN, FP8.format, FP32, 7168, True, "nearest"),
-    elementwise.cast_program(FP8, FP4.format, torch.int32, 7168, False, "stochastic"),
-    elementwise.cast_program(PLAIN, Format("e4m3", (128, 128)), FP32, 7168, True, "nearest"),
-    elementwise.rescale_program(FP4, PLAIN, True),
-    elementwise.lossless_program(FP4, Format("e4m3", (32, 32)), FP32, True),
-    elementwise.swiglu_program(BF16, FP8, True, (True, True, True, True)),
-    elementwise.swiglu_backward_program((BF16,) * 3, 2048, True, (True, True, True, False), True),
-    elementwise.norm_program(BF16, FP8, 7168, True, True),
+    elementwise.cast_kernel(PLAIN, FP8.format, FP32, 7168, True, "nearest"),
+    elementwise.cast_kernel(FP8, FP4.format, torch.int32, 7168, False, "stochastic"),
+    elementwise.cast_kernel(PLAIN, Format("e4m3", (128, 128)), FP32, 7168, True, "nearest"),
+    elementwise.rescale_kernel(FP4, PLAIN, True),
+    elementwise.lossless_kernel(FP4, Format("e4m3", (32, 32)), FP32, True),
+    elementwise.swiglu_kernel(BF16, FP8, True, (True, True, True, True)),
+    elementwise.swiglu_backward_kernel((BF16,) * 3, 2048, True, (True, True, True, False), True),
+    elementwise.norm_kernel(BF16, FP8, 7168, True, True),
     ("cuda.moe.routing:sort_routes", torch.int64, True),
     ("cuda.moe.routing:cut_tiles",),
     ("cuda.moe.routing:dispatch", BF16, FP8, tilings.DISPATCH, True),
     ("cuda.moe.routing:combine", BF16, FP32, tilings.COMBINE, None),
-    ("cuda.gemm.finish:finish", Finish(FP32, BF16, True, True, True, True), tilings.FINISH),
-    ("cuda.blackwell.programs.scale_tiles:swizzle_scales", torch.uint8),
+    ("cuda.gemm.epilogue:epilogue", Epilogue(FP32, BF16, True, True, True, True), tilings.EPILOGUE),
+    ("cuda.blackwell.kernels.scale_tiles:swizzle_scales", torch.uint8),
 ]
 
 
-def layer_programs(arch, recipes=SCHEMES):
+def layer_kernels(arch, recipes=SCHEMES):
     """What these recipes' layers ask for."""
     for recipe in recipes:
         layers = (
             fq.nn.QuantMLP(2048, 1024, False, recipe, device="meta"),
             fq.nn.QuantExperts(4, 2048, 1024, recipe, device="meta"),
         )
-        yield from (program for layer in layers for program in programs_of(layer, BF16, arch))
+        yield from (kernel_id for layer in layers for kernel_id in kernels_of(layer, BF16, arch))
 
 
 def gemms_of(weights):
     """Each GEMM, with the targets that use it. What differs only in its epilogue counts as one."""
     found = {}
     for arch in FAMILIES:
-        for program in layer_programs(arch, [name for name, scheme in SCHEMES.items() if scheme.weights == weights]):
-            if program[0].endswith("_gemm"):
-                key = tuple(p._replace(with_row_scales=False) if hasattr(p, "operand") else p for p in program)
-                key = (program[0],) if program[0].endswith("thin_gemm") else key
-                found[key] = program, tuple(dict.fromkeys((*found.get(key, (None, ()))[1], arch)))
+        for kernel_id in layer_kernels(arch, [name for name, scheme in SCHEMES.items() if scheme.weights == weights]):
+            if kernel_id[0].endswith(("_gemm", "gemv")):
+                key = tuple(p._replace(with_row_scales=False) if hasattr(p, "operand") else p for p in kernel_id)
+                key = (kernel_id[0],) if kernel_id[0].endswith("gemv") else key
+                found[key] = kernel_id, tuple(dict.fromkeys((*found.get(key, (None, ()))[1], arch)))
     return dict(found.values())
 
 
@@ -80,7 +80,7 @@ def shard_of(weights):
         return gemms
     shared = {(name, tiling[:3]) for name, tiling, *_ in gemms_of(NVFP4)}
     kept = {(p[0], archs) if (p[0], p[1][:3]) in shared else p: p for p, archs in gemms.items()}
-    return {program: gemms[program] for program in kept.values()}
+    return {kernel_id: gemms[kernel_id] for kernel_id in kept.values()}
 
 
 def has(code, pattern):
@@ -93,12 +93,12 @@ def waits_for_the_previous_kernel(code):
 
 
 def test_the_elementwise_kernels_compile_for_every_target():
-    for program, arch, code in instructions(dict.fromkeys(ELEMENTWISE, tuple(FAMILIES))):
-        assert waits_for_the_previous_kernel(code), (program, arch)
+    for kernel_id, arch, code in instructions(dict.fromkeys(ELEMENTWISE, tuple(FAMILIES))):
+        assert waits_for_the_previous_kernel(code), (kernel_id, arch)
 
 
-def matrix_instructions(program, arch):
-    name, tiling, *choices = program
+def matrix_instructions(kernel_id, arch):
+    name, tiling, *choices = kernel_id
     if name.endswith("tensor_memory_gemm"):
         return {"UTCQMMA", "UTCCP"}
     if name.endswith("warp_gemm"):
@@ -113,66 +113,66 @@ def matrix_instructions(program, arch):
 def test_the_gemms_compile_to_their_targets_matrix_instructions(weights, pytestconfig):
     built = list(instructions(gemms_of(weights) if pytestconfig.option.exhaustive else shard_of(weights)))
     assert {arch for _, arch, _ in built} == set(FAMILIES)
-    for program, arch, code in built:
-        assert all(has(code, name) for name in matrix_instructions(program, arch)), (program, arch)
-        assert waits_for_the_previous_kernel(code), (program, arch)
+    for kernel_id, arch, code in built:
+        assert all(has(code, name) for name in matrix_instructions(kernel_id, arch)), (kernel_id, arch)
+        assert waits_for_the_previous_kernel(code), (kernel_id, arch)
 
 
 def test_the_decoder_s_steps_compile_for_hopper(tmp_path):
-    """They differ by recipe only in the thin products, so one model mixes two."""
+    """They differ by recipe only in the GEMVs, so one model mixes two."""
     tiny_model("deepseek_v3", **WHOLE_RUNS).config.save_pretrained(tmp_path)
-    programs = needed_programs(str(tmp_path), fq.Recipe("fp8", experts="nvfp4"), "sm_90a", "auto", print)
-    programs.append(("cuda.residual.hyper_connection:weigh_streams", Sinkhorn(4, 20, 1e-6)))
-    programs.append(("cuda.attention.prefill:prefill_attention", BF16, 128, 64, 128, tilings.PROMPT))
+    kernel_ids = needed_kernels(str(tmp_path), fq.Recipe("fp8", experts="nvfp4"), "sm_90a", "auto", print)
+    kernel_ids.append(("cuda.residual.hyper_connection:weigh_streams", Sinkhorn(4, 20, 1e-6)))
+    kernel_ids.append(("cuda.attention.prefill:prefill_attention", BF16, 128, 64, 128, tilings.PROMPT))
     steps = ("cuda.attention.", "cuda.residual.", "cuda.moe.router", "cuda.gemm.gemv")
-    by_name = {program[0]: program for program in programs if program[0].startswith(steps)}
+    by_name = {kernel_id[0]: kernel_id for kernel_id in kernel_ids if kernel_id[0].startswith(steps)}
     assert len(by_name) == 9
-    for program, _, code in instructions(dict.fromkeys(by_name.values(), ("sm_90a",))):
+    for kernel_id, _, code in instructions(dict.fromkeys(by_name.values(), ("sm_90a",))):
         # Prefill attention is launched in the ordinary way, after the previous kernel has ended.
-        assert has(code, "HGMMA") if "prefill" in program[0] else waits_for_the_previous_kernel(code), program
-        assert has(code, "HMMA") == program[0].endswith(("thin_gemm", "split_kv_attention")), program
+        assert has(code, "HGMMA") if "prefill" in kernel_id[0] else waits_for_the_previous_kernel(code), kernel_id
+        assert has(code, "HMMA") == kernel_id[0].endswith(("gemv", "split_kv_attention")), kernel_id
 
 
-def cute_instructions(programs, arch, tmp_path):
-    """The DSL can abort inside LLVM, so it gets a process of its own, which names each program before it starts."""
+def cute_instructions(kernel_ids, arch, tmp_path):
+    """The DSL can abort inside LLVM, so it gets a process of its own, which names each kernel before it starts."""
     script = (
         "import pickle, sys; from tests.kernels.machine_code import cute_instructions_of\n"
-        "programs, arch = pickle.load(open(sys.argv[1], 'rb'))\n"
-        "results = [print('compiling', p, flush=True) or cute_instructions_of(p, arch) for p in programs]\n"
+        "kernel_ids, arch = pickle.load(open(sys.argv[1], 'rb'))\n"
+        "results = [print('compiling', p, flush=True) or cute_instructions_of(p, arch) for p in kernel_ids]\n"
         "pickle.dump(results, open(sys.argv[1], 'wb'))"
     )
-    (path := tmp_path / "exchange").write_bytes(pickle.dumps((programs, arch)))
+    (path := tmp_path / "exchange").write_bytes(pickle.dumps((kernel_ids, arch)))
     result = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
     assert result.returncode == 0, f"{result.stdout.splitlines()[-1:]} ended with {result.returncode}: {result.stderr}"
-    return dict(zip(programs, pickle.loads(path.read_bytes()), strict=True))
+    return dict(zip(kernel_ids, pickle.loads(path.read_bytes()), strict=True))
 
 
-def producers(arch):
+def quantizers(arch):
     """Each format in each layout that the layers use, with their sources taken in turn, and then the other sources."""
     by_output = {}
-    for program in filter(cute_compiler.is_cute, layer_programs(arch)):
-        by_output.setdefault((program[1].format, program[1].target), {})[program[1]] = None
+    for kernel_id in filter(cute_compiler.is_cute, layer_kernels(arch)):
+        by_output.setdefault((kernel_id[1].format, kernel_id[1].target), {})[kernel_id[1]] = None
     return [
         *(list(specs)[i % len(specs)] for i, specs in enumerate(by_output.values())),
-        Producer(BF16, "rms_norm", NVFP4, "swizzled", depth=2),
-        Producer(torch.float16, "rms_norm", MXFP4, "linear", aligned=False),
-        Producer(FP32, "plain", NVFP4, "linear", given_scale=True),
-        Producer(BF16, "swiglu", NVFP4, "swizzled", tiled=True, input_scales="expert"),
-        Producer(torch.float8_e4m3fn, "linear", MXFP8, "swizzled"),
-        Producer(torch.int8, "swizzled", NVFP4, "arranged"),
+        Quantizer(BF16, "rms_norm", NVFP4, "swizzled", depth=2),
+        Quantizer(torch.float16, "rms_norm", MXFP4, "linear", aligned=False),
+        Quantizer(FP32, "plain", NVFP4, "linear", given_scale=True),
+        Quantizer(BF16, "swiglu", NVFP4, "swizzled", tiled=True, input_scales="expert"),
+        Quantizer(torch.float8_e4m3fn, "linear", MXFP8, "swizzled"),
+        Quantizer(torch.int8, "swizzled", NVFP4, "interleaved"),
     ]
 
 
 @pytest.mark.parametrize("arch", FAMILIES)
-def test_conversions_and_producers_use_the_hardware_s_instructions_where_it_has_them(arch, tmp_path, pytestconfig):
-    specs, has_e2m1 = producers(arch), arch != "sm_90a"
+def test_conversions_and_quantizers_use_the_hardware_s_instructions_where_it_has_them(arch, tmp_path, pytestconfig):
+    specs, has_e2m1 = quantizers(arch), arch != "sm_90a"
     if has_e2m1 and not pytestconfig.option.exhaustive:  # both Blackwells get the same source, so they take turns
         specs = specs[arch == "sm_120a" :: 2]
-    programs = [
+    kernel_ids = [
         *(("cuda.quant.cute.probe:probe", *p) for p in PROBES),
-        *(("cuda.quant.cute.producer:producer", s) for s in specs),
+        *(("cuda.quant.cute.quantizer:quantizer", s) for s in specs),
     ]
-    code = {program[1:]: names for program, names in cute_instructions(programs, arch, tmp_path).items()}
+    code = {kernel_id[1:]: names for kernel_id, names in cute_instructions(kernel_ids, arch, tmp_path).items()}
     for way, pattern in {"nearest": r"F2I(\.NTZ)?$", "zero": r"F2I\.TRUNC", "down": r"F2I\.FLOOR"}.items():
         assert has(code["round", way], pattern)
     assert has(code["encode", "e4m3"], r"F2FP\.SATFINITE\.E4M3") and has(code["decode", "e4m3"], r"F2FP\.F16\.E4M3")
@@ -190,8 +190,8 @@ def test_a_compiler_that_aborts_is_named(tmp_path):
 
 
 def test_processes_share_the_disk_cache_and_keep_standard_output_clean(tmp_path):
-    programs = [SORT, ("cuda.quant.cute.probe:probe", "round", "zero")]
-    script = f"import torch; from fusequant.kernels.cuda.jit import compiler; compiler.prepare({programs}, 'sm_90a')"
+    kernel_ids = [SORT, ("cuda.quant.cute.probe:probe", "round", "zero")]
+    script = f"import torch; from fusequant.kernels.cuda.jit import compiler; compiler.prepare({kernel_ids}, 'sm_90a')"
     caches = {"TILELANG_CACHE_DIR": str(tmp_path / "a cache"), cute_compiler.CACHE_VARIABLE: str(tmp_path / "é $b")}
     environment = os.environ | caches | {PRINT_SOURCE: "1"}
 

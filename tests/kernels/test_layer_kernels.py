@@ -42,9 +42,9 @@ def run_gemm(x, weight, bias, tiles, tiling, dtype):
     with poisoned():
         out = torch.empty(len(x.data) + 2, weight.data.shape[-2] * 2, dtype=dtype, device="cuda")
     before, (data, sf) = out.clone(), (part.flatten(0, -3).cuda() for part in weight)
-    program = "cuda.gemm.fp8:fp8_gemm", tiling, dtype, tiles is not None, bias is not None
+    kernel_id = "cuda.gemm.fp8:fp8_gemm", tiling, dtype, tiles is not None, bias is not None
     # With three thread blocks, each works through many tiles.
-    compiler.launch(program, *moved(x, "cuda"), data, sf, moved(bias, "cuda"), tiles, out[1:-1], 2, 3)
+    compiler.launch(kernel_id, *moved(x, "cuda"), data, sf, moved(bias, "cuda"), tiles, out[1:-1], 2, 3)
     assert_same_bytes(out[[0, -1]], before[[0, -1]])
     return out[1:-1]
 
@@ -288,7 +288,7 @@ def test_a_new_token_count_compiles_nothing(monkeypatch):
 
     run(1)
     monkeypatch.setattr(
-        "fusequant.kernels.cuda.jit.compiler.build", lambda programs, _: pytest.fail(f"compiled {programs}")
+        "fusequant.kernels.cuda.jit.compiler.build", lambda kernel_ids, _: pytest.fail(f"compiled {kernel_ids}")
     )
     for tokens in (2, 17, 65, 130, 1000, 5001):
         assert all(out.isfinite().all() for out in run(tokens))

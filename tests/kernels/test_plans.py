@@ -140,9 +140,9 @@ def test_the_number_of_cores_reaches_a_layer_that_has_run(place, monkeypatch):
         layer = fq.nn.QuantLinear.from_linear(torch.nn.Linear(128, 512, False))
     layer, x, blocks, bind = layer.to(place), activations(16, 128).to(place), [], compiler.kernel
 
-    def watched(program, device):
-        kernel = bind(program, device)
-        return (lambda *what: blocks.append(what[-1]) or kernel(*what)) if "fp8_gemm" in program[0] else kernel
+    def watched(kernel_id, device):
+        kernel = bind(kernel_id, device)
+        return (lambda *what: blocks.append(what[-1]) or kernel(*what)) if "fp8_gemm" in kernel_id[0] else kernel
 
     monkeypatch.setattr(compiler, "kernel", watched)
     first = layer(x)
@@ -156,9 +156,9 @@ def test_the_number_of_cores_reaches_a_layer_that_has_run(place, monkeypatch):
 def test_a_listing_neither_uses_plans_nor_leaves_its_own(place):
     x = activations(5, 256).to(place)
     for _ in range(2):
-        with compiler.listing() as programs:
+        with compiler.listing() as kernel_ids:
             unwritten = ops.per_token_cast(x, "e4m3", 128)
-        assert len(programs) == 1 and (unwritten.data.view(torch.uint8) == 0x7F).all()
+        assert len(kernel_ids) == 1 and (unwritten.data.view(torch.uint8) == 0x7F).all()
         torch.testing.assert_close(
             ops.per_token_cast(x, "e4m3", 128).sf[:, 0] * 448, x[:, :128].abs().amax(1).float().clamp(min=1e-4)
         )
@@ -181,8 +181,8 @@ def test_threads_get_what_they_would_alone(kernel_device, monkeypatch):
     inputs, lock, bind = [activations(rows, 256) for rows in (1, 2, 3, 4)], threading.Lock(), compiler.kernel
     expected = [ops.per_token_cast(x, "e4m3", 128) for x in inputs]
 
-    def one_at_a_time(program, device):
-        def launch(*arguments, kernel=bind(program, device)):  # noqa: B008
+    def one_at_a_time(kernel_id, device):
+        def launch(*arguments, kernel=bind(kernel_id, device)):  # noqa: B008
             with lock:  # the host model has one set of registers
                 kernel(*arguments)
 

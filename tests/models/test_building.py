@@ -14,7 +14,7 @@ from fusequant.kernels import dispatch, forcing
 from fusequant.kernels.cuda import support
 from fusequant.kernels.cuda.jit import compiler, packs
 from fusequant.kernels.cuda.moe import routes
-from fusequant.models.kernel_pack import build_pack, needed_programs
+from fusequant.models.kernel_pack import build_pack, needed_kernels
 from tests.models.published import FORMATS, publish
 from tests.models.tiny import WHOLE_RUNS, byte_tokenizer, tiny_model
 from tests.support import run
@@ -73,7 +73,7 @@ def test_the_list_holds_all_that_loading_and_generating_ask_for(family, dtype, r
         recipe = None
     else:
         tiny_model(family, **WHOLE_RUNS).save_pretrained(tmp_path)
-    listed = needed_programs(str(tmp_path), recipe, arch, dtype, print)
+    listed = needed_kernels(str(tmp_path), recipe, arch, dtype, print)
     family = dispatch.Choice(support.FAMILIES[arch])
     monkeypatch.setattr(
         dispatch, "_choose", lambda _, __, obstacle: dispatch.Choice("reference") if obstacle else family
@@ -91,11 +91,11 @@ def test_the_list_holds_all_that_loading_and_generating_ask_for(family, dtype, r
 
 
 def test_a_pack_loads_with_no_compiler(pack, config_folder):
-    assert support.device_obstacle(torch.device("cuda", 0)) is None
-    programs = needed_programs(config_folder, EXPERTS_ALONE, "sm_90a", "auto", pytest.fail)
+    assert support.device_unsupported_reason(torch.device("cuda", 0)) is None
+    programs = needed_kernels(config_folder, EXPERTS_ALONE, "sm_90a", "auto", pytest.fail)
     compiler.prepare(programs, "sm_90a")
     assert {program for program, _ in compiler._kernels} == set(programs)
-    assert any(program[0].endswith("producer") for program in programs)
+    assert any(program[0].endswith("quantizer") for program in programs)
     # The library's own argument check answers, which is as far as a call goes without a GPU.
     with pytest.raises(Exception, match=r"sort_routes.*device_type"):
         routes.sort(torch.zeros(2, 2, dtype=torch.long), 4, 16, True)
@@ -116,13 +116,13 @@ def test_a_pack_for_anything_else_is_refused_by_name(pack, field):
     needed, manifest["built for"][field] = manifest["built for"][field], "another"
     (pack / packs.MANIFEST).write_text(json.dumps(manifest), encoding="utf-8-sig")
     with pytest.raises(fq.FuseQuantError, match=f"is for {field} another, not {needed}"):
-        support.device_obstacle(torch.device("cuda", 0))
+        support.device_unsupported_reason(torch.device("cuda", 0))
 
 
 def test_another_gpu_refuses_the_pack(pack, monkeypatch):
     monkeypatch.setattr(compiler, "_gpu_architecture", lambda device: "sm_120a")
     with pytest.raises(fq.FuseQuantError, match="is for architecture sm_90a, not sm_120a"):
-        support.device_obstacle(torch.device("cuda", 0))
+        support.device_unsupported_reason(torch.device("cuda", 0))
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"built for": 1}'])
@@ -134,7 +134,7 @@ def test_a_damaged_manifest(pack, text):
 
 def test_building_into_a_pack_keeps_what_it_holds(capsys, built, config_folder, tmp_path, monkeypatch):
     more = [SORT, ("cuda.quant.cute.probe:probe", "round", "zero")]
-    monkeypatch.setattr("fusequant.models.kernel_pack.programs_of", lambda *_: more)
+    monkeypatch.setattr("fusequant.models.kernel_pack.kernels_of", lambda *_: more)
     folder = shutil.copytree(built, tmp_path / "pack")
     before = packs.read(folder, "sm_90a").digests
     code, output, _ = run(capsys, "build", config_folder, "--recipe", "fp8", "--arch", "sm_90a", "--out", str(folder))

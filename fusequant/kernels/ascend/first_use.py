@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusequant.kernels import first_use, forcing, samples
 from fusequant.kernels.ascend import operands, routes, weights
-from fusequant.kernels.ascend.engines import Engine, Job, Problem
+from fusequant.kernels.ascend.gemms import GemmBackend, Job, Problem
 from fusequant.kernels.formats import Format, Quantized, logical_shape
 from fusequant.kernels.options import SwiGLU
 from fusequant.kernels.reference import fused
@@ -57,9 +57,9 @@ def small(problem: Problem) -> Problem:
 
 
 def product_and_reference(
-    engine: Engine, problem: Problem, swiglu: bool, device: torch.device
+    gemm: GemmBackend, problem: Problem, swiglu: bool, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """The engine on the device, and the reference on the CPU."""
+    """The GEMM back end on the device, and the reference on the CPU."""
     generator, fmt = torch.Generator().manual_seed(0), problem.activations
     weight = samples.random_weight(problem.weights, problem.shape, problem.with_input_scales, generator)
     x = samples.random_values(generator, _TOKENS, problem.width * (2 if swiglu else 1)).to(problem.dtype)
@@ -79,16 +79,16 @@ def product_and_reference(
             if not torch.equal(restored.cpu().view(torch.uint8), original.view(torch.uint8)):
                 raise RuntimeError("a weight does not come back from the cube's layout unchanged")
     tokens = operands.activated(x, SwiGLU()) if swiglu else operands.plain(x)
-    return engine.multiply(Job(problem, tokens, held, bias, ends))[: len(expected)], expected
+    return gemm.multiply(Job(problem, tokens, held, bias, ends))[: len(expected)], expected
 
 
-def engine_is_sound(engine: Engine, problem: Problem, swiglu: bool, device: torch.device) -> bool:
-    problem, name = small(problem), f"{type(engine).__name__} for {problem.weights}"
+def gemm_is_sound(gemm: GemmBackend, problem: Problem, swiglu: bool, device: torch.device) -> bool:
+    problem, name = small(problem), f"{type(gemm).__name__} for {problem.weights}"
 
     def agrees() -> bool:
-        return first_use.is_close(*product_and_reference(engine, problem, swiglu, device))
+        return first_use.is_close(*product_and_reference(gemm, problem, swiglu, device))
 
-    return first_use.passes(_faults, (engine, problem, swiglu), name, device, agrees)
+    return first_use.passes(_faults, (gemm, problem, swiglu), name, device, agrees)
 
 
 def routing_and_reference(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fusequant.kernels import forcing
-from fusequant.kernels.ascend import engines, first_use, operands, routes, weights
-from fusequant.kernels.ascend.engines import Job, Problem
+from fusequant.kernels.ascend import first_use, gemms, operands, routes, weights
+from fusequant.kernels.ascend.gemms import Job, Problem
 from fusequant.kernels.ascend.operands import Values
 from fusequant.kernels.formats import Format, Quantized, logical_shape
 from fusequant.kernels.options import SwiGLU
@@ -25,8 +25,8 @@ def _or_reference(layer: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def call(x: Tensor | Quantized, *arguments: object) -> Tensor:
         try:
             return layer(x, *arguments)
-        except _Unserved as obstacle:
-            forcing.fall_back(str(obstacle))
+        except _Unserved as unsupported_reason:
+            forcing.fall_back(str(unsupported_reason))
         restored = (weights.plain(part) if isinstance(part, Quantized) else part for part in arguments)
         return getattr(reference, layer.__name__)(x, *restored)
 
@@ -36,8 +36,8 @@ def _or_reference(layer: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def lay_out(weight: Quantized, width: int, activations: Format | None, grouped: bool) -> Quantized:
     """The weight in the cube's layout, once this machine has shown that it can multiply by that and undo it."""
     problem = Problem.of(weight, width, activations, grouped)._replace(laid_out=True)
-    *packed, _ = engines.offered(problem)
-    is_sound = packed and first_use.engine_is_sound(packed[0], problem, False, weight.data.device)
+    *packed, _ = gemms.offered(problem)
+    is_sound = packed and first_use.gemm_is_sound(packed[0], problem, False, weight.data.device)
     return weights.laid_out(weight) if is_sound else weight
 
 
@@ -55,11 +55,11 @@ def _product(
     else:
         width, swiglu = tokens.size[1], tokens.source.kind == "swiglu"
     problem = Problem.of(weight, width, activations, ends is not None, dtype=dtype, bias=getattr(bias, "dtype", None))
-    if reason := engines.detour(problem):
+    if reason := gemms.detour(problem):
         forcing.say_once(f"is decoding weights at each call: {reason}")
-    for engine in engines.offered(problem):
-        if first_use.engine_is_sound(engine, problem, swiglu, weight.data.device):
-            return engine.multiply(Job(problem, tokens, weight, bias, ends))
+    for gemm in gemms.offered(problem):
+        if first_use.gemm_is_sound(gemm, problem, swiglu, weight.data.device):
+            return gemm.multiply(Job(problem, tokens, weight, bias, ends))
     raise _Unserved(f"every GEMM for {weight.format} failed its first-use check")
 
 

@@ -1,4 +1,4 @@
-"""Tensors as the programs' arguments: flat bytes, and the numbers that say where things lie in them."""
+"""Tensors as the kernels' arguments: flat bytes, and the numbers that say where things lie in them."""
 
 import math
 from typing import NamedTuple
@@ -51,7 +51,7 @@ def matrix(name: str, tensor: Tensor) -> Arguments:
 
 
 def block_shifts(block: Size, size: Size) -> Size | None:
-    """The log2 of a block's sides, or None if the programs can't index such blocks."""
+    """The log2 of a block's sides, or None if the kernels can't index such blocks."""
     height, width = (log2(side) if side.bit_count() == 1 else None for side in block)
     if packed_axis(block) == -2:
         return (height, 0) if height is not None and block[0] >= FLAT_TILE.rows else None
@@ -65,13 +65,13 @@ def block_shifts(block: Size, size: Size) -> Size | None:
 def blocks(name: str, block: Size, size: Size, tile: Tile) -> Arguments:
     shifts = block_shifts(block, size)
     if shifts is None:
-        raise ValueError(f"no program takes blocks of {block}")
+        raise ValueError(f"no kernel takes blocks of {block}")
     height, width = shifts
     return {f"{name}_height": height, f"{name}_width": width, f"{name}_pitch": max(log2(tile.columns) - width, 0)}
 
 
 def window(name: str, sf: Tensor, block: Size, size: Size, tile: Tile) -> Arguments:
-    """Describes the scales of a matrix, or of a stack of them, for `programs.scales.Window`.
+    """Describes the scales of a matrix, or of a stack of them, for `kernels.scales.Window`.
 
     In memory, the scale of block (r, c) is `(r >> row_pack) · row_stride + (c >> column_pack) · column_stride` bytes
     in, plus the bits that those shifts drop. On chip, a tile's scales fill slots of `1 << item` bytes, with
@@ -108,7 +108,7 @@ def window(name: str, sf: Tensor, block: Size, size: Size, tile: Tile) -> Argume
 
 
 class Values(NamedTuple):
-    """A matrix that a program reads or works out as it goes."""
+    """A matrix that a kernel reads or works out as it goes."""
 
     source: Source
     size: Size

@@ -1,4 +1,4 @@
-"""The compile-time choices of the programs. Sizes, strides, block widths and scale layouts are never among them."""
+"""The compile-time choices of the kernels. Sizes, strides, block widths and scale layouts are never among them."""
 
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ _TILES = {1: FLAT_TILE, 32: Tile(32, 256), 128: Tile(128, 128)}
 
 
 class Source(NamedTuple):
-    """Where a program's values come from.
+    """Where a kernel's values come from.
 
     `kind` is "plain" (values or bare codes), "scaled" (codes and block scales), "swiglu" or "normed". With `by_row`,
     each row also has a factor, and a row of "swiglu" may be padding.

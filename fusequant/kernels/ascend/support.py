@@ -31,10 +31,10 @@ def missing_toolchain() -> str | None:
     return missing_runtime()
 
 
-def device_obstacle(device: torch.device) -> str | None:
+def device_unsupported_reason(device: torch.device) -> str | None:
     """Raises for an older NPU, on which even the reference can't run."""
-    if obstacle := missing_torch_npu():
-        return obstacle
+    if unsupported_reason := missing_torch_npu():
+        return unsupported_reason
     if not npu.is_npu(device):
         return f"the tensors are on {device}, not on an NPU"
     name = npu.properties(device).name

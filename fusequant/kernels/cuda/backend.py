@@ -79,7 +79,7 @@ class Cuda(Reference):
     plan_prologue = staticmethod(activations.plan_prologue)
 
     def __init__(self) -> None:
-        self._programs: dict[Hashable, list[compiler.Program]] = {}
+        self._kernel_ids: dict[Hashable, list[compiler.KernelId]] = {}
 
     def gemms(self, problems: Sequence[Problem], arch: str) -> Sequence[Gemm]:
         """All that can serve a layer of these products."""
@@ -98,12 +98,12 @@ class Cuda(Reference):
         arch = compiler.architecture(device)
         gemms = self.gemms(problems, arch)
         key = problems, arch, jobs[-1].clamp is None, *(other.dtype for other in others)
-        if key not in self._programs:
-            with compiler.listing(arch) as programs:
+        if key not in self._kernel_ids:
+            with compiler.listing(arch) as kernel_ids:
                 for gemm in gemms:
                     plan(gemm, *jobs, *others)
-            self._programs[key] = list(dict.fromkeys(programs))
-        compiler.prepare(self._programs[key], arch)
+            self._kernel_ids[key] = list(dict.fromkeys(kernel_ids))
+        compiler.prepare(self._kernel_ids[key], arch)
         sound = [gemm for gemm in gemms if compiler.is_listing() or self.is_sound(gemm, problems, device)]
         if not sound:
             forcing.fall_back(f"no kernel for {problems[0].weights} passed its first-use check")

@@ -81,7 +81,7 @@ DECODING_DENSE = (
     Decoding(GemmTiling(128, 2, 1), _SHARED_BYTES, split=True),
     Decoding(GemmTiling(128, 2, 2), _SHARED_BYTES),
 )
-# Tokens that a kernel casts anyway can be arranged for free, and then a tiled GEMM wins at 16 already.
+# Tokens that a kernel casts anyway can be interleaved for free, and then a tiled GEMM wins at 16 already.
 CAST_DENSE = (SKINNY_DENSE[0], Decoding(GemmTiling(16, 2, 1), _SHARED_BYTES, split=True), *DECODING_DENSE[2:])
 DECODING_GROUPED = (
     SKINNY_GROUPED[0],

@@ -1,4 +1,4 @@
-"""The compile-time choices of the programs. Sizes and strides are never among them."""
+"""The compile-time choices of the kernels. Sizes and strides are never among them."""
 
 from typing import NamedTuple
 
@@ -54,7 +54,7 @@ class GemmTiling(NamedTuple):
     """`consumers` warpgroups each multiply `slabs` times 64 weight rows by `tokens` tokens.
 
     Shared memory holds `stages` steps of 128 along K, and a consumer starts `in_flight` of them before it waits.
-    Without `wgmma`, which only Hopper has, each warp multiplies on its own. With `pieces`, a WGMMA takes only a share
+    Without `wgmma`, which only Hopper has, each warp multiplies on its own. With `pieces`, a WGMMA takes only a part
     of the tokens, and `in_flight` counts those.
     """
 
@@ -122,7 +122,7 @@ class Product(NamedTuple):
     with_row_scales: bool = False
 
 
-class Finish(NamedTuple):
+class Epilogue(NamedTuple):
     source: torch.dtype
     dtype: torch.dtype
     aligned: bool
@@ -131,17 +131,17 @@ class Finish(NamedTuple):
     grouped: bool = False
 
 
-class ThinPart(NamedTuple):
+class GemvPart(NamedTuple):
     weights: Format
     activations: Format | None
     with_bias: bool = False
     routed: bool = False
 
 
-class Thin(NamedTuple):
+class Gemv(NamedTuple):
     """Products of `source` tokens in a `dtype` model. A warp loads `depth` times 128 bytes of each row at once."""
 
-    parts: tuple[ThinPart, ...]
+    parts: tuple[GemvPart, ...]
     source: torch.dtype
     dtype: torch.dtype
     gated: bool

@@ -1,4 +1,4 @@
-"""What the GPU back ends can run. Each function returns the obstacle, or None."""
+"""What the GPU back ends can run. Each function returns why they can't, or None."""
 
 import torch
 
@@ -11,7 +11,7 @@ FAMILIES = {"sm_90a": "hopper", "sm_100a": "blackwell", "sm_120a": "blackwell"}
 _WIDEST_HELD_ROW = 1 << 17
 
 
-def device_obstacle(device: torch.device) -> str | None:
+def device_unsupported_reason(device: torch.device) -> str | None:
     if device.type != "cuda":
         return f"the tensors are on {device}, not on a GPU"
     arch = compiler.architecture(device)
@@ -21,27 +21,27 @@ def device_obstacle(device: torch.device) -> str | None:
     return missing_runtime() or (None if pack else compiler.missing_toolchain())
 
 
-def row_obstacle(width: int) -> str | None:
+def row_unsupported_reason(width: int) -> str | None:
     """For the operators that hold a whole row on chip."""
     return f"the kernels hold rows of at most {_WIDEST_HELD_ROW} values" if width > _WIDEST_HELD_ROW else None
 
 
-def is_producible(fmt: Format) -> bool:
-    """Whether the CuTe producer casts to it. These are also the formats whose values are exact in BF16."""
+def is_quantizable(fmt: Format) -> bool:
+    """Whether the CuTe activation quantizer casts to it. These are also the formats whose values are exact in BF16."""
     return fmt == NVFP4 or fmt.scale in ("pow2", "e8m0")
 
 
-def producer_obstacle(fmt: Format | None, width: int) -> str | None:
-    if fmt is not None and not is_producible(fmt):
+def quantizer_unsupported_reason(fmt: Format | None, width: int) -> str | None:
+    if fmt is not None and not is_quantizable(fmt):
         return f"there is no kernel that casts to {fmt}"
-    return row_obstacle(width) or (None if packs.is_named() else cute_compiler.missing_dsl())
+    return row_unsupported_reason(width) or (None if packs.is_named() else cute_compiler.missing_dsl())
 
 
-def layer_obstacle(
+def layer_unsupported_reason(
     weights: Format, activations: Format | None, widths: tuple[int, ...], experts: int, dtype: torch.dtype
 ) -> str | None:
     """For a layer whose products sum over `widths`, on input of `dtype`."""
-    decoded = weights in WEIGHT_NAMES and (activations is None or is_producible(activations))
+    decoded = weights in WEIGHT_NAMES and (activations is None or is_quantizable(activations))
     if not decoded and not is_block_fp8(weights, activations):
         return f"there is no kernel for {weights} weights with {activations or 'unquantized'} activations"
     if activations is None and dtype != torch.bfloat16 and (weights, dtype) != (NVFP4, torch.float16):
@@ -51,4 +51,4 @@ def layer_obstacle(
         return f"the kernels for {weights} need input widths that are multiples of {multiple}"
     if experts > MAX_EXPERTS:
         return f"the kernels take at most {MAX_EXPERTS} experts"
-    return producer_obstacle(activations, max(widths, default=0)) if decoded else None
+    return quantizer_unsupported_reason(activations, max(widths, default=0)) if decoded else None

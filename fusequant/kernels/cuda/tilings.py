@@ -1,4 +1,4 @@
-"""Which tiling each elementwise program runs with."""
+"""Which tiling each elementwise kernel runs with."""
 
 import functools
 
@@ -11,7 +11,7 @@ PER_TOKEN = Tiling(chunk=16, lanes=32, threads=128)
 SWIGLU_CAST = Tiling(chunk=16, lanes=32, threads=128)
 DISPATCH = Tiling(chunk=16, lanes=32, threads=128)
 COMBINE = Tiling(chunk=8, lanes=64, threads=64)
-FINISH = Tiling(chunk=8, lanes=64, threads=128)
+EPILOGUE = Tiling(chunk=8, lanes=64, threads=128)
 PROMPT = PromptTiling(queries=128, keys=128, stages=2, threads=256)
 
 
@@ -63,7 +63,7 @@ def for_swiglu_backward(width: int, weighted: bool) -> Tiling:
     return one_row(width) if weighted else Tiling(8, 32, 128, 1)
 
 
-def for_thin(tiles: int, routed: bool, in_fp4: bool) -> tuple[int, int, int]:
+def for_gemv(tiles: int, routed: bool, in_fp4: bool) -> tuple[int, int, int]:
     """Warps, depth and blocks a multiprocessor. Few tiles need many warps each to keep the memory busy."""
     if not routed and tiles <= 264:
         return 16, 1, 1

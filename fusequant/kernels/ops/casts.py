@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch, settings
-from fusequant.kernels.cuda.support import row_obstacle
+from fusequant.kernels.cuda.support import row_unsupported_reason
 from fusequant.kernels.formats import FLOAT_DTYPES, Format, Quantized, logical_shape
 from fusequant.kernels.layouts import data_spec, scales_spec
 from fusequant.kernels.ops import checks
@@ -59,7 +59,10 @@ def _cast_op(
     with_data: bool,
 ) -> Fill:
     fmt, floor = Format(element, block, scale), settings.get_amax_clamp_for_quant(element)
-    plan_cast, data = dispatch.select(x.device, row_obstacle(block[1])).plan_cast, outputs[0] if with_data else None
+    plan_cast, data = (
+        dispatch.select(x.device, row_unsupported_reason(block[1])).plan_cast,
+        outputs[0] if with_data else None,
+    )
     if x_sf is None:
         x, as_rows = unit_stride(x)
         cast = plan_cast(x, fmt, floor, data, outputs[-1], seed)
@@ -101,7 +104,7 @@ def _unpack_op(outputs: OutputSpecs, data: TensorSpec, dtype: torch.dtype) -> Fi
 @operator(f"cast_and_back(Tensor x, {FORMAT})", lambda x, *_: [x.new(*x.shape)])
 def _cast_and_back_op(outputs: OutputSpecs, x: TensorSpec, element: str, block: Block, scale: str) -> Fill:
     fmt, floor = Format(element, block, scale), settings.get_amax_clamp_for_quant(element)
-    round_trip = dispatch.select(x.device, row_obstacle(block[1])).plan_cast_and_back(outputs[0], fmt, floor)
+    round_trip = dispatch.select(x.device, row_unsupported_reason(block[1])).plan_cast_and_back(outputs[0], fmt, floor)
     return lambda out, x: round_trip(x if out[0] is x else out[0].copy_(x), fmt, floor)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch, settings
-from fusequant.kernels.cuda.support import row_obstacle
+from fusequant.kernels.cuda.support import row_unsupported_reason
 from fusequant.kernels.formats import FLOAT_DTYPES, Format, Quantized
 from fusequant.kernels.ops import checks
 from fusequant.kernels.ops.casts import FORMAT, quantized_outputs
@@ -143,7 +143,7 @@ def _norm_op(
     fmt, floor = Format(element, block, scale), settings.get_amax_clamp_for_quant(element)
     (x, as_rows), (weight, as_weight) = unit_stride(x), unit_stride(weight)
     residual, as_residual = (None, as_rows) if residual is None else unit_stride(residual)
-    cast = dispatch.select(x.device, row_obstacle(x.shape[1])).plan_rms_norm_cast(
+    cast = dispatch.select(x.device, row_unsupported_reason(x.shape[1])).plan_rms_norm_cast(
         x, Norm(weight, eps, residual, *outputs[2:]), QuantizedSpec(outputs[0], outputs[1], fmt), floor
     )
 

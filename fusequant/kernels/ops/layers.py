@@ -15,11 +15,11 @@ from torch import Tensor
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch
 from fusequant.kernels.backend import Backend, ExpertsPlan, LinearOfCodesPlan, LinearPlan, LinearSpec, MLPPlan
-from fusequant.kernels.cuda.support import layer_obstacle
+from fusequant.kernels.cuda.support import layer_unsupported_reason
 from fusequant.kernels.formats import Format, Quantized, parse_format
 from fusequant.kernels.plans import QuantizedSpec, TensorSpec, cached, realigned, spec_of
 
-_layer_obstacle = functools.cache(layer_obstacle)
+_layer_unsupported_reason = functools.cache(layer_unsupported_reason)
 # The shape of the codes, whether there are input scales, and the dtype of any bias.
 _WeightKey = tuple[tuple[int, ...], bool, torch.dtype | None]
 
@@ -45,7 +45,7 @@ def _spec(scheme: str, key: _WeightKey) -> LinearSpec:
 
 
 def _backend(x: TensorSpec, scheme: str, widths: tuple[int, ...], experts: int = 0) -> Backend:
-    return dispatch.select(x.device, _layer_obstacle(*_formats(scheme), widths, experts, x.dtype))
+    return dispatch.select(x.device, _layer_unsupported_reason(*_formats(scheme), widths, experts, x.dtype))
 
 
 @torch.library.custom_op("fusequant::no_gradient", mutates_args=())

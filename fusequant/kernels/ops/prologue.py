@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusequant.kernels import dispatch, layouts
-from fusequant.kernels.cuda.support import producer_obstacle
+from fusequant.kernels.cuda.support import quantizer_unsupported_reason
 from fusequant.kernels.formats import AMAX_FLOORS, SCALE_DTYPES, Quantized, ceil_div, parse_format
 from fusequant.kernels.layouts import SWIZZLED_ROWS
 from fusequant.kernels.ops import checks
@@ -60,7 +60,7 @@ def prologue(
         floor = AMAX_FLOORS[fmt.element]
         swiglu = dispatch.select(x.device).plan_swiglu(x, SwiGLU(clamp), result, floor)
         return lambda out, x, *_: swiglu(as_rows(x), SwiGLU(clamp), Quantized(out[0], out[1], fmt), floor)
-    backend = dispatch.select(x.device, producer_obstacle(fmt, width))
+    backend = dispatch.select(x.device, quantizer_unsupported_reason(fmt, width))
     cast = backend.plan_prologue(x, Prologue(fused, clamp, norm_weight, eps, tensor_scale, ends), result)
 
     def fill(out: Outputs, x: Tensor, norm_weight: Tensor | None, ends: Tensor | None) -> None:

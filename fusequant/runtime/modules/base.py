@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch
-from fusequant.kernels.ascend.engines import Problem, detour
+from fusequant.kernels.ascend.gemms import Problem, detour
 from fusequant.kernels.backend import WeightTensors
-from fusequant.kernels.cuda.support import layer_obstacle
+from fusequant.kernels.cuda.support import layer_unsupported_reason
 from fusequant.kernels.formats import FLOAT_DTYPES, Weight
 from fusequant.kernels.ops.checks import number
 from fusequant.kernels.ops.layers import scheme_name
@@ -46,10 +46,10 @@ class QuantModule(nn.Module):
         bias = self._parameters[name] if name in self._parameters else getattr(self, name)
         return bias.detach() if bias is not None and bias.requires_grad else bias
 
-    def _obstacle(self, dtype: torch.dtype) -> str | None:
+    def _unsupported_reason(self, dtype: torch.dtype) -> str | None:
         widths = tuple(weight.shape[-1] for weight in self._weights())
         experts = getattr(self, "num_experts", 0)
-        return layer_obstacle(self.scheme.weights, self.scheme.activations, widths, experts, dtype)
+        return layer_unsupported_reason(self.scheme.weights, self.scheme.activations, widths, experts, dtype)
 
     def _backend(self, dtype: torch.dtype, device: torch.device | None = None) -> dispatch.Choice:
         """Also lays the weights out for it, so that a model is ready once its report is made.
@@ -57,7 +57,7 @@ class QuantModule(nn.Module):
         `device` is where an offloaded layer runs.
         """
         held = [(weight, Weight.of(*weight.tensors(), weight.format)) for weight in self._weights()]
-        choice = dispatch.choose(device or held[0][1].data.device, self._obstacle(dtype))
+        choice = dispatch.choose(device or held[0][1].data.device, self._unsupported_reason(dtype))
         if choice.name != "ascend" or choice.fallback:
             return choice
         activations = self.scheme.activations

@@ -49,12 +49,12 @@ def _plan_forward(backend: Backend, module: QuantModule, dtype: torch.dtype) -> 
             backend.plan_experts(x, *routes, spec(module.gate_up), spec(module.down), module.clamp)
 
 
-def programs_of(module: QuantModule, dtype: torch.dtype, arch: str) -> list[compiler.Program]:
+def kernels_of(module: QuantModule, dtype: torch.dtype, arch: str) -> list[compiler.KernelId]:
     """What it takes to pack the weights of this meta module from `dtype`, and to run it on input of that dtype."""
     backend = dispatch.BACKENDS[FAMILIES[arch]]
-    with compiler.listing(arch) as programs:
+    with compiler.listing(arch) as kernel_ids:
         for weight in module._weights():
             _plan_packing(backend, weight, dtype)
-        if module._obstacle(dtype) is None:
+        if module._unsupported_reason(dtype) is None:
             _plan_forward(backend, module, dtype)
-    return programs
+    return kernel_ids

@@ -126,12 +126,12 @@ def _span(tensor):
 
 
 @functools.cache
-def kernel_of(program):
-    function = compiler.traced(program)
+def kernel_of(kernel_id):
+    function = compiler.traced(kernel_id)
     return Kernel(function, lower(function, compiler.PASS_CONFIGS))
 
 
-def build(program):
+def build(kernel_id):
     """In place of `compiler.build`."""
-    kernel = kernel_of(program)
+    kernel = kernel_of(kernel_id)
     return [parameter.name for parameter in kernel.function.params], kernel

@@ -1,4 +1,4 @@
-// Instructions run at once, in program order. On the chip the pipes run side by side, so each has a vector clock, and
+// Instructions run at once, in kernel order. On the chip the pipes run side by side, so each has a vector clock, and
 // an access is a fault unless the flags put it after every conflicting access of the other pipes.
 #include "core.h"
 

@@ -1,7 +1,7 @@
 """Runs the CUDA source that TileLang generates on the CPU, so that CI checks the elementwise kernels' results.
 
 It covers indexing, guards, shuffles and rounding. It says nothing of speed, races, TMA or WGMMA: the GEMMs and the CuTe
-DSL's producer are replaced by stand-ins that read the same arguments.
+DSL's activation quantizer are replaced by stand-ins that read the same arguments.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ _SCALARS = {"int": ctypes.c_int32, "float": ctypes.c_float, "int64_t": ctypes.c_
 
 
 @functools.cache
-def obstacle():
+def unsupported_reason():
     return compiler.missing_toolchain() or (None if shutil.which("g++") else "g++ was not found")
 
 
@@ -67,8 +67,8 @@ def _library(source):
 
 
 class HostKernel:
-    def __init__(self, program):
-        self.function = compiler.trace(program)
+    def __init__(self, kernel_id):
+        self.function = compiler.trace(kernel_id)
         lowered = lower(self.function)
         (device_function,) = lowered.device_mod.functions.values()
         self.extents = device_function.attrs["thread_extent"]
@@ -122,7 +122,7 @@ class _Kernels(dict):
         return True
 
     def __missing__(self, key):
-        self[key] = stand_ins.for_program(key[0]) or _host_kernel(key[0])
+        self[key] = stand_ins.for_kernel(key[0]) or _host_kernel(key[0])
         return self[key]
 
 

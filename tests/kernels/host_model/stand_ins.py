@@ -17,13 +17,13 @@ from fusequant.kernels.steps import Projection
 from tests.kernels.host_model import accumulator
 
 
-def arranged_order():
+def interleaved_order():
     """For each place among 128, the value that lies there."""
     p = torch.arange(128)
     return 32 * (p % 8 // 2) + 8 * (p // 32) + p % 32 // 8 + 4 * (p % 2)
 
 
-def arranged_code_order():
+def interleaved_code_order():
     p = torch.arange(128)
     return 32 * (p % 16 // 4) + 4 * (p // 16) + p % 4
 
@@ -59,7 +59,7 @@ def _groups(tiles, rows, tile_rows):
     return [(i, expert, slice(first, first + count)) for i, (expert, first, count) in enumerate(listed)]
 
 
-def producer(spec, x, x_sf, weight, row_tokens, tiles, input_scales, row_experts, data, sf, row_scales, *numbers):
+def quantizer(spec, x, x_sf, weight, row_tokens, tiles, input_scales, row_experts, data, sf, row_scales, *numbers):
     width, limit, eps, scale, blocks, segments, threads = numbers
     assert threads % 32 == 0 and threads <= spec.most_threads and segments * threads * spec.depth * 16 >= width
     assert blocks == len(sf if spec.target == "swizzled" else data)
@@ -79,9 +79,9 @@ def producer(spec, x, x_sf, weight, row_tokens, tiles, input_scales, row_experts
         row_scales[:] = cast.tensor_scale
     if not spec.writes_codes:
         values = (casts.dequantize(Quantized(*cast, fmt)) if fmt else values).to(spec.operand)
-        data[:] = _reordered(values, arranged_order()) if spec.target == "arranged" else values
+        data[:] = _reordered(values, interleaved_order()) if spec.target == "interleaved" else values
         return
-    data[:] = _reordered(cast.data, arranged_code_order()) if spec.target == "arranged_codes" else cast.data
+    data[:] = _reordered(cast.data, interleaved_code_order()) if spec.target == "interleaved_codes" else cast.data
     stored = scales.stored(scales.read(cast.sf, fmt.block, cast.sf.shape), fmt.block, sf.dtype)
     if spec.target != "swizzled":
         sf[:] = stored
@@ -94,14 +94,14 @@ def producer(spec, x, x_sf, weight, row_tokens, tiles, input_scales, row_experts
 
 def fp8_gemm(tiling, dtype, grouped, with_bias, *arguments):
     *split, x, x_sf, w, w_sf, bias, tiles, out, parts, _ = arguments
-    shares = out.split(len(x))
-    assert len(shares) <= (x_sf.shape[1] if split else 1)
+    partials = out.split(len(x))
+    assert len(partials) <= (x_sf.shape[1] if split else 1)
     for _, expert, rows in _groups(tiles, len(x), tiling.tokens):
         chosen = slice(expert * parts, (expert + 1) * parts)
-        for i, share in enumerate(shares):
-            own = x_sf[rows] * (torch.arange(x_sf.shape[1]) % len(shares) == i)
+        for i, partial in enumerate(partials):
+            own = x_sf[rows] * (torch.arange(x_sf.shape[1]) % len(partials) == i)
             product = accumulator.product(x[rows], own, w[chosen], w_sf[chosen])
-            share[rows] = product if bias is None else product + bias.float()
+            partial[rows] = product if bias is None else product + bias.float()
 
 
 def casting_gemm(tiling, fmt, dtype, swiglu, with_bias, x, w, w_sf, bias, out, limit):
@@ -131,31 +131,31 @@ def skinny_gemm(tiling, product, x, *arguments):
 
 def decoding_gemm(tiling, product, split, x, *arguments):
     *others, out, parts, splits, _ = arguments
-    values = _reordered(x, arranged_order().argsort()).double()
+    values = _reordered(x, interleaved_order().argsort()).double()
     assert len(out) == splits * len(x) and splits <= x.shape[1] // 128
-    for i, share in enumerate(out.chunk(splits)):
+    for i, partial in enumerate(out.chunk(splits)):
         own = values * (torch.arange(x.shape[1]) // 128 % splits == i)
-        _multiply(tiling, product, lambda _, rows, own=own: own[rows], *others, share, parts)
+        _multiply(tiling, product, lambda _, rows, own=own: own[rows], *others, partial, parts)
 
 
 def mxfp4_fp8_gemm(tiling, dtype, grouped, with_bias, x, x_sf, w, w_sf, bias, tiles, out, parts, blocks):
     assert x.shape[1] % 128 == 0
     product = Product(MXFP4, x.dtype, dtype, grouped, with_bias)
-    values = _decoded(_reordered(x, arranged_code_order().argsort()), x_sf, 128)
+    values = _decoded(_reordered(x, interleaved_code_order().argsort()), x_sf, 128)
     _multiply(tiling, product, lambda _, rows: values[rows], None, w, w_sf, None, bias, tiles, out, parts)
 
 
-def thin_gemm(thin, *arguments):
+def gemv(config, *arguments):
     indices, limit = arguments[18:]
-    for i, part in enumerate(thin.parts):
+    for i, part in enumerate(config.parts):
         x, w, w_sf, outer, bias, out = arguments[6 * i : 6 * i + 6]
-        shape = (-1,) * part.routed + (2,) * thin.gated
+        shape = (-1,) * part.routed + (2,) * config.gated
         w, w_sf = (tensor.view(*shape, *tensor.shape[1:]) for tensor in (w, w_sf))
         weight = Quantized(w, w_sf, part.weights, None if outer is None else outer.view(shape))
         projection = Projection(x, weight, part.activations, bias, part.routed)
         live = ((indices >= 0) & (indices < len(w))).flatten() if part.routed else slice(None)
         known = indices.clamp(0, len(w) - 1) if part.routed else None
-        out[live] = steps.project([projection], thin.dtype, known, thin.gated, limit)[0][live]
+        out[live] = steps.project([projection], config.dtype, known, config.gated, limit)[0][live]
 
 
 def split_kv_attention(dtype, width, key_width, values_from, value_width, queries, cache, table, seq_lens, *arguments):
@@ -244,8 +244,8 @@ def two_level_grouped_mm(x, w, x_scales, x_recipe, w_scales, w_recipe, *swizzles
     return _grouped_product(x, w, x_sf, w_sf, offs)
 
 
-def for_program(program):
+def for_kernel(kernel_id):
     """The stand-in with its compile-time choices bound, or None if the host model runs the real source."""
-    name = program[0].split(":")[1]
-    has_one = name.endswith(("_gemm", "producer", "_attention"))
-    return functools.partial(globals()[name], *program[1:]) if has_one else None
+    name = kernel_id[0].split(":")[1]
+    has_one = name.endswith(("_gemm", "gemv", "quantizer", "_attention"))
+    return functools.partial(globals()[name], *kernel_id[1:]) if has_one else None

@@ -24,9 +24,9 @@ def checked(planner: Callable[..., _Operator], twin: _Operator) -> Callable[...,
     def plan(self: object, *specs: object) -> _Operator:
         if compiler.is_listing():
             return planner(*specs)
-        with compiler.listing() as programs:
+        with compiler.listing() as kernel_ids:
             planner(*specs)
-        key, on_sample = tuple(programs), functools.partial(plans.run, planner)
+        key, on_sample = tuple(kernel_ids), functools.partial(plans.run, planner)
         built = functools.cache(lambda: planner(*specs))
 
         def run(*arguments: Any) -> None:

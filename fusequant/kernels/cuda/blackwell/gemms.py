@@ -52,7 +52,7 @@ class WarpScaled(_BlockScaled):
         problem, empty, stack = job.problem, plans.allocator(job.result), job.weight_stack()
         tiling = GemmTiling(128, 2, 1, {NVFP4: 5, MXFP4: 3, MXFP8: 2}[problem.weights], wgmma=False)
         product = product_of(problem, DATA_DTYPES["e2m1" if problem.activations == NVFP4 else "e4m3"])
-        kernel = job.kernel("cuda.blackwell.programs.warp_gemm:warp_gemm", tiling, product)
+        kernel = job.kernel("cuda.blackwell.kernels.warp_gemm:warp_gemm", tiling, product)
         sizes = problem.parts, job.blocks(tiling)
 
         def gemm(x: Tokens, weight: WeightTensors, bias: Tensor | None, routes: Routes | None) -> Tensor:
@@ -71,7 +71,7 @@ class TensorMemory(_BlockScaled):
             product_of(job.problem, torch.float8_e4m3fn),
         )
         tiling = GemmTiling(128, 2, 1, 3, wgmma=False)  # two thread blocks fit, so one writes while one multiplies
-        kernel = job.kernel("cuda.blackwell.programs.tensor_memory_gemm:tensor_memory_gemm", tiling, product)
+        kernel = job.kernel("cuda.blackwell.kernels.tensor_memory_gemm:tensor_memory_gemm", tiling, product)
         sizes = job.problem.parts, job.tile_count(128, 128)
 
         def gemm(x: Tokens, weight: WeightTensors, bias: Tensor | None, routes: Routes | None) -> Tensor:

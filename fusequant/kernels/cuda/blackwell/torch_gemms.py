@@ -56,7 +56,7 @@ def _plan_swizzle(job: Job) -> Callable[[Tensor], Tensor]:
     problem, stack, dtype = job.problem, job.problem.experts or 1, SCALE_DTYPES[job.problem.weights.scale]
     rows, count = layouts.swizzled_shape(problem.weights, ceil_div(problem.columns, 128), problem.width)
     empty = job.allocator(stack, rows * count // 4, dtype=torch.int32)
-    kernel = job.kernel("cuda.blackwell.programs.scale_tiles:swizzle_scales", dtype)
+    kernel = job.kernel("cuda.blackwell.kernels.scale_tiles:swizzle_scales", dtype)
 
     def swizzle(sf: Tensor) -> Tensor:
         out = empty()

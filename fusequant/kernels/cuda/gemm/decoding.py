@@ -1,6 +1,6 @@
 """The tiled GEMM for NVFP4, MXFP4 and MXFP8 weights, which consumers decode in registers.
 
-x is "arranged": each 128 of its values are in the order in which threads decode the weights.
+x is "interleaved": each 128 of its values are in the order in which threads decode the weights.
 """
 
 from functools import partial
@@ -85,7 +85,7 @@ def _prefetch_scales(ring: Ring, weights: Weights, work: Work) -> None:
 
 
 def decoding_gemm(tiling: GemmTiling, product: Product, split: bool) -> Any:
-    """When `split`, `out` gets `splits` FP32 products, each of a share of K, for `finish` to add."""
+    """When `split`, `out` gets `splits` FP32 partials, for the epilogue to add."""
     tokens, x_width = T.dynamic("tokens"), T.dynamic("x_width")
     kind = KINDS[product.operand][0]
     w_type, w_sf_type = Weights.types(product.weights)
@@ -108,10 +108,10 @@ def decoding_gemm(tiling: GemmTiling, product: Product, split: bool) -> Any:
             weights = Weights(product.weights, w, w_sf)
             ring = Ring(tiling, weights.dtype, product.operand, with_scales=False, swizzled_w=False)
             result = weights.result(product, out, bias, tensor_scales, row_scales)
-            grouping, shares = tiles if product.grouped else None, splits if split else None
+            grouping, partials = tiles if product.grouped else None, splits if split else None
             pipeline.run(
                 ring,
-                pipeline.Schedule(tiling, grouping, tokens, w.shape[1], parts, x_width // pipeline.BLOCK, shares),
+                pipeline.Schedule(tiling, grouping, tokens, w.shape[1], parts, x_width // pipeline.BLOCK, partials),
                 blocks,
                 lambda work: pipeline.produce_codes(ring, work, x, w),
                 partial(_prefetch_scales, ring, weights),

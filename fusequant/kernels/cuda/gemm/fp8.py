@@ -124,7 +124,7 @@ def _prefetch_weights(schedule: pipeline.Schedule, w: Any) -> None:
 
 
 def fp8_gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_bias: bool, split: bool = False) -> Any:
-    """When `split`, `out` holds several products, each of a share of K, for `finish` to add."""
+    """When `split`, `out` holds split-K partials, for the epilogue to add."""
     tokens, width, matrices, outputs = (T.dynamic(name) for name in ("tokens", "width", "matrices", "outputs"))
     scale_rows, k_blocks = T.dynamic("scale_rows"), T.dynamic("k_blocks")
 

@@ -1,7 +1,7 @@
 """Up to three products in one launch, for a token or two, where each launch costs as much as reading its weights.
 
 A thread block takes one token or route, and two slabs of 16 weight rows: gate's and up's, or adjacent ones. Its warps
-share out K, cast their own part of the token, and add up in a fixed order. Routes need no sorting, and the row of one
+split K, cast their own part of the token, and add up in a fixed order. Routes need no sorting, and the row of one
 that names no expert is not written.
 """
 
@@ -18,7 +18,7 @@ from fusequant.kernels.cuda.gemm.skinny import clear
 from fusequant.kernels.cuda.gemm.streams import Streams
 from fusequant.kernels.cuda.gemm.weights import Weights
 from fusequant.kernels.cuda.quant.swiglu import clamped, sigmoid
-from fusequant.kernels.cuda.specs import WEIGHT_NAMES, Product, SwiGLUParts, Thin, ThinPart
+from fusequant.kernels.cuda.specs import WEIGHT_NAMES, Gemv, GemvPart, Product, SwiGLUParts
 from fusequant.kernels.formats import AMAX_FLOORS, DATA_DTYPES, NVFP4, SCALE_DTYPES
 
 _HEADER = pipeline.HEADER + Path(__file__).with_suffix(".cuh").read_text(encoding="utf-8")
@@ -26,24 +26,24 @@ _PREFETCHED_BYTES = 3072  # of a row
 
 
 class _Part:
-    def __init__(self, thin: Thin, spec: ThinPart, *tensors: Any) -> None:
-        self.thin, self.spec, self.fmt = thin, spec, spec.weights
+    def __init__(self, config: Gemv, spec: GemvPart, *tensors: Any) -> None:
+        self.config, self.spec, self.fmt = config, spec, spec.weights
         self.x, self.codes, self.scales, self.tensor_scales, self.bias, self.out = tensors
         self.decoded: Any = Weights(self.fmt, self.codes, self.scales) if self.fmt in WEIGHT_NAMES else None
         self.words = self.fmt.data_columns(32) // 4
-        self.depth = thin.depth * 8 // self.words
-        self.operand = torch.float16 if self.decoded is None else torch.bfloat16 if spec.activations else thin.dtype
+        self.depth = config.depth * 8 // self.words
+        self.operand = torch.float16 if self.decoded is None else torch.bfloat16 if spec.activations else config.dtype
         self.outputs, self.width = self.codes.shape[1], self.x.shape[1]
-        self.blocks = self.out.shape[0] * T.ceildiv(self.outputs, 16 if thin.gated else 32)
+        self.blocks = self.out.shape[0] * T.ceildiv(self.outputs, 16 if config.gated else 32)
 
     def matrix(self, expert: Any, slab: Any) -> Any:
-        return 2 * expert + slab if self.thin.gated else expert
+        return 2 * expert + slab if self.config.gated else expert
 
     def first_row(self, tile: Any, slab: Any) -> Any:
-        return tile * 16 if self.thin.gated else tile * 32 + slab * 16
+        return tile * 16 if self.config.gated else tile * 32 + slab * 16
 
     def gain(self) -> float:
-        product = Product(self.fmt, self.operand, self.thin.dtype)
+        product = Product(self.fmt, self.operand, self.config.dtype)
         return self.decoded.result(product, None, None, None, None).gain if self.decoded is not None else 1.0
 
     def share_token(self) -> str:
@@ -62,7 +62,9 @@ class _Part:
         thread = T.get_thread_binding()
         matrix = self.matrix(0, thread % 32 // 16)
         row = pinned(T.min(self.first_row(tile, thread % 32 // 16) + thread % 16, self.outputs - 1))
-        for byte in T.serial(thread // 32 * 128, T.min(self.codes.shape[2], _PREFETCHED_BYTES), self.thin.warps * 128):
+        for byte in T.serial(
+            thread // 32 * 128, T.min(self.codes.shape[2], _PREFETCHED_BYTES), self.config.warps * 128
+        ):
             extern("prefetch", T.address_of(self.codes[matrix, row, byte]))
         if thread // 32 * 128 < self.scales.shape[2] * SCALE_DTYPES[self.fmt.scale].itemsize:
             column = thread // 32 * 128 // SCALE_DTYPES[self.fmt.scale].itemsize
@@ -76,10 +78,10 @@ class _Part:
     @T.inline
     def add_decoded(self, expert: Any, tile: Any, token: Any, exchange: Any, total: Any) -> None:
         """Each round adds `depth` blocks of 128 along K. All their loads start before any is used."""
-        thread, warps, depth = T.get_thread_binding(), self.thin.warps, self.depth
+        thread, warps, depth = T.get_thread_binding(), self.config.warps, self.depth
         streams, inputs = (
             Streams(self.decoded, self.matrix(expert, 0), 2, depth),
-            Chunks(self.thin.source, 4, True, depth),
+            Chunks(self.config.source, 4, True, depth),
         )
         values, x = T.alloc_local((4,), T.float32), T.alloc_local((16,), T.uint32)
         for slab in T.unroll(2):
@@ -97,9 +99,9 @@ class _Part:
 
     @T.inline
     def add_fp8(self, expert: Any, tile: Any, token: Any, exchange: Any, total: Any) -> None:
-        lane, warps, depth = T.get_thread_binding() % 32, self.thin.warps, self.depth
+        lane, warps, depth = T.get_thread_binding() % 32, self.config.warps, self.depth
         codes, scales = T.alloc_local((depth * 32,), T.uint32), T.alloc_local((depth, 2), T.float32)
-        inputs = Chunks(self.thin.source, 4, True, depth)
+        inputs = Chunks(self.config.source, 4, True, depth)
         values, x = T.alloc_local((4,), T.float32), T.alloc_local((16,), T.uint32)
         for i in T.unroll(T.ceildiv(T.ceildiv(self.width, 128), warps * depth), unroll_factor=1):
             first = pinned(i * warps * depth + T.get_thread_binding() // 32)
@@ -128,27 +130,27 @@ class _Part:
                         extern("add_e4m3_rows", held(total, 4 * slab), held(codes, word), held(x), scale)
 
     @T.inline
-    def finish(self, expert: Any, tile: Any, out_row: Any, limit: Any, shares: Any) -> None:
+    def epilogue(self, expert: Any, tile: Any, out_row: Any, limit: Any, partials: Any) -> None:
         """By the first warp, a lane for each weight row."""
         lane, value = T.get_thread_binding(), T.alloc_local((1,), T.float32)
         row = pinned(self.first_row(tile, lane // 16) + lane % 16)
         value[0] = 0.0
-        for warp in T.unroll(self.thin.warps):
-            value[0] += shares[warp, lane]
+        for warp in T.unroll(self.config.warps):
+            value[0] += partials[warp, lane]
         if self.fmt == NVFP4:
             value[0] *= self.tensor_scales[self.matrix(expert, lane // 16)] * self.gain()
         if self.spec.with_bias:
             value[0] += T.float32(self.bias[self.matrix(0, lane // 16) * self.outputs + T.min(row, self.outputs - 1)])
-        if self.thin.gated:
-            value[0] = T.float32(T.cast(value[0], T.dtype(self.thin.dtype)))
+        if self.config.gated:
+            value[0] = T.float32(T.cast(value[0], T.dtype(self.config.dtype)))
             other = T.shfl_xor(value[0], 16)
             gate, up = clamped(value[0], other, limit, SwiGLUParts(clamp=True))
             value[0] = gate * sigmoid(gate) * up
-        if row < self.outputs and lane < (16 if self.thin.gated else 32):
+        if row < self.outputs and lane < (16 if self.config.gated else 32):
             self.out[out_row, row] = value[0]
 
     @T.inline
-    def run(self, first_block: Any, indices: Any, limit: Any, exchange: Any, shares: Any) -> None:
+    def run(self, first_block: Any, indices: Any, limit: Any, exchange: Any, partials: Any) -> None:
         block, thread = T.get_block_binding(0) - first_block, T.get_thread_binding()
         if block >= 0 and block < self.blocks:
             total = T.alloc_local((8,), T.float32)
@@ -159,16 +161,16 @@ class _Part:
             route = pipeline.divide(out_row, indices.shape[1]) if self.spec.routed else None
             T.pdl_sync()
             index = indices[route] if self.spec.routed else 0
-            if not self.spec.routed or (index >= 0 and index < self.codes.shape[0] // (1 + self.thin.gated)):
+            if not self.spec.routed or (index >= 0 and index < self.codes.shape[0] // (1 + self.config.gated)):
                 expert = pinned(T.int32(index)) if self.spec.routed else 0
                 clear(total, 8)
                 (self.add_fp8 if self.decoded is None else self.add_decoded)(expert, tile, token, exchange, total)
                 if thread % 4 == 0:
                     for r in T.unroll(4):
-                        shares[thread // 32, r * 8 + thread % 32 // 4] = total[2 * r]
+                        partials[thread // 32, r * 8 + thread % 32 // 4] = total[2 * r]
                 T.sync_threads()
                 if thread < 32:
-                    self.finish(expert, tile, out_row, limit, shares)
+                    self.epilogue(expert, tile, out_row, limit, partials)
 
 
 def _run_all(parts: list[_Part], *shared: Any) -> None:
@@ -176,21 +178,21 @@ def _run_all(parts: list[_Part], *shared: Any) -> None:
         part.run(sum(earlier.blocks for earlier in parts[:i]), *shared)
 
 
-def thin_gemm(thin: Thin) -> Any:
+def gemv(config: Gemv) -> Any:
     def types(i: int) -> tuple[Any, ...]:
-        fmt = thin.parts[min(i, len(thin.parts) - 1)].weights
+        fmt = config.parts[min(i, len(config.parts) - 1)].weights
         matrices, rows, columns, scale_rows, scale_columns = (T.dynamic(f"w{i}_{size}") for size in "mnkab")
         return (
-            matrix(f"x{i}", thin.source),
+            matrix(f"x{i}", config.source),
             T.Tensor((matrices, rows, columns), T.dtype(DATA_DTYPES[fmt.element])),
             T.Tensor((matrices, scale_rows, scale_columns), T.dtype(SCALE_DTYPES[fmt.scale])),
             vector(f"outer{i}", torch.float32),
-            vector(f"bias{i}", thin.dtype),
-            matrix(f"out{i}", torch.float32 if thin.gated else thin.dtype),
+            vector(f"bias{i}", config.dtype),
+            matrix(f"out{i}", torch.float32 if config.gated else config.dtype),
         )
 
     def described(*tensors: Any) -> list[_Part]:
-        return [_Part(thin, spec, *tensors[6 * i : 6 * i + 6]) for i, spec in enumerate(thin.parts)]
+        return [_Part(config, spec, *tensors[6 * i : 6 * i + 6]) for i, spec in enumerate(config.parts)]
 
     def count(parts: list[_Part]) -> Any:
         return sum(part.blocks for part in parts)
@@ -198,21 +200,24 @@ def thin_gemm(thin: Thin) -> Any:
     a, b, c = map(types, range(3))
 
     @T.prim_func
-    def thin_gemm(
+    def gemv(
         x0: a[0], w0: a[1], sf0: a[2], outer0: a[3], bias0: a[4], out0: a[5],
         x1: b[0], w1: b[1], sf1: b[2], outer1: b[3], bias1: b[4], out1: b[5],
         x2: c[0], w2: c[1], sf2: c[2], outer2: c[3], bias2: c[4], out2: c[5],
-        indices: matrix("indices", thin.index_dtype, any_strides=True), limit: T.float32,
+        indices: matrix("indices", config.index_dtype, any_strides=True), limit: T.float32,
     ) -> None:  # fmt: skip
         keep_shared_buffers_apart()
         parts = described(
             x0, w0, sf0, outer0, bias0, out0, x1, w1, sf1, outer1, bias1, out1, x2, w2, sf2, outer2, bias2, out2
         )
-        with T.Kernel(count(parts), threads=32 * thin.warps):
+        with T.Kernel(count(parts), threads=32 * config.warps):
             T.import_source(_HEADER)
-            T.annotate_min_blocks_per_sm(thin.blocks_per_sm)
-            exchange, shares = T.alloc_shared((thin.warps, 80), T.uint32), T.alloc_shared((thin.warps, 32), T.float32)
+            T.annotate_min_blocks_per_sm(config.blocks_per_sm)
+            exchange, partials = (
+                T.alloc_shared((config.warps, 80), T.uint32),
+                T.alloc_shared((config.warps, 32), T.float32),
+            )
             T.pdl_trigger()
-            _run_all(parts, indices, limit, exchange, shares)
+            _run_all(parts, indices, limit, exchange, partials)
 
-    return thin_gemm
+    return gemv

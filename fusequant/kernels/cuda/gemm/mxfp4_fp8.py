@@ -1,7 +1,7 @@
 """MXFP4 weights against 1×128 E4M3 tokens, on Hopper's FP8 tensor cores.
 
 Consumers decode the weights to E4M3 in registers, under a base exponent that follows the largest of each row so far.
-The tokens' codes are "arranged" to match, and their scales multiply each stage's product.
+The tokens' codes are "interleaved" to match, and their scales multiply each stage's product.
 """
 
 from functools import partial

@@ -49,7 +49,7 @@ def divide(a: Any, b: Any) -> tuple[Any, Any]:
 class Schedule:
     """Numbers the output tiles. Producer and consumers each walk the same list.
 
-    With `splits`, K is cut into that many shares, whose products lie one below the other in `out`.
+    With `splits`, K is cut into that many parts, whose products lie one below the other in `out`.
     """
 
     tiling: GemmTiling

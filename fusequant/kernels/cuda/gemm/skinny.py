@@ -1,7 +1,7 @@
 """The GEMM for few tokens and NVFP4, MXFP4 or MXFP8 weights, where reading the weights sets the time.
 
 Warps load weights straight into registers, and x holds 16-bit values in their plain order. The warps of a thread block
-share out K and add up in a fixed order, so narrow tiles keep every multiprocessor loading, and results repeat exactly.
+split K and add up in a fixed order, so narrow tiles keep every multiprocessor loading, and results repeat exactly.
 """
 
 import functools
@@ -53,19 +53,19 @@ def _add_all(tiling: SkinnyTiling, weights: Weights, product: Product, x: Any, w
 def _store(tiling: SkinnyTiling, work: Work, total: Any, result: Result) -> None:
     thread = T.get_thread_binding()
     lane, warp, eights = thread % 32, thread // 32, tiling.tokens // 8
-    shares = T.alloc_shared((tiling.k_warps, tiling.tokens, tiling.weight_rows + 4), T.float32)
+    partials = T.alloc_shared((tiling.k_warps, tiling.tokens, tiling.weight_rows + 4), T.float32)
     value = T.alloc_local((1,), T.float32)
     for i in T.unroll(tiling.slabs * eights * 4):
         row = (warp // tiling.k_warps * tiling.slabs + i // 4 // eights) * 16 + i // 2 % 2 * 8 + lane // 4
-        shares[warp % tiling.k_warps, i // 4 % eights * 8 + lane % 4 * 2 + i % 2, row] = total[i]
+        partials[warp % tiling.k_warps, i // 4 % eights * 8 + lane % 4 * 2 + i % 2, row] = total[i]
     T.sync_threads()
     for i in T.unroll(T.ceildiv(tiling.tokens * tiling.weight_rows, tiling.threads)):
         token, row = (i * tiling.threads + thread) // tiling.weight_rows, thread % tiling.weight_rows
         if token < work.token_count and work.weight_row + row < result.outputs:
             out_row, column = pinned(work.first_token + token), pinned(work.out_column + work.weight_row + row)
             value[0] = 0.0
-            for share in T.unroll(tiling.k_warps):
-                value[0] += shares[share, token, row]
+            for warp_k in T.unroll(tiling.k_warps):
+                value[0] += partials[warp_k, token, row]
             value[0] *= result.factor(work.matrix) * (1 if result.row_scales is None else result.row_scales[out_row])
             if result.bias is not None:
                 value[0] += T.float32(result.bias[column])

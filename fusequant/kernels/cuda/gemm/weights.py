@@ -1,4 +1,4 @@
-"""A program's view of NVFP4, MXFP4 or MXFP8 weights. A "run" is the 32 values of a row that one thread decodes."""
+"""A kernel's view of NVFP4, MXFP4 or MXFP8 weights. A "run" is the 32 values of a row that one thread decodes."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
-"""Turns programs into callables. The only place that knows how TileLang compiles and caches.
+"""Compiles and loads kernels. The only place that knows how TileLang compiles and caches.
 
-A program is named by "module:function" and its arguments, so that TileLang is imported on first use and not before.
+A kernel is named by "module:function" and its arguments, so that TileLang is imported on first use and not before.
 TileLang's own disk cache keeps the binaries: it publishes each one with an atomic rename, so processes can share it.
 """
 
@@ -20,11 +20,12 @@ import torch
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import plans
 from fusequant.kernels.cuda.jit import cute_compiler, packs
-from fusequant.kernels.tilelang_jit import Program, missing_runtime, print_source, quiet_tilelang, trace
+from fusequant.kernels.tilelang_jit import KernelId, missing_runtime, print_source, quiet_tilelang, trace
 
 Kernel = Callable[..., None]
+Program = KernelId
 
-# The programs place their own guards and barriers.
+# The kernels place their own guards and barriers.
 PASS_CONFIGS = {
     "tl.disable_warp_specialized": True,
     "tl.disable_thread_storage_sync": True,
@@ -34,8 +35,8 @@ PASS_CONFIGS = {
     "tl.disable_loop_unswitching": True,
 }
 
-_kernels: dict[tuple[Program, str], Kernel] = {}  # by program and architecture
-_listed: ContextVar[list[Program] | None] = ContextVar("listed", default=None)
+_kernels: dict[tuple[KernelId, str], Kernel] = {}  # by kernel and architecture
+_listed: ContextVar[list[KernelId] | None] = ContextVar("listed", default=None)
 _assumed: ContextVar[str] = ContextVar("assumed", default="sm_90a")
 _lock = threading.Lock()
 _gpu_count = functools.cache(torch.cuda.device_count)
@@ -44,8 +45,8 @@ _gpu_count = functools.cache(torch.cuda.device_count)
 @functools.cache
 def missing_toolchain() -> str | None:
     """What keeps kernels from being compiled here, with the remedy, or None."""
-    if obstacle := missing_runtime():
-        return obstacle
+    if unsupported_reason := missing_runtime():
+        return unsupported_reason
     from tilelang.contrib import nvcc
 
     with contextlib.suppress(RuntimeError):
@@ -65,7 +66,7 @@ def architecture(device: torch.device) -> str:
 
 
 def pass_configs(function: Any) -> dict[str, Any]:
-    """TileLang would let ours override a program's own."""
+    """TileLang would let ours override a kernel's own."""
     own = function.attrs.get("tilelang_pass_configs", {})
     return PASS_CONFIGS | {str(name): bool(value) for name, value in own.items()}
 
@@ -74,7 +75,7 @@ def target(arch: str) -> dict[str, str]:
     return {"kind": "cuda", "arch": arch}
 
 
-def build(programs: Sequence[Program], arch: str) -> list[Any]:
+def build(kernel_ids: Sequence[KernelId], arch: str) -> list[Any]:
     """Compile in parallel, or fetch from the disk cache: TileLang's kernels, and the paths of CuTe's. Needs no GPU."""
     import tilelang
 
@@ -82,17 +83,19 @@ def build(programs: Sequence[Program], arch: str) -> list[Any]:
         options = {"target": target(arch), "execution_backend": "tvm_ffi", "pass_configs": pass_configs(function)}
         return tilelang.compile(function, **options)
 
-    functions = {program: trace(program) for program in programs if not cute_compiler.is_cute(program)}
+    functions = {kernel_id: trace(kernel_id) for kernel_id in kernel_ids if not cute_compiler.is_cute(kernel_id)}
     try:
         with quiet_tilelang(), ThreadPoolExecutor(os.cpu_count()) as pool:
-            pending = {program: pool.submit(compile_one, function) for program, function in functions.items()}
+            pending = {kernel_id: pool.submit(compile_one, function) for kernel_id, function in functions.items()}
             libraries = {
-                program: cute_compiler.library(program, arch) for program in programs if program not in pending
+                kernel_id: cute_compiler.library(kernel_id, arch)
+                for kernel_id in kernel_ids
+                if kernel_id not in pending
             }
-            return [libraries.get(program) or pending[program].result() for program in programs]
+            return [libraries.get(kernel_id) or pending[kernel_id].result() for kernel_id in kernel_ids]
     except RuntimeError as error:
         raise FuseQuantError(
-            f"compiling {programs[0][0]} failed; check the CUDA toolkit, or set FUSEQUANT_BACKEND=reference:\n{error}"
+            f"compiling {kernel_ids[0][0]} failed; check the CUDA toolkit, or set FUSEQUANT_BACKEND=reference:\n{error}"
         ) from error
 
 
@@ -104,60 +107,62 @@ def export(compiled: Any, path: Path) -> None:
         compiled.export_library(str(path))
 
 
-def _load(library: Path, program: Program) -> Kernel:
+def _load(library: Path, kernel_id: KernelId) -> Kernel:
     import tilelang
 
-    return tilelang.tvm.runtime.load_module(str(library))[packs.entry_point(program)]
+    return tilelang.tvm.runtime.load_module(str(library))[packs.entry_point(kernel_id)]
 
 
-def _load_from_pack(pack: packs.Pack, programs: Sequence[Program]) -> None:
-    for program in programs:
-        if program in pack:
-            _kernels[program, pack.arch] = _load(pack.library(program), program)
-        elif obstacle := missing_toolchain() or (cute_compiler.is_cute(program) and cute_compiler.missing_dsl()):
+def _load_from_pack(pack: packs.Pack, kernel_ids: Sequence[KernelId]) -> None:
+    for kernel_id in kernel_ids:
+        if kernel_id in pack:
+            _kernels[kernel_id, pack.arch] = _load(pack.library(kernel_id), kernel_id)
+        elif unsupported_reason := missing_toolchain() or (
+            cute_compiler.is_cute(kernel_id) and cute_compiler.missing_dsl()
+        ):
             raise FuseQuantError(
-                f"the kernel pack {pack.folder} lacks a {packs.entry_point(program)} kernel that this call needs. "
-                f"Run `fusequant build` for this model, recipe and dtype, or let it compile here: {obstacle}"
+                f"the kernel pack {pack.folder} lacks a {packs.entry_point(kernel_id)} kernel that this call needs. "
+                f"Run `fusequant build` for this model, recipe and dtype, or let it compile here: {unsupported_reason}"
             )
 
 
-def _compile(programs: Sequence[Program], arch: str) -> None:
-    for program, compiled in zip(programs, build(programs, arch), strict=True):
+def _compile(kernel_ids: Sequence[KernelId], arch: str) -> None:
+    for kernel_id, compiled in zip(kernel_ids, build(kernel_ids, arch), strict=True):
         if isinstance(compiled, Path):
-            _kernels[program, arch] = _load(compiled, program)
+            _kernels[kernel_id, arch] = _load(compiled, kernel_id)
             continue
-        print_source(program, compiled)
+        print_source(kernel_id, compiled)
         # The bare entry point skips TileLang's Python wrapper, which costs more than the launch.
-        _kernels[program, arch] = compiled.adapter.get_exportable_executable()[packs.entry_point(program)]
+        _kernels[kernel_id, arch] = compiled.adapter.get_exportable_executable()[packs.entry_point(kernel_id)]
 
 
-def _not_ready(programs: Sequence[Program], arch: str) -> list[Program]:
-    return [program for program in dict.fromkeys(programs) if (program, arch) not in _kernels]
+def _not_ready(kernel_ids: Sequence[KernelId], arch: str) -> list[KernelId]:
+    return [kernel_id for kernel_id in dict.fromkeys(kernel_ids) if (kernel_id, arch) not in _kernels]
 
 
-def prepare(programs: Sequence[Program], arch: str) -> None:
-    """Make these programs ready to launch."""
+def prepare(kernel_ids: Sequence[KernelId], arch: str) -> None:
+    """Make these kernels ready to launch."""
     if (listed := _listed.get()) is not None:
-        listed += programs
-    elif _not_ready(programs, arch):
+        listed += kernel_ids
+    elif _not_ready(kernel_ids, arch):
         with _lock:
             if pack := packs.chosen(arch):
-                _load_from_pack(pack, _not_ready(programs, arch))
-            if rest := _not_ready(programs, arch):
+                _load_from_pack(pack, _not_ready(kernel_ids, arch))
+            if rest := _not_ready(kernel_ids, arch):
                 _compile(rest, arch)
 
 
 @contextlib.contextmanager
-def listing(arch: str | None = None) -> Iterator[list[Program]]:
-    """Collect the programs that this thread asks for, and neither compile nor launch them.
+def listing(arch: str | None = None) -> Iterator[list[KernelId]]:
+    """Collect the kernels that this thread asks for, and neither compile nor launch them.
 
     Meanwhile, tensors that are on no GPU count as being on one of `arch`.
     """
-    programs: list[Program] = []
-    tokens = _listed.set(programs), _assumed.set(arch or _assumed.get())
+    kernel_ids: list[KernelId] = []
+    tokens = _listed.set(kernel_ids), _assumed.set(arch or _assumed.get())
     try:
         with plans.uncached():
-            yield programs
+            yield kernel_ids
     finally:
         _listed.reset(tokens[0])
         _assumed.reset(tokens[1])
@@ -176,16 +181,16 @@ def _call_on_device(kernel: Kernel, first: torch.Tensor, *arguments: object) -> 
             kernel(first, *arguments)
 
 
-def kernel(program: Program, device: torch.device) -> Kernel:
+def kernel(kernel_id: KernelId, device: torch.device) -> Kernel:
     """For a plan to hold. The first argument of each launch is a tensor on `device`."""
     if (listed := _listed.get()) is not None:
-        listed.append(program)
+        listed.append(kernel_id)
         return lambda *_: None
-    key = program, architecture(device)
+    key = kernel_id, architecture(device)
     if key not in _kernels:
-        prepare([program], key[1])
+        prepare([kernel_id], key[1])
     return _kernels[key] if _gpu_count() < 2 else functools.partial(_call_on_device, _kernels[key])
 
 
-def launch(program: Program, *arguments: Any) -> None:
-    kernel(program, arguments[0].device)(*arguments)
+def launch(kernel_id: KernelId, *arguments: Any) -> None:
+    kernel(kernel_id, arguments[0].device)(*arguments)

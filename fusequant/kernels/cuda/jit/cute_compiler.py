@@ -1,4 +1,4 @@
-"""Turns CuTe DSL programs into shared libraries, which are cached on disk and run without the DSL."""
+"""Turns CuTe DSL kernels into shared libraries, which are cached on disk and run without the DSL."""
 
 import functools
 import hashlib
@@ -17,8 +17,8 @@ CACHE_VARIABLE = "FUSEQUANT_CACHE_DIR"
 _PREFIX = "cuda.quant.cute."
 
 
-def is_cute(program: tuple[Hashable, ...]) -> bool:
-    return str(program[0]).startswith(_PREFIX)
+def is_cute(kernel_id: tuple[Hashable, ...]) -> bool:
+    return str(kernel_id[0]).startswith(_PREFIX)
 
 
 @functools.cache
@@ -55,18 +55,20 @@ def _link(objects: Path, library: Path) -> None:
         raise FuseQuantError(f"linking a CuTe kernel failed; check the CUDA toolkit:\n{linked.stderr}")
 
 
-def _compile(program: tuple[Hashable, ...], arch: str) -> Any:
+def _compile(kernel_id: tuple[Hashable, ...], arch: str) -> Any:
     import cutlass.cute as cute
 
-    module, function = str(program[0]).split(":")
-    launcher, arguments = getattr(importlib.import_module(f"fusequant.kernels.{module}"), function)(arch, *program[1:])
+    module, function = str(kernel_id[0]).split(":")
+    launcher, arguments = getattr(importlib.import_module(f"fusequant.kernels.{module}"), function)(
+        arch, *kernel_id[1:]
+    )
     return cute.compile(launcher, *arguments, options=f"--gpu-arch {arch} --enable-tvm-ffi")
 
 
-def library(program: tuple[Hashable, ...], arch: str) -> Path:
+def library(kernel_id: tuple[Hashable, ...], arch: str) -> Path:
     """Needs no GPU. A library is published by an atomic rename, so processes can share the cache."""
-    function = str(program[0]).split(":")[1]
-    key = hashlib.sha256(repr((_source_digest(), program, arch, os.uname().machine)).encode()).hexdigest()[:32]
+    function = str(kernel_id[0]).split(":")[1]
+    key = hashlib.sha256(repr((_source_digest(), kernel_id, arch, os.uname().machine)).encode()).hexdigest()[:32]
     path = Path(os.environ.get(CACHE_VARIABLE) or "~/.cache/fusequant").expanduser() / f"{function}-{key}.so"
     if path.exists():
         return path
@@ -76,7 +78,7 @@ def library(program: tuple[Hashable, ...], arch: str) -> Path:
             objects, linked = Path(folder, "kernel.o"), Path(folder, "kernel.so")
             # Any x86-64 may load it, not only this machine's kind.
             host = {"host_cpu": "x86-64"} if os.uname().machine == "x86_64" else {}
-            compiled = _compile(program, arch)
+            compiled = _compile(kernel_id, arch)
             compiled.export_to_c(str(objects), function_name=function, export_only_tvm_ffi_symbols=True, **host)
             _link(objects, linked)
             linked.replace(path)

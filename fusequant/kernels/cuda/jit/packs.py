@@ -1,6 +1,6 @@
 """A pack is a folder of compiled kernels, which run where there is no CUDA compiler.
 
-It holds one shared library for each program, and a manifest that says what they were built from and for.
+It holds one shared library for each kernel, and a manifest that says what they were built from and for.
 """
 
 import functools
@@ -41,12 +41,12 @@ def _identity(arch: str) -> dict[str, str]:
     }
 
 
-def entry_point(program: tuple[Hashable, ...]) -> str:
-    return str(program[0]).split(":")[1]
+def entry_point(kernel_id: tuple[Hashable, ...]) -> str:
+    return str(kernel_id[0]).split(":")[1]
 
 
-def _file_name(program: tuple[Hashable, ...]) -> str:
-    return f"{entry_point(program)}-{hashlib.sha256(repr(program).encode()).hexdigest()[:16]}.so"
+def _file_name(kernel_id: tuple[Hashable, ...]) -> str:
+    return f"{entry_point(kernel_id)}-{hashlib.sha256(repr(kernel_id).encode()).hexdigest()[:16]}.so"
 
 
 def _digest(path: Path) -> str:
@@ -59,12 +59,12 @@ class Pack:
     arch: str
     digests: Mapping[str, str]  # by file name
 
-    def __contains__(self, program: tuple[Hashable, ...]) -> bool:
-        return _file_name(program) in self.digests
+    def __contains__(self, kernel_id: tuple[Hashable, ...]) -> bool:
+        return _file_name(kernel_id) in self.digests
 
-    def library(self, program: tuple[Hashable, ...]) -> Path:
+    def library(self, kernel_id: tuple[Hashable, ...]) -> Path:
         """Checked first, because loading a library that was cut off kills the process."""
-        path = self.folder / _file_name(program)
+        path = self.folder / _file_name(kernel_id)
         if not path.is_file() or _digest(path) != self.digests[path.name]:
             raise FuseQuantError(f"{path} is missing or damaged; copy the pack again, or rebuild it")
         return path
@@ -76,8 +76,8 @@ class Pack:
             # The linker gets a plain path, and the pack's own file system makes the renames atomic.
             with tempfile.TemporaryDirectory() as linked, tempfile.TemporaryDirectory(dir=self.folder.parent) as beside:
                 digests = dict(self.digests)
-                for program, kernel in compiled.items():
-                    library = Path(linked, _file_name(program))
+                for kernel_id, kernel in compiled.items():
+                    library = Path(linked, _file_name(kernel_id))
                     export(kernel, library)
                     digests[library.name] = _digest(Path(shutil.move(library, beside)))
                 manifest = json.dumps({"built for": _identity(self.arch), "sha256": digests}, indent=1)

@@ -61,10 +61,10 @@ def plan_tiles(ends: TensorSpec, rows: int, tile_rows: int) -> Callable[[Tensor]
 
 
 def plan_dispatch(
-    x: TensorSpec, fmt: Format, data: TensorSpec, sf: TensorSpec, arranged: bool = False
+    x: TensorSpec, fmt: Format, data: TensorSpec, sf: TensorSpec, interleaved: bool = False
 ) -> Callable[[Tensor, object, Any], tuple[Tensor, Tensor, None]]:
     """A GEMM's `TokensPlan` that casts each token once, into the rows of all its routes."""
-    choices = x.dtype, elementwise.operand(data.dtype, fmt), tilings.DISPATCH, arranged
+    choices = x.dtype, elementwise.operand(data.dtype, fmt), tilings.DISPATCH, interleaved
     kernel, floor = compiler.kernel(("cuda.moe.routing:dispatch", *choices), x.device), AMAX_FLOORS[fmt.element]
     new_data, new_sf, (_, as_aligned) = plans.allocator(data), plans.allocator(sf), plans.aligned(x)
 

@@ -141,7 +141,7 @@ def cut_tiles() -> Any:
 
 
 @T.macro
-def _arrange(words: Any, column: Any) -> Any:
+def _interleave(words: Any, column: Any) -> Any:
     """Among the four runs of a block, word i of run j becomes word j of run i. Returns where this thread's belong."""
     received = T.alloc_local((1,), T.uint32)
     for step in T.unroll(4):
@@ -153,8 +153,8 @@ def _arrange(words: Any, column: Any) -> Any:
     return pinned(column // 128 * 128 + column // 16 % 2 * 64 + column // 32 % 4 * 16)
 
 
-def dispatch(dtype: torch.dtype, target: Operand, tiling: Tiling, arranged: bool = False) -> Any:
-    """Cast each token once, and write it to the row of each of its routes. `arranged` needs whole blocks of 128."""
+def dispatch(dtype: torch.dtype, target: Operand, tiling: Tiling, interleaved: bool = False) -> Any:
+    """Cast each token once, and write it to the row of each of its routes. `interleaved` needs whole blocks of 128."""
 
     @T.prim_func
     def dispatch(
@@ -174,7 +174,7 @@ def dispatch(dtype: torch.dtype, target: Operand, tiling: Tiling, arranged: bool
             inputs.load(0, x, token, column, width, token < tokens)
             inputs.unpack(0, values)
             scale = scaling.quantize_chunk(values, codes, tiling, target.format, floor)
-            place = _arrange(codes.registers, column) if arranged else column
+            place = _interleave(codes.registers, column) if interleaved else column
             rows = T.alloc_local((_SLOTS_AT_ONCE,), T.int32)
             for first in T.serial(0, route_rows.shape[1], _SLOTS_AT_ONCE):
                 _load_rows(rows, route_rows, token, first)

@@ -15,7 +15,7 @@ from fusequant.kernels.layouts import SWIZZLED_ROWS, swizzled_dtype
 from fusequant.kernels.options import Prologue
 from fusequant.kernels.plans import QuantizedSpec, TensorSpec, rows_aligned
 
-_KERNEL = "cuda.quant.cute.producer:producer"
+_KERNEL = "cuda.quant.cute.quantizer:quantizer"
 _CHUNK, _MANY_ROWS = 16, 2048
 TWO_WARPS = 64
 # Each dtype's name in the kernels, and its bits.
@@ -34,11 +34,11 @@ def _scale_dtype(fmt: Format | None, layout: str) -> torch.dtype:
     return swizzled_dtype(fmt) if layout == "swizzled" else SCALE_DTYPES[fmt.scale]
 
 
-class Producer(NamedTuple):
+class Quantizer(NamedTuple):
     """`source` is read: "plain" values, their "swiglu" or "rms_norm", or codes with "linear" or "swizzled" scales.
 
-    `target` is written: codes with "linear" or "swizzled" scales, or their values as `operand` in "plain" or
-    "arranged" order, or "arranged_codes" with linear scales. Without a `format`, values are only rounded to `operand`.
+    `target` is written: codes with "linear" or "swizzled" scales, or "interleaved_codes" with linear ones, or values as
+    `operand` in "plain" or "interleaved" order. Without a `format`, values are only rounded to `operand`.
     """
 
     dtype: torch.dtype
@@ -66,7 +66,7 @@ class Producer(NamedTuple):
 
     @property
     def writes_codes(self) -> bool:
-        return self.target not in ("plain", "arranged")
+        return self.target not in ("plain", "interleaved")
 
     @property
     def writes_row_scales(self) -> bool:
@@ -86,7 +86,7 @@ class Producer(NamedTuple):
 
 
 def plan_quantizer(
-    spec: Producer, x: TensorSpec, options: Prologue[TensorSpec], data: TensorSpec, sf: TensorSpec | None, width: int
+    spec: Quantizer, x: TensorSpec, options: Prologue[TensorSpec], data: TensorSpec, sf: TensorSpec | None, width: int
 ) -> Callable[..., None]:
     """The choices of `spec` that follow from the arguments are made here.
 
@@ -119,7 +119,7 @@ def plan_prologue(x: TensorSpec, options: Prologue[TensorSpec], out: QuantizedSp
     rows, width, ends = x.shape[0], x.shape[1] // (2 if options.fused == "swiglu" else 1), options.expert_ends
     cut = None if ends is None else routes.plan_tiles(ends, rows, SWIZZLED_ROWS)
     target = "swizzled" if out.swizzled else "linear"
-    spec = Producer(x.dtype, options.fused or "plain", out.format, target, tiled=ends is not None)
+    spec = Quantizer(x.dtype, options.fused or "plain", out.format, target, tiled=ends is not None)
     quantize = plan_quantizer(spec, x, options, out.data, out.sf, width)
 
     def prologue(x: Tensor, options: Prologue[Tensor], out: Quantized) -> None:

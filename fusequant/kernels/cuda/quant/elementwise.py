@@ -13,7 +13,7 @@ from fusequant.kernels.backend import Matrix, MatrixSpec
 from fusequant.kernels.capture import is_capturing
 from fusequant.kernels.cuda import tilings
 from fusequant.kernels.cuda.jit import compiler
-from fusequant.kernels.cuda.jit.compiler import Program
+from fusequant.kernels.cuda.jit.compiler import KernelId
 from fusequant.kernels.cuda.specs import WHOLE_ROW, Operand, SwiGLUParts
 from fusequant.kernels.formats import DATA_DTYPES, Format, Quantized, logical_shape
 from fusequant.kernels.options import Norm, SwiGLU
@@ -41,7 +41,7 @@ def _unpacked(x: MatrixSpec) -> tuple[TensorSpec, Operand]:
 
 
 @functools.cache
-def cast_program(source: Operand, fmt: Format, sf_dtype: torch.dtype, width: int, aligned: bool, mode: str) -> Program:
+def cast_kernel(source: Operand, fmt: Format, sf_dtype: torch.dtype, width: int, aligned: bool, mode: str) -> KernelId:
     if fmt.block == (1, 1):
         fmt = fmt._replace(block=(1, WHOLE_ROW))
     target = operand(DATA_DTYPES[fmt.element], fmt, sf_dtype)
@@ -55,8 +55,8 @@ def plan_cast(
     values, source = _unpacked(x)
     rows, width = logical_shape(values)
     mode = "scales" if data is None else "nearest" if seed is None else "stochastic"
-    program = cast_program(source, fmt, sf.dtype, width, rows_aligned(width, values, data), mode)
-    kernel = compiler.kernel(program, values.device)
+    kernel_id = cast_kernel(source, fmt, sf.dtype, width, rows_aligned(width, values, data), mode)
+    kernel = compiler.kernel(kernel_id, values.device)
     if isinstance(x, TensorSpec):
         return lambda x, _, floor, data, sf, seed: kernel(x, None, data, sf, seed, rows, width, floor)
     return lambda x, _, floor, data, sf, seed: kernel(*x, data, sf, seed, rows, width, floor)
@@ -64,37 +64,37 @@ def plan_cast(
 
 def plan_cast_and_back(x: TensorSpec, fmt: Format, floor: float) -> backend.CastAndBackPlan:
     rows, width = x.shape
-    program = cast_program(operand(x.dtype), fmt, torch.float32, width, rows_aligned(width, x), "round_trip")
-    kernel = compiler.kernel(program, x.device)
+    kernel_id = cast_kernel(operand(x.dtype), fmt, torch.float32, width, rows_aligned(width, x), "round_trip")
+    kernel = compiler.kernel(kernel_id, x.device)
     return lambda x, _, floor: kernel(x, None, None, None, None, rows, width, floor)
 
 
 @functools.cache
-def rescale_program(source: Operand, target: Operand, aligned: bool) -> Program:
+def rescale_kernel(source: Operand, target: Operand, aligned: bool) -> KernelId:
     return "cuda.quant.casts:rescale", source, target, tilings.for_rescale(source, target), aligned
 
 
 def plan_cast_with_scales(x: TensorSpec, out: QuantizedSpec) -> backend.CastWithScalesPlan:
     (data, target), (rows, width) = _unpacked(out), x.shape
-    kernel = compiler.kernel(rescale_program(operand(x.dtype), target, rows_aligned(width, x, data)), x.device)
+    kernel = compiler.kernel(rescale_kernel(operand(x.dtype), target, rows_aligned(width, x, data)), x.device)
     return lambda x, out: kernel(x, out[1], out[0], rows, width)
 
 
 def plan_cast_back(x: QuantizedSpec, out: TensorSpec) -> backend.CastBackPlan:
     (data, source), (rows, width) = _unpacked(x), out.shape
-    kernel = compiler.kernel(rescale_program(source, operand(out.dtype), rows_aligned(width, data, out)), out.device)
+    kernel = compiler.kernel(rescale_kernel(source, operand(out.dtype), rows_aligned(width, data, out)), out.device)
     return lambda x, out: kernel(x[0], x[1], out, rows, width)
 
 
 def plan_unpack_e2m1(data: TensorSpec, out: TensorSpec) -> backend.UnpackPlan:
     rows, width = out.shape
-    program = rescale_program(operand(data.dtype), operand(out.dtype), rows_aligned(width, data, out))
-    kernel = compiler.kernel(program, out.device)
+    kernel_id = rescale_kernel(operand(data.dtype), operand(out.dtype), rows_aligned(width, data, out))
+    kernel = compiler.kernel(kernel_id, out.device)
     return lambda data, out: kernel(data, None, out, rows, width)
 
 
 @functools.cache
-def lossless_program(source: Operand, fmt: Format, sf_dtype: torch.dtype, aligned: bool) -> Program:
+def lossless_kernel(source: Operand, fmt: Format, sf_dtype: torch.dtype, aligned: bool) -> KernelId:
     target = operand(torch.float8_e4m3fn, fmt, sf_dtype)
     return "cuda.quant.casts:cast_lossless", source, target, tilings.for_lossless(fmt.block), aligned
 
@@ -106,9 +106,9 @@ def _stream(identity: tuple[int, int, int]) -> torch.Stream:
 
 def plan_cast_lossless(x: QuantizedSpec, out: QuantizedSpec) -> backend.CastLosslessPlan:
     (data, source), (rows, width) = _unpacked(x), out.data.shape
-    program = lossless_program(source, out.format, out.sf.dtype, rows_aligned(width, data, out.data))
+    kernel_id = lossless_kernel(source, out.format, out.sf.dtype, rows_aligned(width, data, out.data))
     device, is_cuda = data.device, data.device.type == "cuda"
-    kernel = compiler.kernel(program, device)
+    kernel = compiler.kernel(kernel_id, device)
 
     def cast(x: Quantized, out: Quantized) -> None:
         if is_cuda and is_capturing(device):
@@ -135,7 +135,7 @@ def _parts(options: SwiGLU[TensorSpec]) -> tuple[bool, bool, bool, bool]:
 
 
 @functools.cache
-def swiglu_program(dtype: torch.dtype, target: Operand, aligned: bool, parts: tuple[bool, ...]) -> Program:
+def swiglu_kernel(dtype: torch.dtype, target: Operand, aligned: bool, parts: tuple[bool, ...]) -> KernelId:
     tiling = tilings.for_swiglu(dtype, target)
     return "cuda.quant.swiglu:swiglu", dtype, target, tiling, aligned, SwiGLUParts(*parts)
 
@@ -143,7 +143,7 @@ def swiglu_program(dtype: torch.dtype, target: Operand, aligned: bool, parts: tu
 def plan_swiglu(x: TensorSpec, options: SwiGLU[TensorSpec], out: MatrixSpec, floor: float) -> backend.SwiGLUPlan:
     (data, target), is_cast = _unpacked(out), isinstance(out, QuantizedSpec)
     rows, width = logical_shape(data)
-    kernel = compiler.kernel(swiglu_program(x.dtype, target, rows_aligned(width, x, data), _parts(options)), x.device)
+    kernel = compiler.kernel(swiglu_kernel(x.dtype, target, rows_aligned(width, x, data), _parts(options)), x.device)
     numbers = rows, width, options.alignment, options.clamp or 0.0, options.weight_factor
 
     def swiglu(x: Tensor, options: SwiGLU[Tensor], out: Matrix, floor: float) -> None:
@@ -154,9 +154,9 @@ def plan_swiglu(x: TensorSpec, options: SwiGLU[TensorSpec], out: MatrixSpec, flo
 
 
 @functools.cache
-def swiglu_backward_program(
+def swiglu_backward_kernel(
     dtypes: tuple[torch.dtype, ...], width: int, aligned: bool, parts: tuple[bool, ...], recompute: bool
-) -> Program:
+) -> KernelId:
     named = SwiGLUParts(*parts)
     tiling = tilings.for_swiglu_backward(width, named.weighted)
     return "cuda.quant.swiglu:swiglu_backward", *dtypes, tiling, aligned, named, recompute
@@ -172,8 +172,8 @@ def plan_swiglu_backward(
 ) -> backend.SwiGLUBackwardPlan:
     rows, width = grad.shape
     dtypes, aligned = (x.dtype, grad.dtype, x_grad.dtype), rows_aligned(width, x, grad, x_grad, forward)
-    program = swiglu_backward_program(dtypes, width, aligned, _parts(options), forward is not None)
-    kernel = compiler.kernel(program, x.device)
+    kernel_id = swiglu_backward_kernel(dtypes, width, aligned, _parts(options), forward is not None)
+    kernel = compiler.kernel(kernel_id, x.device)
     numbers = rows, width, options.alignment, options.clamp or 0.0, options.weight_factor
     return lambda x, grad, options, x_grad, weight_grad, forward: kernel(
         x, grad, x_grad, forward, weight_grad, options.row_weights, options.expert_ends, *numbers
@@ -181,12 +181,12 @@ def plan_swiglu_backward(
 
 
 @functools.cache
-def norm_program(dtype: torch.dtype, target: Operand, width: int, aligned: bool, with_residual: bool) -> Program:
+def norm_kernel(dtype: torch.dtype, target: Operand, width: int, aligned: bool, with_residual: bool) -> KernelId:
     return "cuda.quant.norm:rms_norm_cast", dtype, target, tilings.for_norm(width), aligned, with_residual
 
 
 def plan_rms_norm_cast(x: TensorSpec, norm: Norm[TensorSpec], out: QuantizedSpec, floor: float) -> backend.NormPlan:
     (data, target), (rows, width), (weight, eps, residual, summed) = _unpacked(out), x.shape, norm
     aligned = weight.offset == 0 and rows_aligned(width, x, residual, summed, data)
-    kernel = compiler.kernel(norm_program(x.dtype, target, width, aligned, residual is not None), x.device)
+    kernel = compiler.kernel(norm_kernel(x.dtype, target, width, aligned, residual is not None), x.device)
     return lambda x, norm, out, floor: kernel(x, norm.weight, norm.residual, norm.summed, *out, rows, width, eps, floor)

@@ -13,8 +13,8 @@ from fusequant.kernels.backend import Matrix, MatrixSpec, WeightTensors
 from fusequant.kernels.cuda import tilings
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.moe.routes import Routes
-from fusequant.kernels.cuda.quant.activations import Producer, plan_quantizer
-from fusequant.kernels.cuda.specs import Finish, GemmTiling
+from fusequant.kernels.cuda.quant.activations import Quantizer, plan_quantizer
+from fusequant.kernels.cuda.specs import Epilogue, GemmTiling
 from fusequant.kernels.formats import Format, Quantized, ceil_div, input_scale_of
 from fusequant.kernels.options import Prologue
 from fusequant.kernels.plans import TensorSpec
@@ -30,7 +30,7 @@ ProductPlan = Callable[[Matrix, WeightTensors, Tensor | None, Routes | None], Te
 class Problem(NamedTuple):
     """Everything about a product that picks its kernels, apart from the number of tokens.
 
-    `shape` is the weight's, in values, and `source` is as in `Producer`. With `experts`, the product is grouped.
+    `shape` is the weight's, in values, and `source` is as in `Quantizer`. With `experts`, the product is grouped.
     """
 
     weights: Format
@@ -84,8 +84,8 @@ class Job(NamedTuple):
     def result(self) -> TensorSpec:
         return self.values.new(self.rows, self.problem.columns, dtype=self.problem.dtype)
 
-    def kernel(self, *program: Any) -> compiler.Kernel:
-        return compiler.kernel(program, self.values.device)
+    def kernel(self, *kernel_id: Any) -> compiler.Kernel:
+        return compiler.kernel(kernel_id, self.values.device)
 
     def allocator(self, *shape: int, dtype: torch.dtype) -> Callable[[], Tensor]:
         return plans.allocator(self.values.new(*shape, dtype=dtype))
@@ -162,9 +162,9 @@ def multiply(
     return backend.plan(Job(problem, plans.describe(x), rows))(x, tensors_of(weight), bias, routes)
 
 
-def _token_specs(job: Job, spec: Producer) -> tuple[TensorSpec, TensorSpec | None, TensorSpec | None]:
+def _token_specs(job: Job, spec: Quantizer) -> tuple[TensorSpec, TensorSpec | None, TensorSpec | None]:
     fmt, rows, width, new = spec.format, job.rows, job.problem.width, job.values.new
-    if spec.target == "arranged":
+    if spec.target == "interleaved":
         width = ceil_div(width, 128) * 128
     data = new(rows, fmt.data_columns(width) if fmt and spec.writes_codes else width, dtype=spec.data_dtype)
     sf = None
@@ -189,7 +189,7 @@ def plan_tokens(job: Job, target: str, operand: torch.dtype = torch.bfloat16) ->
     if target == problem.source and problem.activations is None and not gathers:
         return lambda x, *_: (as_aligned(x), None, None)
     tiled = grouped and target == "swizzled"
-    spec = Producer(values.dtype, problem.source, problem.activations, target, operand, gathered=gathers, tiled=tiled)
+    spec = Quantizer(values.dtype, problem.source, problem.activations, target, operand, gathered=gathers, tiled=tiled)
     if problem.with_input_scales:
         spec = spec._replace(input_scales="expert" if grouped else "layer")
     data, sf, row_scales = _token_specs(job, spec)
@@ -221,8 +221,8 @@ def plan_epilogue(job: Job, dtype: torch.dtype, splits: int = 1, scaled: bool = 
     """
     problem, empty, parts = job.problem, plans.allocator(job.result), job.problem.parts
     grouped = scaled and bool(problem.experts)
-    spec = Finish(dtype, problem.dtype, problem.columns % 8 == 0, problem.with_bias, scaled, grouped)
-    kernel = job.kernel("cuda.gemm.finish:finish", spec, tilings.FINISH)
+    spec = Epilogue(dtype, problem.dtype, problem.columns % 8 == 0, problem.with_bias, scaled, grouped)
+    kernel = job.kernel("cuda.gemm.epilogue:epilogue", spec, tilings.EPILOGUE)
 
     def epilogue(partials: Tensor, bias: Tensor | None, outer: tuple[Tensor | None, ...] = (None,) * 3) -> Tensor:
         out = empty()

@@ -71,7 +71,7 @@ class Decoding(TwoSteps):
         return self.tiling.tokens
 
     def plan_tokens(self, job: Job) -> TokensPlan:
-        return plan_tokens(job, "arranged", _operand(job.problem))
+        return plan_tokens(job, "interleaved", _operand(job.problem))
 
     def plan_gemm(self, job: Job) -> GemmPlan:
         problem, tiling, operand = job.problem, self.tiling, _operand(job.problem)
@@ -106,7 +106,7 @@ class MXFP4InFP8(TwoSteps):
     def plan_tokens(self, job: Job) -> TokensPlan:
         fmt, width = job.problem.activations, job.problem.width
         if not job.problem.gathers or fmt is None:
-            return plan_tokens(job, "arranged_codes")
+            return plan_tokens(job, "interleaved_codes")
         data = job.values.new(job.rows, width, dtype=torch.float8_e4m3fn)
         return plan_dispatch(job.values, fmt, data, data.new(*fmt.grid(job.rows, width), dtype=torch.float32), True)
 

@@ -14,7 +14,7 @@ from fusequant.kernels.cuda import tilings
 from fusequant.kernels.cuda.gemm.backends.base import Job, Problem
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.moe.routes import plan_combine
-from fusequant.kernels.cuda.specs import Thin, ThinPart
+from fusequant.kernels.cuda.specs import Gemv, GemvPart
 from fusequant.kernels.formats import ceil_div
 from fusequant.kernels.plans import TensorSpec
 from fusequant.kernels.steps import Projection
@@ -23,7 +23,7 @@ _TENSORS = 18  # six for each of up to three products
 
 
 class _Product(NamedTuple):
-    part: ThinPart
+    part: GemvPart
     x: TensorSpec
     outputs: int
 
@@ -43,11 +43,11 @@ def _plan(
     # The tiles of one token decide, so that a new batch size compiles nothing.
     tiles = sum(rows * ceil_div(outputs, 16 if gated else 32) for rows, outputs in (out.shape for out in results))
     parts, x = tuple(product.part for product in products), products[0].x
-    tiling = tilings.for_thin(
+    tiling = tilings.for_gemv(
         tiles // min(out.shape[0] for out in results), indices is not None, parts[-1].weights.element == "e2m1"
     )
-    spec = Thin(parts, x.dtype, dtype, gated, torch.int64 if indices is None else indices.dtype, *tiling)
-    kernel = compiler.kernel(("cuda.gemm.gemv:thin_gemm", spec), x.device)
+    spec = Gemv(parts, x.dtype, dtype, gated, torch.int64 if indices is None else indices.dtype, *tiling)
+    kernel = compiler.kernel(("cuda.gemm.gemv:gemv", spec), x.device)
     absent, limit = (None,) * (_TENSORS - 6 * len(parts)), math.inf if clamp is None else clamp
     return lambda indices, *tensors: kernel(*tensors, *absent, indices, limit), results
 
@@ -61,7 +61,7 @@ def project(
 ) -> list[Tensor]:
     products = tuple(
         _Product(
-            ThinPart(weight.format, activations, bias is not None, routed), plans.spec_of(x), weight.data.shape[-2]
+            GemvPart(weight.format, activations, bias is not None, routed), plans.spec_of(x), weight.data.shape[-2]
         )
         for x, weight, activations, bias, routed in projections
     )
@@ -89,7 +89,7 @@ class Unsorted:
 
     def plan_experts(self, first: Job, second: Job, indices: TensorSpec, weights: TensorSpec) -> ExpertsPlan:
         problem, (x, as_aligned) = first.problem, plans.aligned(first.values)
-        part, shared = ThinPart(problem.weights, problem.activations, False, True), (problem.dtype, indices)
+        part, shared = GemvPart(problem.weights, problem.activations, False, True), (problem.dtype, indices)
         gate_up, (hidden,) = _plan((_Product(part, x, problem.outputs),), *shared, True, first.clamp)
         down, (rows,) = _plan((_Product(part, hidden, second.problem.outputs),), *shared, False, second.clamp)
         combine = plan_combine(rows, indices, weights, problem.experts)

@@ -1,1 +1,1 @@
-"""Programs in the CuTe DSL. Each takes the architecture first, and gives a launcher and stand-ins for its arguments."""
+"""Kernels in the CuTe DSL. Each takes the architecture first, and gives a launcher and stand-ins for its arguments."""

@@ -1,12 +1,12 @@
-"""What a program reads. Making a source starts its loads; `prepare` then does the work that a whole tile shares."""
+"""What a kernel reads. Making a source starts its loads; `prepare` then does the work that a whole tile shares."""
 
 from tilelang.ascend.language import simd
 
-from fusequant.kernels.ascend.programs import elements
-from fusequant.kernels.ascend.programs.elements import STORED, Pair
-from fusequant.kernels.ascend.programs.pipeline import Step
-from fusequant.kernels.ascend.programs.scales import ScaleReader
-from fusequant.kernels.ascend.programs.vectors import BITS, FLOAT, Mask, Scalar, Vector
+from fusequant.kernels.ascend.kernels import elements
+from fusequant.kernels.ascend.kernels.elements import STORED, Pair
+from fusequant.kernels.ascend.kernels.pipeline import Step
+from fusequant.kernels.ascend.kernels.scales import ScaleReader
+from fusequant.kernels.ascend.kernels.vectors import BITS, FLOAT, Mask, Scalar, Vector
 from fusequant.kernels.ascend.specs import LANES, Source
 
 

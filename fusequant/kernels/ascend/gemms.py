@@ -97,7 +97,7 @@ class Job(NamedTuple):
         return self.joined(sf if is_paired else sf.unflatten(-1, (-1, 2)), 2).transpose(-3, -2)
 
 
-class Engine(Protocol):
+class GemmBackend(Protocol):
     def fits(self, problem: Problem) -> bool: ...
 
     def multiply(self, job: Job) -> Tensor: ...
@@ -255,12 +255,12 @@ class Decoded:
         return out
 
 
-def offered(problem: Problem) -> list[Engine]:
+def offered(problem: Problem) -> list[GemmBackend]:
     """Best first. The last always decodes."""
-    packed: list[Engine] = (
+    packed: list[GemmBackend] = (
         [] if problem.grouped and problem.shape[0] > _MOST_GROUPS else [CubeFP8(), CubeFP4(), BlockFP8()]
     )
-    return [*(engine for engine in packed if engine.fits(problem)), Decoded()]
+    return [*(gemm for gemm in packed if gemm.fits(problem)), Decoded()]
 
 
 def detour(problem: Problem) -> str | None:

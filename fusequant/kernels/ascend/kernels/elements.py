@@ -6,7 +6,7 @@ What the hardware's conversions make of NaN and overflow depends on its saturati
 import torch
 from tilelang.ascend.language import simd
 
-from fusequant.kernels.ascend.programs.vectors import BITS, FLOAT, Buffer, Mask, Scalar, Vector
+from fusequant.kernels.ascend.kernels.vectors import BITS, FLOAT, Buffer, Mask, Scalar, Vector
 from fusequant.kernels.ascend.specs import LANES
 from fusequant.kernels.formats import LARGEST, MANTISSA_BITS, SMALLEST_NORMAL
 from fusequant.kernels.reference.elements import E4M3_NAN

@@ -1,4 +1,4 @@
-"""The CuTe DSL conversions and producers against the reference. Only a GPU can run them."""
+"""The CuTe DSL conversions and activation quantizers against the reference. Only a GPU can run them."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""Programs that reduce whole rows, of any width. One core walks along a row, and keeps its totals on chip."""
+"""Kernels that reduce whole rows, of any width. One core walks along a row, and keeps its totals on chip."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from tilelang.ascend.language import simd
 
-from fusequant.kernels.ascend.programs import elements, sources
-from fusequant.kernels.ascend.programs.elements import STORED, Pair
-from fusequant.kernels.ascend.programs.pipeline import Step, build
-from fusequant.kernels.ascend.programs.vectors import BITS, FLOAT, Accumulator, Scalar, Vector
+from fusequant.kernels.ascend.kernels import elements, sources
+from fusequant.kernels.ascend.kernels.elements import STORED, Pair
+from fusequant.kernels.ascend.kernels.pipeline import Step, build
+from fusequant.kernels.ascend.kernels.vectors import BITS, FLOAT, Accumulator, Scalar, Vector
 from fusequant.kernels.ascend.specs import FLAT_TILE, LANES, Source, Tile, log2
 
 _HEADROOM = 2.0**9  # values are divided by this, so that the sum of squares overflows no sooner than their mean

@@ -6,7 +6,7 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from fusequant.kernels.cuda.blackwell.programs.scale_tiles import Atoms
+from fusequant.kernels.cuda.blackwell.kernels.scale_tiles import Atoms
 from fusequant.kernels.cuda.common.chunks import extern, held, matrix, vector
 from fusequant.kernels.cuda.gemm import pipeline, totals
 from fusequant.kernels.cuda.gemm.pipeline import Ring, Work

@@ -6,7 +6,7 @@ import tilelang.language as T
 import torch
 
 from fusequant.kernels.cuda.common.chunks import Chunks, begin, launch, matrix, pinned, position, vector
-from fusequant.kernels.cuda.specs import Finish, Tiling
+from fusequant.kernels.cuda.specs import Epilogue, Tiling
 
 _AT_ONCE = 4  # independent loads in flight
 
@@ -25,12 +25,12 @@ def _expert_of(row: Any, ends: Any) -> Any:
     return low
 
 
-def finish(spec: Finish, tiling: Tiling) -> Any:
-    """out = (the sum of `shares`, which lie one below the other) · tensor_scales[matrix] · row_scales[row] + bias"""
+def epilogue(spec: Epilogue, tiling: Tiling) -> Any:
+    """out = (the sum of `partials`, which lie one below the other) · tensor_scales[matrix] · row_scales[row] + bias"""
 
     @T.prim_func
-    def finish(
-        shares: matrix("shares", spec.source),
+    def epilogue(
+        partials: matrix("partials", spec.source),
         tensor_scales: vector("tensor_scales", torch.float32),
         row_scales: vector("row_scales", torch.float32),
         ends: vector("ends", torch.int32),
@@ -52,7 +52,7 @@ def finish(spec: Finish, tiling: Tiling) -> Any:
                     total[j] = 0.0
                 for first in T.serial(0, splits, _AT_ONCE):
                     for i in T.unroll(_AT_ONCE):
-                        inputs.load(i, shares, pinned((first + i) * rows + row), column, width, first + i < splits)
+                        inputs.load(i, partials, pinned((first + i) * rows + row), column, width, first + i < splits)
                     for i in T.unroll(_AT_ONCE):
                         inputs.unpack(i, values)
                         for j in T.unroll(tiling.chunk):
@@ -68,4 +68,4 @@ def finish(spec: Finish, tiling: Tiling) -> Any:
                 outputs.pack(0, total)
                 outputs.store(0, out, row, column, width, True)
 
-    return finish
+    return epilogue

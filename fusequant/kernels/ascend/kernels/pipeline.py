@@ -1,9 +1,9 @@
-"""The frame of every program: a persistent loop over tiles, with two stages in flight.
+"""The frame of every kernel: a persistent loop over tiles, with two stages in flight.
 
-While the vector unit computes one tile, the DMA engines fetch the next and write back the last. A program's body asks
-for its loads, then its vector code, then its stores; the flags between those three pipes are all placed here.
+While the vector unit computes one tile, the DMA GEMM back ends fetch the next and write back the last. A kernel's body
+asks for its loads, then its vector code, then its stores; the flags between those three pipes are all placed here.
 
-Tensors arrive as flat bytes with 64-bit strides. A program's parameters are whatever its body asks for by name.
+Tensors arrive as flat bytes with 64-bit strides. A kernel's parameters are whatever its body asks for by name.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from tilelang.language.eager.builder import Builder
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder import ir
 
-from fusequant.kernels.ascend.programs.vectors import BITS, FLOAT, Buffer, Mask, Scalar, Vector, loop, scalar, when
+from fusequant.kernels.ascend.kernels.vectors import BITS, FLOAT, Buffer, Mask, Scalar, Vector, loop, scalar, when
 from fusequant.kernels.ascend.specs import LANES, Tile
 from fusequant.kernels.formats import ceil_div
 
@@ -87,7 +87,7 @@ class Step:
 
     def enter(self, phase: int) -> None:
         if phase < self._phase:
-            raise RuntimeError("a program must load, then compute, then store")
+            raise RuntimeError("a kernel must load, then compute, then store")
         while self._phase < phase:
             self._phase += 1
             for action, pipes in _HANDOVERS[self._phase]:
@@ -102,7 +102,7 @@ class Step:
         return Buffer(memory, self._stage * size if stages > 1 else 0, size)
 
     def staged(self, dtype: str, count: int | None = None) -> Buffer:
-        """Room that the DMA engines fill or drain; a whole tile by default."""
+        """Room that the DMA GEMM back ends fill or drain; a whole tile by default."""
         return self.scratch(count or self.shape.rows * self.shape.columns, dtype, STAGES)
 
     def fetch(self, to: Buffer, name: str, offset: Scalar, length: Scalar, *spacing: Scalar) -> Buffer:
@@ -191,7 +191,7 @@ def _matrices(parameters: Parameters, stacked: bool) -> Iterator[Any]:
 
 
 def build(name: str, shape: Tile, body: Callable[[Step], None], whole_rows: bool = False, stacked: bool = False) -> Any:
-    """With `whole_rows`, one core takes all the tiles of a row, in order. A `stacked` program skips some matrices."""
+    """With `whole_rows`, one core takes all the tiles of a row, in order. A `stacked` kernel skips some matrices."""
     parameters, builder = Parameters(), Builder()
     with builder.prim_func(name), T.Kernel(parameters.number("cores")) as core:
         _flag_free_buffers("set")

@@ -9,7 +9,7 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from fusequant.kernels.cuda.blackwell.programs.scale_tiles import ROWS, Atoms
+from fusequant.kernels.cuda.blackwell.kernels.scale_tiles import ROWS, Atoms
 from fusequant.kernels.cuda.common.chunks import extern, matrix, pinned, vector
 from fusequant.kernels.cuda.gemm import pipeline
 from fusequant.kernels.cuda.gemm.pipeline import BLOCK, Stages, Work

@@ -13,7 +13,7 @@ import cutlass.cute as cute
 import torch
 from cutlass import Float32, Int32, Int64, Uint8
 
-from fusequant.kernels.cuda.quant.activations import KINDS, Producer
+from fusequant.kernels.cuda.quant.activations import KINDS, Quantizer
 from fusequant.kernels.cuda.quant.cute import conversions, memory, scaling
 from fusequant.kernels.cuda.quant.cute.ptx import bits, from_bits, packed, real, select
 from fusequant.kernels.cuda.quant.cute.scaling import CHUNK, Block
@@ -95,7 +95,7 @@ class _Row:
     def store_words(self, data: Any, column: Any, words: list[Any]) -> None:
         size = len(words) * 32 // CHUNK
         place = memory.address(data, self.row, Int64(column) * size >> 3)
-        if self.spec.target not in ("arranged", "arranged_codes"):
+        if self.spec.target not in ("interleaved", "interleaved_codes"):
             memory.store(place, words, self._available(column, size), self.spec.aligned)
             return
         # See gemm/decoding.cuh. Each four words change places with those of the other three runs of the same 128.
@@ -106,7 +106,7 @@ class _Row:
             memory.store(start + offset, _transposed(words[i : i + 4], run), self.width - (column & -128), True)
 
     def store_values(self, data: Any, column: Any, values: list[Any]) -> None:
-        if self.spec.target == "arranged":
+        if self.spec.target == "interleaved":
             values = [values[i // 8 * 8 + i % 8 // 2 + i % 2 * 4] for i in range(CHUNK)]
         self.store_words(data, column, conversions.encode(KINDS[self.spec.operand][0], values, self.arch))
 
@@ -143,7 +143,7 @@ def _transposed(words: list[Any], run: Any) -> list[Any]:
     return words
 
 
-def _produce(row: _Row, inputs: tuple[Any, ...], outputs: tuple[Any, ...], numbers: tuple[Any, ...]) -> None:
+def _quantize_row(row: _Row, inputs: tuple[Any, ...], outputs: tuple[Any, ...], numbers: tuple[Any, ...]) -> None:
     spec, fmt = row.spec, row.spec.format
     (x, x_sf, weight), (data, sf, row_scales), (limit, eps, given_scale) = inputs, outputs, numbers
     if spec.source in ("linear", "swizzled"):
@@ -197,7 +197,7 @@ def _input_scale(row: Any, input_scales: Any, row_experts: Any) -> Any:
     return scaling.larger(input_scales[expert, 0], input_scales[expert, input_scales.shape[1] - 1])
 
 
-def _run(arch: str, spec: Producer, inputs: Any, routing: Any, outputs: Any, width: Any, numbers: Any) -> None:
+def _run(arch: str, spec: Quantizer, inputs: Any, routing: Any, outputs: Any, width: Any, numbers: Any) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
     source, row, live = _place(spec, outputs[0].shape[0], *routing[:2])
@@ -210,10 +210,10 @@ def _run(arch: str, spec: Producer, inputs: Any, routing: Any, outputs: Any, wid
     )
     columns = [((segment * spec.depth + d) * threads + thread) * CHUNK for d in range(spec.depth)]
     place = _Row(spec, arch, source, row, scale_row, select(live, width, 0), width, columns)
-    _produce(place, inputs, outputs, numbers)
+    _quantize_row(place, inputs, outputs, numbers)
 
 
-def producer(arch: str, spec: Producer) -> tuple[Any, tuple[Any, ...]]:
+def quantizer(arch: str, spec: Quantizer) -> tuple[Any, tuple[Any, ...]]:
     @cute.kernel
     def kernel(inputs: Any, routing: Any, outputs: Any, width: Int32, numbers: Any) -> None:
         _run(arch, spec, inputs, routing, outputs, width, numbers)

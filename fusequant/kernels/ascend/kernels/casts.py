@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from tilelang.ascend.language import simd
 
-from fusequant.kernels.ascend.programs import elements, sources
-from fusequant.kernels.ascend.programs.elements import INFINITY, NAN, ONE, STORED, Pair, is_finite, magnitude
-from fusequant.kernels.ascend.programs.pipeline import Step, build, variable
-from fusequant.kernels.ascend.programs.scales import Blocks, ScaleReader, ScaleWriter
-from fusequant.kernels.ascend.programs.vectors import BITS, FLOAT, Accumulator, Buffer, Scalar, Vector, loop
+from fusequant.kernels.ascend.kernels import elements, sources
+from fusequant.kernels.ascend.kernels.elements import INFINITY, NAN, ONE, STORED, Pair, is_finite, magnitude
+from fusequant.kernels.ascend.kernels.pipeline import Step, build, variable
+from fusequant.kernels.ascend.kernels.scales import Blocks, ScaleReader, ScaleWriter
+from fusequant.kernels.ascend.kernels.vectors import BITS, FLOAT, Accumulator, Buffer, Scalar, Vector, loop
 from fusequant.kernels.ascend.specs import FLAT_TILE, LANES, Cast, Source
 from fusequant.kernels.formats import DATA_DTYPES, LARGEST
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import tilelang.ascend.language as T
 
-from fusequant.kernels.ascend.programs.elements import E4M3, NAN
-from fusequant.kernels.ascend.programs.pipeline import STORING, Step, variable, wide
-from fusequant.kernels.ascend.programs.vectors import BITS, FLOAT, Buffer, Scalar, Vector, loop, when
+from fusequant.kernels.ascend.kernels.elements import E4M3, NAN
+from fusequant.kernels.ascend.kernels.pipeline import STORING, Step, variable, wide
+from fusequant.kernels.ascend.kernels.vectors import BITS, FLOAT, Buffer, Scalar, Vector, loop, when
 from fusequant.kernels.ascend.specs import DMA_ALIGNMENT, E4M3_SCALES, E8M0_SCALES, FP32_SCALES, LANES
 
 

@@ -1,1 +1,0 @@
-"""TileLang programs for the vector cores, in SIMD form. Importing any of them imports TileLang."""
