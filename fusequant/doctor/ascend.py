@@ -15,8 +15,8 @@ _POWERS_OF_TWO = Scheme(Format("e4m3", (128, 128), "pow2"), Format("e4m3", (1, 1
 _ROUTING = 5e-3  # its check rounds to BF16 twice
 
 
-def gemm(device: str, gemm: GemmBackend, problem: Problem, tolerance: float) -> str:
-    pair = first_use.product_and_reference(gemm, problem, False, torch.device(device))
+def gemm(device: str, backend: GemmBackend, problem: Problem, tolerance: float) -> str:
+    pair = first_use.product_and_reference(backend, problem, False, torch.device(device))
     return f"off by {check_close('the product', *pair, tolerance):.1g}"
 
 
@@ -32,6 +32,6 @@ def checks(device: str, tolerance: float) -> Iterator[tuple[str, Callable[[], st
             laid_out = weights.needs_layout(scheme.weights, 256, grouped)
             shape = (3, 2, 128, 256) if grouped else (2, 128, 256)
             problem = Problem(scheme.weights, scheme.activations, shape, grouped, laid_out)
-            for gemm in gemms.offered(problem):
-                name = f"{kind} {recipe} GEMM, {type(gemm).__name__}"
-                yield name, functools.partial(gemm, device, gemm, problem, tolerance)
+            for backend in gemms.offered(problem):
+                name = f"{kind} {recipe} GEMM, {type(backend).__name__}"
+                yield name, functools.partial(gemm, device, backend, problem, tolerance)

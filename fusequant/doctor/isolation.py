@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any, Self
 
 
@@ -32,7 +33,7 @@ class Worker:
 
     def __init__(self, time_limit: float) -> None:
         self.time_limit = time_limit
-        self._process: Any = None
+        self._process: BaseProcess | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -40,12 +41,13 @@ class Worker:
     def __exit__(self, *exception: object) -> None:
         self._stop()
 
-    def _start(self) -> None:
+    def _start(self) -> BaseProcess:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
         self._process.start()
         theirs.close()
+        return self._process
 
     def _stop(self) -> None:
         if self._process is not None:
@@ -54,21 +56,19 @@ class Worker:
             self._connection.close()
             self._process = None
 
-    def _ask(self, check: Callable[[], Any]) -> Result:
+    def _ask(self, process: BaseProcess, check: Callable[[], object]) -> Result:
         try:
             self._connection.send(check)
             if not self._connection.poll(self.time_limit):
                 return Result(False, f"no result within {self.time_limit:g} s")
             return self._connection.recv()
         except (EOFError, ConnectionError):
-            self._process.join(10)
-            code = self._process.exitcode or 0
+            process.join(10)
+            code = process.exitcode or 0
             return Result(False, f"the process died: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}")
 
-    def run(self, check: Callable[[], Any]) -> Result:
-        if self._process is None:
-            self._start()
-        result = self._ask(check)
+    def run(self, check: Callable[[], object]) -> Result:
+        result = self._ask(self._process or self._start(), check)
         if not result.passed:
             self._stop()
         return result

@@ -2,18 +2,26 @@
 
 import functools
 import importlib
-from typing import Any
+from types import ModuleType
+from typing import Protocol
 
 import torch
 
 DEVICE_TYPE = "npu"
 
 
+class Chip(Protocol):
+    name: str
+    cube_core_num: int
+    vector_core_num: int
+    total_memory: int
+
+
 def is_npu(device: torch.device) -> bool:
     return device.type == DEVICE_TYPE
 
 
-def runtime() -> Any:
+def runtime() -> ModuleType:
     return importlib.import_module("torch_npu")
 
 
@@ -26,5 +34,5 @@ def current_device() -> torch.device | None:
 
 
 @functools.cache
-def properties(device: torch.device) -> Any:
+def properties(device: torch.device) -> Chip:
     return runtime().npu.get_device_properties(device)

@@ -1,5 +1,7 @@
 """What the back ends that are written in TileLang share. It is imported on first use, and not before."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import importlib
@@ -7,14 +9,18 @@ import logging
 import os
 import sys
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tilelang import JITKernel
+    from tvm.tirx import PrimFunc
 
 KernelId = tuple[Hashable, ...]  # a kernel's "module:function", then the arguments of that function, which builds it
 
 PRINT_SOURCE = "FUSEQUANT_PRINT_KERNELS"
 
 
-def print_source(kernel_id: KernelId, compiled: Any) -> None:
+def print_source(kernel_id: KernelId, compiled: JITKernel) -> None:
     if os.environ.get(PRINT_SOURCE, "0") not in ("", "0"):
         print(f"// {kernel_id}\n{compiled.get_kernel_source()}", file=sys.stderr)
 
@@ -29,7 +35,7 @@ def missing_runtime() -> str | None:
     return None
 
 
-def trace(kernel_id: KernelId) -> Any:
+def trace(kernel_id: KernelId) -> PrimFunc:
     name, *arguments = kernel_id
     module, function = str(name).split(":")
     return getattr(importlib.import_module(f"fusequant.kernels.{module}"), function)(*arguments)

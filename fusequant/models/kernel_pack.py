@@ -4,10 +4,10 @@ import copy
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm.auto import tqdm
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.cuda.jit import compiler, cute_compiler, packs
@@ -27,7 +27,7 @@ from fusequant.runtime.recipes import Recipe
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 
 
-def _dtype(name: str, config: Any) -> torch.dtype:
+def _dtype(name: str, config: PreTrainedConfig) -> torch.dtype:
     if name == "auto":
         if config.dtype is None:
             raise FuseQuantError(f"the config names no dtype; pass --dtype with one of {', '.join(_DTYPES)}")
@@ -45,7 +45,7 @@ def _quantized_modules(plan: Plan, dtype: torch.dtype, with_input_scales: bool) 
     return modules
 
 
-def _decoder_kernels(stock: Any, modules: dict[str, QuantModule], arch: str) -> list[compiler.KernelId]:
+def _decoder_kernels(stock: PreTrainedModel, modules: dict[str, QuantModule], arch: str) -> list[compiler.KernelId]:
     model = copy.deepcopy(stock)
     for name, module in modules.items():
         model.set_submodule(name, module)
@@ -94,7 +94,7 @@ def build_pack(
     kernel_ids = needed_kernels(name_or_dir, recipe, arch, dtype_name, note)
     if any(map(cute_compiler.is_cute, kernel_ids)) and (unsupported_reason := cute_compiler.missing_dsl()):
         raise FuseQuantError(unsupported_reason)
-    compiled: dict[compiler.KernelId, Any] = {}
+    compiled: dict[compiler.KernelId, object] = {}
     step = 2 * (os.cpu_count() or 1)
     with tqdm(desc="Compiling", total=len(kernel_ids), leave=False, disable=None) as progress:
         for first in range(0, len(kernel_ids), step):

@@ -5,6 +5,7 @@ Its GEMMs take a weight as [K, N]. Ours are [N, K], and go in as transposed view
 
 import math
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -103,12 +104,12 @@ class GemmBackend(Protocol):
     def multiply(self, job: Job) -> Tensor: ...
 
 
-def _grouped(x: Tensor, weight: Tensor, ends: Tensor, dtype: torch.dtype, **scales: Any) -> Tensor:
+def _grouped(x: Tensor, weight: Tensor, ends: Tensor, dtype: torch.dtype, **scales: object) -> Tensor:
     split = {"split_item": 2, "group_type": 0, "group_list_type": 0}  # one result; rows are split at `ends`
     return npu.runtime().npu_grouped_matmul([x], [weight], group_list=ends, output_dtype=dtype, **split, **scales)[0]
 
 
-def _mx_dense(job: Job, weight: Tensor, **more: Any) -> Tensor:
+def _mx_dense(job: Job, weight: Tensor, **more: object) -> Tensor:
     torch_npu, (x, x_sf) = npu.runtime(), job.mx_codes()
     return torch_npu.npu_quant_matmul(
         x,
@@ -231,7 +232,7 @@ class Decoded:
         x_terms, weight_terms = (["high", "low" if wide else "high"][:count] for wide in is_wide)
         x, weight = self._tokens(job, x_terms, dtype), weights.plain(job.weight)
 
-        def decoded(part: Any, wanted: Tensor) -> Tensor:
+        def decoded(part: slice | EllipsisType, wanted: Tensor) -> Tensor:
             tensor_scale = None if weight.tensor_scale is None else weight.tensor_scale[part]
             stack = Quantized(weight.data[part], weight.sf[part], weight.format, tensor_scale)
             wanted = wanted.int().repeat_interleave(problem.outputs // problem.shape[-2])

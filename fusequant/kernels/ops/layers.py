@@ -69,8 +69,8 @@ def _layer(result: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], C
     """Register a function, with the signature of `result`, which gives its empty result."""
 
     def decorate(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def run(*arguments: Any) -> Tensor:
-            return (function if arguments[0].numel() else result)(*arguments)
+        def run(x: Tensor, *arguments: object) -> Tensor:
+            return (function if x.numel() else result)(x, *arguments)
 
         schema = torch.library.infer_schema(result, mutates_args=())
         op = torch.library.custom_op(f"fusequant::{function.__name__}", run, mutates_args=(), schema=schema)

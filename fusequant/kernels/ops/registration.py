@@ -41,7 +41,7 @@ class Operator:
         specs = self._outputs(*(plans.describe(argument, traced=True) for argument in arguments))
         return [arguments[0].new_empty_strided(spec.shape, spec.strides, dtype=spec.dtype) for spec in specs]
 
-    def _dispatched(self, *arguments: Any) -> Outputs:
+    def _dispatched(self, *arguments: object) -> Outputs:
         specs = [plans.spec_of(a) if isinstance(a, Tensor) else plans.describe(a) for a in arguments]
         return plans.cached(self._plan_launches, None, *specs)(None, *arguments[: self._tensors])
 
@@ -83,7 +83,7 @@ class Operator:
         run = through_dispatcher if is_traced else self._plan_launches(out, *arguments)
         return _detaching(run) if has_gradient else run
 
-    def _plan_differentiable(self, *arguments: Any) -> Run:
+    def _plan_differentiable(self, *arguments: object) -> Run:
         return self.plan(*arguments, differentiable=True)
 
     def __call__(self, *arguments: object) -> Outputs:

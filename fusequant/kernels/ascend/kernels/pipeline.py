@@ -1,7 +1,7 @@
 """The frame of every kernel: a persistent loop over tiles, with two stages in flight.
 
-While the vector unit computes one tile, the DMA GEMM back ends fetch the next and write back the last. A kernel's body
-asks for its loads, then its vector code, then its stores; the flags between those three pipes are all placed here.
+While the vector unit computes one tile, the DMA engines fetch the next and write back the last. A kernel's body asks
+for its loads, then its vector code, then its stores; the flags between those three pipes are all placed here.
 
 Tensors arrive as flat bytes with 64-bit strides. A kernel's parameters are whatever its body asks for by name.
 """

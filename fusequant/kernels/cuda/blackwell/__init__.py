@@ -29,7 +29,7 @@ def checked(planner: Callable[..., _Operator], twin: _Operator) -> Callable[...,
         key, on_sample = tuple(kernel_ids), functools.partial(plans.run, planner)
         built = functools.cache(lambda: planner(*specs))
 
-        def run(*arguments: Any) -> None:
+        def run(*arguments: object) -> None:
             (built() if first_use.operator_passes(_faults, key, on_sample, twin, arguments) else twin)(*arguments)
 
         return run

@@ -4,6 +4,8 @@ A kernel is named by "module:function" and its arguments, so that TileLang is im
 TileLang's own disk cache keeps the binaries: it publishes each one with an atomic rename, so processes can share it.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
@@ -13,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -21,6 +23,10 @@ from fusequant.errors import FuseQuantError
 from fusequant.kernels import plans
 from fusequant.kernels.cuda.jit import cute_compiler, packs
 from fusequant.kernels.tilelang_jit import KernelId, missing_runtime, print_source, quiet_tilelang, trace
+
+if TYPE_CHECKING:
+    from tilelang import JITKernel
+    from tvm.tirx import PrimFunc
 
 Kernel = Callable[..., None]
 Program = KernelId
@@ -65,7 +71,7 @@ def architecture(device: torch.device) -> str:
     return _gpu_architecture(device) if device.type == "cuda" else _assumed.get()
 
 
-def pass_configs(function: Any) -> dict[str, Any]:
+def pass_configs(function: PrimFunc) -> dict[str, bool]:
     """TileLang would let ours override a kernel's own."""
     own = function.attrs.get("tilelang_pass_configs", {})
     return PASS_CONFIGS | {str(name): bool(value) for name, value in own.items()}
@@ -75,11 +81,11 @@ def target(arch: str) -> dict[str, str]:
     return {"kind": "cuda", "arch": arch}
 
 
-def build(kernel_ids: Sequence[KernelId], arch: str) -> list[Any]:
+def build(kernel_ids: Sequence[KernelId], arch: str) -> list[JITKernel | Path]:
     """Compile in parallel, or fetch from the disk cache: TileLang's kernels, and the paths of CuTe's. Needs no GPU."""
     import tilelang
 
-    def compile_one(function: Any) -> Any:
+    def compile_one(function: PrimFunc) -> JITKernel:
         options = {"target": target(arch), "execution_backend": "tvm_ffi", "pass_configs": pass_configs(function)}
         return tilelang.compile(function, **options)
 
@@ -99,7 +105,7 @@ def build(kernel_ids: Sequence[KernelId], arch: str) -> list[Any]:
         ) from error
 
 
-def export(compiled: Any, path: Path) -> None:
+def export(compiled: JITKernel | Path, path: Path) -> None:
     """Write one of `build`'s results as a shared library."""
     if isinstance(compiled, Path):
         shutil.copy(compiled, path)

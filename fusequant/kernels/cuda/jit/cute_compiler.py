@@ -7,17 +7,17 @@ import importlib.util
 import os
 import subprocess
 import tempfile
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels.tilelang_jit import KernelId
 
 CACHE_VARIABLE = "FUSEQUANT_CACHE_DIR"
 _PREFIX = "cuda.quant.cute."
 
 
-def is_cute(kernel_id: tuple[Hashable, ...]) -> bool:
+def is_cute(kernel_id: KernelId) -> bool:
     return str(kernel_id[0]).startswith(_PREFIX)
 
 
@@ -55,7 +55,7 @@ def _link(objects: Path, library: Path) -> None:
         raise FuseQuantError(f"linking a CuTe kernel failed; check the CUDA toolkit:\n{linked.stderr}")
 
 
-def _compile(kernel_id: tuple[Hashable, ...], arch: str) -> Any:
+def _compile(kernel_id: KernelId, arch: str) -> Any:
     import cutlass.cute as cute
 
     module, function = str(kernel_id[0]).split(":")
@@ -65,7 +65,7 @@ def _compile(kernel_id: tuple[Hashable, ...], arch: str) -> Any:
     return cute.compile(launcher, *arguments, options=f"--gpu-arch {arch} --enable-tvm-ffi")
 
 
-def library(kernel_id: tuple[Hashable, ...], arch: str) -> Path:
+def library(kernel_id: KernelId, arch: str) -> Path:
     """Needs no GPU. A library is published by an atomic rename, so processes can share the cache."""
     function = str(kernel_id[0]).split(":")[1]
     key = hashlib.sha256(repr((_source_digest(), kernel_id, arch, os.uname().machine)).encode()).hexdigest()[:32]

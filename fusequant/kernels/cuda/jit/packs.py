@@ -10,14 +10,17 @@ import os
 import shutil
 import sysconfig
 import tempfile
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import fusequant
 from fusequant.errors import FuseQuantError
+from fusequant.kernels.tilelang_jit import KernelId
+
+_Compiled = TypeVar("_Compiled")
 
 ENVIRONMENT_VARIABLE = "FUSEQUANT_KERNEL_PACK"
 MANIFEST = "fusequant-pack.json"
@@ -41,11 +44,11 @@ def _identity(arch: str) -> dict[str, str]:
     }
 
 
-def entry_point(kernel_id: tuple[Hashable, ...]) -> str:
+def entry_point(kernel_id: KernelId) -> str:
     return str(kernel_id[0]).split(":")[1]
 
 
-def _file_name(kernel_id: tuple[Hashable, ...]) -> str:
+def _file_name(kernel_id: KernelId) -> str:
     return f"{entry_point(kernel_id)}-{hashlib.sha256(repr(kernel_id).encode()).hexdigest()[:16]}.so"
 
 
@@ -59,17 +62,17 @@ class Pack:
     arch: str
     digests: Mapping[str, str]  # by file name
 
-    def __contains__(self, kernel_id: tuple[Hashable, ...]) -> bool:
+    def __contains__(self, kernel_id: KernelId) -> bool:
         return _file_name(kernel_id) in self.digests
 
-    def library(self, kernel_id: tuple[Hashable, ...]) -> Path:
+    def library(self, kernel_id: KernelId) -> Path:
         """Checked first, because loading a library that was cut off kills the process."""
         path = self.folder / _file_name(kernel_id)
         if not path.is_file() or _digest(path) != self.digests[path.name]:
             raise FuseQuantError(f"{path} is missing or damaged; copy the pack again, or rebuild it")
         return path
 
-    def add(self, compiled: Mapping[tuple[Hashable, ...], Any], export: Callable[[Any, Path], None]) -> "Pack":
+    def add(self, compiled: Mapping[KernelId, _Compiled], export: Callable[[_Compiled, Path], None]) -> "Pack":
         """The manifest changes last, so an interruption leaves the pack as usable as it was."""
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)

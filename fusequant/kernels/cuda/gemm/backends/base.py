@@ -1,7 +1,7 @@
 """What GEMM back ends are given, and the steps that they share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -84,7 +84,7 @@ class Job(NamedTuple):
     def result(self) -> TensorSpec:
         return self.values.new(self.rows, self.problem.columns, dtype=self.problem.dtype)
 
-    def kernel(self, *kernel_id: Any) -> compiler.Kernel:
+    def kernel(self, *kernel_id: Hashable) -> compiler.Kernel:
         return compiler.kernel(kernel_id, self.values.device)
 
     def allocator(self, *shape: int, dtype: torch.dtype) -> Callable[[], Tensor]:
