@@ -46,7 +46,7 @@ def _quantized_modules(plan: Plan, dtype: torch.dtype, with_input_scales: bool) 
 
 
 def _decoder_kernels(stock: PreTrainedModel, modules: dict[str, QuantModule], arch: str) -> list[compiler.KernelId]:
-    model = copy.deepcopy(stock)
+    model: PreTrainedModel = copy.deepcopy(stock)
     for name, module in modules.items():
         model.set_submodule(name, module)
     try:

@@ -102,7 +102,7 @@ class Step:
         return Buffer(memory, self._stage * size if stages > 1 else 0, size)
 
     def staged(self, dtype: str, count: int | None = None) -> Buffer:
-        """Room that the DMA GEMM back ends fill or drain; a whole tile by default."""
+        """Room that the DMA engines fill or drain; a whole tile by default."""
         return self.scratch(count or self.shape.rows * self.shape.columns, dtype, STAGES)
 
     def fetch(self, to: Buffer, name: str, offset: Scalar, length: Scalar, *spacing: Scalar) -> Buffer:
