@@ -59,6 +59,7 @@ def kernel_checks(device):
         for name in kernel_checks(torch.device("cpu"))
     ],
 )
+@pytest.mark.matrix
 def test_the_kernels_pass(kernel_device, name):
     with fq.set_backend("hopper"):
         assert kernel_checks(kernel_device)[name]().startswith(("equal", "off by"))

@@ -4,10 +4,11 @@ import copy
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.cuda.jit import compiler, cute_compiler, packs
@@ -45,8 +46,8 @@ def _quantized_modules(plan: Plan, dtype: torch.dtype, with_input_scales: bool) 
     return modules
 
 
-def _decoder_kernels(stock: PreTrainedModel, modules: dict[str, QuantModule], arch: str) -> list[compiler.KernelId]:
-    model: PreTrainedModel = copy.deepcopy(stock)
+def _decoder_kernels(stock: Any, modules: dict[str, QuantModule], arch: str) -> list[compiler.KernelId]:
+    model = copy.deepcopy(stock)
     for name, module in modules.items():
         model.set_submodule(name, module)
     try:

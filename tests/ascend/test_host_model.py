@@ -94,6 +94,7 @@ def spoiled(tensor):
     return result
 
 
+@pytest.mark.matrix
 def test_their_per_token_cast_gives_the_reference_s_bytes():
     x = activations(ROWS, WIDTH)
     cast = expected(ops.per_token_cast, x, "e2m1", 32, use_tma_aligned_col_major_sf=True)
@@ -102,6 +103,7 @@ def test_their_per_token_cast_gives_the_reference_s_bytes():
     assert_same_bytes((data, sf), cast)
 
 
+@pytest.mark.matrix
 def test_their_per_block_cast_gives_the_reference_s_bytes():
     x = activations(96, WIDTH, torch.float32)
     cast = expected(ops.per_block_cast, x, "e4m3", (32, 32), **SCALE_FLAGS["e8m0"])
@@ -111,6 +113,7 @@ def test_their_per_block_cast_gives_the_reference_s_bytes():
 
 
 @pytest.mark.parametrize(("fmt", "scale", "result"), [("e4m3", "fp32", "bf16"), ("e2m1", "e8m0", "fp32")])
+@pytest.mark.matrix
 def test_their_cast_back_gives_the_reference_s_bytes(fmt, scale, result):
     cast = expected(ops.per_token_cast, activations(ROWS, WIDTH), fmt, 32, **SCALE_FLAGS[scale])
     values = expected(ops.per_token_cast_back, cast, result, 32)
@@ -118,6 +121,7 @@ def test_their_cast_back_gives_the_reference_s_bytes(fmt, scale, result):
     assert_same_bytes(out, values)
 
 
+@pytest.mark.matrix
 def test_their_swiglu_agrees_with_the_reference():
     x = (3 * torch.randn(ROWS, 2 * WIDTH)).bfloat16()
     cast = expected(ops.swiglu_forward_and_per_token_cast, x, "e4m3", 32, clamp_value=4.0)
@@ -127,6 +131,7 @@ def test_their_swiglu_agrees_with_the_reference():
     assert (data.view(torch.uint8) != cast.data.view(torch.uint8)).sum() <= 3
 
 
+@pytest.mark.matrix
 def test_their_norm_agrees_with_torch():
     x = activations(ROWS, WIDTH, torch.float32)[None]
     values = torch.nn.functional.rms_norm(x, (WIDTH,), eps=1e-6)
@@ -134,6 +139,7 @@ def test_their_norm_agrees_with_torch():
     torch.testing.assert_close(out, values, rtol=2e-6, atol=0)
 
 
+@pytest.mark.matrix
 def test_our_kernels_use_only_calibrated_or_documented_instructions():
     names = "per_token_cast", "per_block_cast", "decode_e4m3", "decode_e2m1", "swiglu", "norm"
     calibrated = set().union(*(theirs(name).instructions() for name in names))

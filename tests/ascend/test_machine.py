@@ -199,6 +199,7 @@ def doctor_s_checks():
 
 
 @pytest.mark.parametrize("name", doctor_s_checks())
+@pytest.mark.matrix
 def test_the_doctor_s_checks_pass(name):
     with fq.set_backend("ascend"):
         assert doctor_s_checks()[name]().startswith(("equal", "off by"))

@@ -68,6 +68,7 @@ def close_codes(actual, expected):
 
 @pytest.mark.parametrize("fmt", ELEMENTS)
 @pytest.mark.parametrize("group", [16, 32, 64, 128, "row"])
+@pytest.mark.matrix
 def test_per_token_cast_in_every_layout(fmt, group):
     for (rows, width), layout in itertools.product(SIZES, LAYOUTS):
         x = with_non_finite(activations(rows, width)) if rows > 1 else activations(rows, width)
@@ -186,6 +187,7 @@ def test_lossless_cast(block):
 
 
 @pytest.mark.parametrize(("fmt", "result"), [("e4m3", "bf16"), ("e2m1", "fp32")])
+@pytest.mark.matrix
 def test_cast_back_reads_every_layout(fmt, result, monkeypatch):
     x, casts = with_non_finite(activations(140, 642)), []
     for packer in ("cpu", "npu"):  # int16 words, and CUDA's int32

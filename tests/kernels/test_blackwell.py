@@ -75,6 +75,7 @@ def on_the_cpu(build, *arguments):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("arch", [*ARCHS, pytest.param("emulated", marks=pytest.mark.gpu)])
+@pytest.mark.matrix
 class TestEveryRecipe:
     def test_linear(self, pretend, arch, recipe):
         place, layer = pretend(arch), fq.nn.QuantLinear.from_linear(nn.Linear(384, 208), recipe)
@@ -171,6 +172,7 @@ def test_with_no_sound_gemm_the_reference_runs_unless_the_back_end_was_forced(pr
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.matrix
 def test_every_operator_passes_its_first_use_check(pretend, case):
     pretend("sm_100a")
     arguments = case.inputs(torch.randn(520, 256).bfloat16())

@@ -43,6 +43,7 @@ def thinned(all_cases):
 @pytest.mark.parametrize(
     ("fmt", "group", "scale", "dtype"), thinned(cases(FORMATS, (16, 32, 64, 128, None), SCALE_FLAGS))
 )
+@pytest.mark.matrix
 def test_per_token_cast(kernel_device, fmt, group, scale, dtype):
     for x, column_major in itertools.product(inputs(dtype), (False, True)):
         flags = {"use_tma_aligned_col_major_sf": column_major, **SCALE_FLAGS[scale]}
@@ -52,12 +53,14 @@ def test_per_token_cast(kernel_device, fmt, group, scale, dtype):
 
 
 @pytest.mark.parametrize(("fmt", "block", "scale", "dtype"), thinned(cases(FORMATS, BLOCKS, SCALE_FLAGS)))
+@pytest.mark.matrix
 def test_per_block_cast(kernel_device, fmt, block, scale, dtype):
     for x, column_major in itertools.product(inputs(dtype, rows=161), (False, True)):
         assert_same_bytes(*both(kernel_device, ops.per_block_cast, x, fmt, block, column_major, **SCALE_FLAGS[scale]))
 
 
 @pytest.mark.parametrize(("tokens", "scale", "dtype"), thinned(cases((32, 128), SCALE_FLAGS)))
+@pytest.mark.matrix
 def test_per_channel_cast(kernel_device, tokens, scale, dtype):
     for x in inputs(dtype, rows=161):
         assert_same_bytes(*both(kernel_device, ops.per_channel_cast, x, "e4m3", tokens, **SCALE_FLAGS[scale]))
@@ -65,6 +68,7 @@ def test_per_channel_cast(kernel_device, tokens, scale, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("fmt", FORMATS)
+@pytest.mark.matrix
 def test_every_16_bit_value_and_tie_is_encoded_alike(kernel_device, fmt, dtype):
     patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype if dtype.itemsize == 2 else torch.float16)
     x = patterns.to(dtype).view(-1, 512)
@@ -89,6 +93,7 @@ def test_power_of_two_scales_at_their_thresholds(kernel_device, fmt):
     ("fmt", "block", "scale"),
     [("e4m3", (1, 128), "fp32"), ("e2m1", (1, 32), "e8m0"), ("e4m3", (128, 128), "fp32"), ("e2m1", (32, 32), "pow2")],
 )
+@pytest.mark.matrix
 def test_scales_alone_and_data_alone(kernel_device, fmt, block, scale):
     name, size = ("per_token_cast", block[1]) if block[0] == 1 else ("per_block_cast", block)
     for x, column_major in itertools.product(inputs(torch.float16, rows=133), (False, True)):
@@ -117,6 +122,7 @@ SOURCES = [
 
 
 @pytest.mark.parametrize(("source", "fmt"), list(zip(SOURCES * 2, ["bf16"] * 5 + ["fp32"] * 5, strict=True)), ids=str)
+@pytest.mark.matrix
 def test_cast_back(kernel_device, source, fmt):
     for x, column_major in itertools.product(inputs(fmt == "fp32" and torch.float32, rows=133), (False, True)):
         pair = quantized(x, *source, column_major)
@@ -132,6 +138,7 @@ def test_cast_back_reads_ascend_s_packing(kernel_device):
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=str)
+@pytest.mark.matrix
 def test_casts_of_quantized_input(kernel_device, source):
     for x in inputs(source[1][1] == 32 and torch.float32, rows=133):
         pair = quantized(x, *source)
@@ -160,6 +167,7 @@ def test_stochastic_rounding_with_one_seed(kernel_device, fmt, monkeypatch):
 @pytest.mark.parametrize(
     ("block", "scale"), list(itertools.product(((32, 32), (1, 128), (128, 128)), ("fp32", "e8m0")))
 )
+@pytest.mark.matrix
 def test_lossless_cast(kernel_device, block, scale):
     for width in (576, 202) if scale == "e8m0" else (576,):
         x = torch.randn(161, width) * 2.0 ** torch.randint(-3, 4, (161, 1))

@@ -26,7 +26,10 @@ from fusequant.runtime.recipes import SCHEMES
 from tests.kernels.machine_code import instructions
 from tests.models.tiny import WHOLE_RUNS, tiny_model
 
-pytestmark = pytest.mark.skipif(bool(compiler.missing_toolchain()), reason=str(compiler.missing_toolchain()))
+pytestmark = [
+    pytest.mark.matrix,
+    pytest.mark.skipif(bool(compiler.missing_toolchain()), reason=str(compiler.missing_toolchain())),
+]
 
 BF16, FP32 = torch.bfloat16, torch.float32
 PLAIN = elementwise.operand(BF16)

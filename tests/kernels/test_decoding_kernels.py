@@ -73,6 +73,7 @@ def run_routed(device, gemm, scheme, x, weight, expert_of_token):
 
 
 @every_pair((*DECODING_DENSE, CAST_DENSE[1]), MXFP4_DENSE[-1])
+@pytest.mark.matrix
 class TestEveryDenseTiling:
     def test_ragged_sizes(self, kernel_device, recipe, gemm):
         scheme = SCHEMES[recipe]
@@ -96,6 +97,7 @@ class TestEveryDenseTiling:
 
 
 @every_pair(DECODING_GROUPED, *MXFP4_GROUPED)
+@pytest.mark.matrix
 def test_every_grouped_tiling(kernel_device, recipe, gemm):
     fq.ops.set_num_ai_cores(2)
     scheme, sizes = SCHEMES[recipe], torch.tensor([0, 1, 127, 129, 0, 16, 400, 3])

@@ -110,6 +110,7 @@ def test_the_benchmark_s_torch_peer_does_the_same_work(case):
     assert (ours.float() != theirs.float()).float().mean() < 0.1
 
 
+@pytest.mark.matrix
 def test_inductor_keeps_layouts_buffers_and_counts(device):
     def pipeline(x, out, counts):
         hidden = ops.swiglu_forward_and_per_token_cast(x, "e4m3", 32, None, None, None, True, True, True, 1.0, counts)

@@ -20,6 +20,7 @@ from tests.models.tiny import WHOLE_RUNS, byte_tokenizer, tiny_model
 from tests.support import run
 
 pytestmark = [
+    pytest.mark.matrix,
     pytest.mark.skipif(bool(compiler.missing_toolchain()), reason=str(compiler.missing_toolchain())),
     pytest.mark.xdist_group("one pack"),
 ]

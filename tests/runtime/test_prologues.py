@@ -44,7 +44,8 @@ def test_a_given_tensor_scale_serves_every_row():
     ("ends", "starts"),
     [(None, {0: 0}), ([0, 1, 130, 130, 200], {0: 0, 1: 128, 130: 384, 200: 512}), ([999, 3], {0: 0})],
 )
-def test_swizzled_scales_lie_where_the_docs_say_and_padding_is_zero(ends, starts):
+def test_swizzled_scales_lie_where_the_docs_say_and_padding_is_zero(ends, starts, monkeypatch):
+    monkeypatch.setattr("fusequant.kernels.ops.checks.is_capturing", lambda _: True)  # so that any ends get through
     x, scale_rows = activations(260, 80), torch.zeros(260, dtype=torch.long)
     for first, start in starts.items():
         scale_rows[first:] = start + torch.arange(260 - first)
