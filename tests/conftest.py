@@ -19,6 +19,12 @@ def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the cases that take a CPU too long for CI")
 
 
+def pytest_configure(config):
+    """`.ci/run` runs the rest afterwards."""
+    if not (config.option.markexpr or config.option.exhaustive):
+        config.option.markexpr = "gpu or not (matrix or hub)"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("exhaustive") and not (item.get_closest_marker("gpu") or item.config.option.exhaustive):
         pytest.skip("slow on a CPU, and like a case that does run; pass --exhaustive")
