@@ -1,7 +1,8 @@
 """What a back end provides. `reference.Reference` implements all of it, and the others override what they can.
 
-Each method is a planner, as `plans` defines them. An operator's planner takes the arguments of the plan that it
-returns, with specs for tensors. The functions of the same names in `reference` define what each plan computes.
+The decoder's steps run directly, since graphs hide their cost. Every other method is a planner, as `plans` defines
+them. An operator's planner takes the arguments of the plan that it returns, with specs for tensors. The functions of
+the same names in `reference` define what each plan computes.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch import Tensor
 from fusequant.kernels.formats import Format, Quantized
 from fusequant.kernels.options import Norm, Prologue, SwiGLU
 from fusequant.kernels.plans import QuantizedSpec, TensorSpec
+from fusequant.kernels.steps import Limits, Steps
 
 Matrix = Tensor | Quantized
 MatrixSpec = TensorSpec | QuantizedSpec
@@ -107,6 +109,8 @@ class Layers(Protocol):
         """A route whose index names no expert adds nothing. Sharding experts over ranks depends on it."""
 
 
-class Backend(Operators, Layers, Protocol):
+class Backend(Operators, Layers, Steps, Protocol):
+    step_limits: Limits | None  # None where the steps are the reference's, which take any model
+
     def failures(self) -> str | None:
         """The kernels that failed their first-use checks, and how."""

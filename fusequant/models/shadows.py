@@ -16,7 +16,15 @@ def shadow(module: nn.Module, replacements: Mapping[nn.Module, nn.Module] | None
         return replacements[module]
     twin = copy.copy(module)
     # fusequant, accelerate and torch.compile bind these to the original.
-    for name in ("forward", "generate", "_apply", "_old_forward", "_hf_hook", "_compiled_call_impl"):
+    for name in (
+        "forward",
+        "generate",
+        "_apply",
+        "_fusequant_engine",
+        "_old_forward",
+        "_hf_hook",
+        "_compiled_call_impl",
+    ):
         vars(twin).pop(name, None)
     vars(twin).update({name: OrderedDict() for name in vars(module) if name.startswith("_forward_")}, training=False)
     twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)

@@ -126,7 +126,7 @@ def test_the_decoder_s_steps_compile_for_hopper(tmp_path):
     tiny_model("deepseek_v3", **WHOLE_RUNS).config.save_pretrained(tmp_path)
     kernel_ids = needed_kernels(str(tmp_path), fq.Recipe("fp8", experts="nvfp4"), "sm_90a", "auto", print)
     kernel_ids.append(("cuda.residual.hyper_connection:weigh_streams", Sinkhorn(4, 20, 1e-6)))
-    kernel_ids.append(("cuda.attention.prefill:prefill_attention", BF16, 128, 64, 128, tilings.PROMPT))
+    kernel_ids.append(("cuda.attention.prefill:prefill_attention", BF16, 128, 64, 128, tilings.PREFILL))
     steps = ("cuda.attention.", "cuda.residual.", "cuda.moe.router", "cuda.gemm.gemv")
     by_name = {kernel_id[0]: kernel_id for kernel_id in kernel_ids if kernel_id[0].startswith(steps)}
     assert len(by_name) == 9

@@ -5,6 +5,7 @@ import torch
 
 import fusequant as fq
 from fusequant.kernels.cuda import steps
+from fusequant.kernels.dispatch import BACKENDS
 from fusequant.kernels.formats import NVFP4
 from fusequant.kernels.reference import steps as reference
 from fusequant.kernels.steps import PAGE_SIZE, Head, Pages, Projection, Rotary, Routing, Sinkhorn, Span, Update, Varlen
@@ -18,7 +19,7 @@ BF16, FP16 = torch.bfloat16, torch.float16
 
 def on_both(device, name, *arguments):
     with poisoned():
-        actual = getattr(steps, name)(*moved(arguments, device))
+        actual = getattr(BACKENDS["hopper"], name)(*moved(arguments, device))
     return moved(actual, "cpu"), getattr(reference, name)(*arguments)
 
 

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from fusequant.kernels import plans
 from fusequant.kernels.backend import WeightTensors
+from fusequant.kernels.cuda import steps
 from fusequant.kernels.cuda.backend import Cuda, Gemm, narrowest
 from fusequant.kernels.cuda.gemm.backends.base import GemmBackend, GemmPlan, Job, Problem, Tokens, TokensPlan, TwoSteps
 from fusequant.kernels.cuda.gemm.backends.decoding import SKINNY_DENSE, SKINNY_GROUPED, Decoding, MXFP4InFP8, Skinny
 from fusequant.kernels.cuda.gemm.backends.fp8 import BlockFP8, CastingFP8, SplitFP8, plan_fp8_tokens
-from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted
+from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted, project
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.moe.routes import Routes
 from fusequant.kernels.cuda.specs import WEIGHT_NAMES, GemmTiling, SkinnyTiling
 from fusequant.kernels.formats import MXFP4, Format, ceil_div
+from fusequant.kernels.steps import Limits
 
 CUBLAS_ROW_ALIGNMENT = 4
 _HAS_CUBLAS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
@@ -140,6 +142,16 @@ def _dense_fp8(offered: Sequence[Gemm], problem: Problem, tokens: int, multiproc
 
 
 class Hopper(Cuda):
+    step_limits: Limits | None = steps.LIMITS
+    add_norm = staticmethod(steps.add_norm)
+    route = staticmethod(steps.route)
+    weigh_streams = staticmethod(steps.weigh_streams)
+    rope_and_store = staticmethod(steps.rope_and_store)
+    prefill_attention = staticmethod(steps.prefill_attention)
+    absorb_queries = staticmethod(steps.absorb_queries)
+    decode_attention = staticmethod(steps.decode_attention)
+    project = staticmethod(project)
+
     def gemms(self, problems: Sequence[Problem], arch: str) -> Sequence[Gemm]:
         takes_routes_unsorted = bool(problems[0].experts) and all(map(Unsorted.fits, problems))
         return (*_sorting_or_dense(problems), *[UNSORTED] * takes_routes_unsorted)

@@ -9,7 +9,7 @@ from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format
 WHOLE_ROW = 0  # as a block's width: one scale for a row of any length
 MAX_EXPERTS = 1024  # routes are sorted by one thread block, with a thread for each expert
 EXPERTS_A_BLOCK = 4  # whose logits one thread block of the norm finds
-MOST_SHARES = 64  # into which attention cuts a sequence
+MOST_SPLITS = 64  # into which attention cuts a sequence
 WEIGHT_NAMES = {NVFP4: "nvfp4", MXFP4: "mxfp4", MXFP8: "mxfp8"}  # what the GEMMs can decode
 
 
@@ -102,7 +102,7 @@ class SkinnyTiling(NamedTuple):
         return 32 * self.k_warps * self.row_warps
 
 
-class PromptTiling(NamedTuple):
+class PrefillTiling(NamedTuple):
     """A thread block's queries meet `keys` at a time, of which shared memory holds `stages` lots."""
 
     queries: int

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +9,8 @@ from torch import Tensor
 
 from fusequant.kernels import settings
 from fusequant.kernels.cuda import tilings
-from fusequant.kernels.cuda.gemm.backends.gemv import project as project
 from fusequant.kernels.cuda.jit.compiler import launch
-from fusequant.kernels.cuda.specs import MOST_SHARES, Operand
+from fusequant.kernels.cuda.specs import MOST_SPLITS, Operand
 from fusequant.kernels.formats import Quantized, ceil_div
 from fusequant.kernels.reference import steps as reference
 from fusequant.kernels.steps import Limits, Pages, Rotary, Routing, Sinkhorn, Update, Varlen
@@ -45,8 +43,8 @@ def add_norm(
 
 def route(logits: Tensor, bias: Tensor | None, routing: Routing, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     indices, weights = (logits.new_empty((len(logits), routing.top_k), dtype=t) for t in (torch.int64, torch.float32))
-    program = "cuda.moe.router:route", routing, logits.shape[1], bias is not None, dtype
-    launch(program, logits, None if bias is None else bias.float(), indices, weights)
+    kernel_id = "cuda.moe.router:route", routing, logits.shape[1], bias is not None, dtype
+    launch(kernel_id, logits, None if bias is None else bias.float(), indices, weights)
     return indices, weights
 
 
@@ -104,14 +102,14 @@ def prefill_attention(
     out = queries.new_empty((*queries.shape[:2], sizes[2]))
     log_sums = queries.new_empty(queries.shape[:2], dtype=torch.float32)
     launch(
-        ("cuda.attention.prefill:prefill_attention", out.dtype, *sizes, tilings.PROMPT),
+        ("cuda.attention.prefill:prefill_attention", out.dtype, *sizes, tilings.PREFILL),
         queries, keys, keys if common is None else common, values, varlen.table, out, log_sums,
         max(span.queries for span in varlen.spans), window or _NO_WINDOW, scale,
     )  # fmt: skip
     return out[..., :width], log_sums
 
 
-def _matrix(weight: Tensor | Quantized) -> tuple[Operand, tuple[Any, ...], int, int]:
+def _matrix(weight: Tensor | Quantized) -> tuple[Operand, tuple[Tensor | None, ...], int, int]:
     """Its operand, its arguments, and its shape in values."""
     if isinstance(weight, Tensor):
         return Operand(weight.dtype), (weight, None, None), *weight.shape  # type: ignore[return-value]
@@ -123,8 +121,8 @@ def _matrix(weight: Tensor | Quantized) -> tuple[Operand, tuple[Any, ...], int, 
 def absorb_queries(queries: Tensor, weight: Tensor | Quantized, key_width: int) -> Tensor:
     (tokens, heads, width), (operand, tensors, rows, rank) = queries.shape, _matrix(weight)
     out = queries.new_empty((tokens, heads, rank + width - key_width))
-    program = "cuda.attention.absorb:absorb_queries", out.dtype, operand, key_width, width - key_width, rank
-    launch(program, queries.flatten(1), *tensors, out.flatten(1), heads, rows // heads)
+    kernel_id = "cuda.attention.absorb:absorb_queries", out.dtype, operand, key_width, width - key_width, rank
+    launch(kernel_id, queries.flatten(1), *tensors, out.flatten(1), heads, rows // heads)
     return out
 
 
@@ -140,7 +138,7 @@ def decode_attention(
     (tokens, heads, key_width), (_, key_heads, row_width) = queries.shape, cache.shape
     operand, tensors, rows, mixed = (None, (), 0, width) if weight is None else _matrix(weight)
     blocks = tokens * key_heads * ceil_div(heads // key_heads, 16)
-    splits = max(1, min(2 * settings.usable_multiprocessors(cache.device) // blocks, MOST_SHARES))
+    splits = max(1, min(2 * settings.usable_multiprocessors(cache.device) // blocks, MOST_SPLITS))
     partials, log_sums = (
         queries.new_empty(shape, dtype=torch.float32)
         for shape in ((tokens * heads * splits, mixed), (tokens * heads, splits))
@@ -155,6 +153,6 @@ def decode_attention(
     if weight is None:
         launch(("cuda.attention.absorb:merge", out.dtype, width), partials, log_sums, out.view(-1, width))
     else:
-        program = "cuda.attention.absorb:merge_and_expand", out.dtype, operand, mixed, width
-        launch(program, partials, log_sums, *tensors, out, heads, rows // heads)
+        kernel_id = "cuda.attention.absorb:merge_and_expand", out.dtype, operand, mixed, width
+        launch(kernel_id, partials, log_sums, *tensors, out, heads, rows // heads)
     return out

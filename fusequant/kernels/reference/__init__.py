@@ -8,7 +8,8 @@ from fusequant.kernels.backend import LinearSpec, MatrixSpec, WeightTensors
 from fusequant.kernels.formats import Format, Quantized, Weight
 from fusequant.kernels.options import Norm, Prologue, SwiGLU
 from fusequant.kernels.plans import QuantizedSpec, TensorSpec
-from fusequant.kernels.reference import activations, casts, fused, layers
+from fusequant.kernels.reference import activations, casts, fused, layers, steps
+from fusequant.kernels.steps import Limits
 
 
 class Reference:
@@ -19,6 +20,16 @@ class Reference:
     linear_of_codes = staticmethod(layers.linear_of_codes)
     mlp = staticmethod(layers.mlp)
     experts = staticmethod(layers.experts)
+
+    step_limits: Limits | None = None
+    add_norm = staticmethod(steps.add_norm)
+    route = staticmethod(steps.route)
+    weigh_streams = staticmethod(steps.weigh_streams)
+    rope_and_store = staticmethod(steps.rope_and_store)
+    prefill_attention = staticmethod(steps.prefill_attention)
+    absorb_queries = staticmethod(steps.absorb_queries)
+    decode_attention = staticmethod(steps.decode_attention)
+    project = staticmethod(steps.project)
 
     def failures(self) -> str | None:
         return None

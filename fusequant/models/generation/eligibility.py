@@ -71,15 +71,16 @@ class Snapshot:
     """A model's modules, hooks, settings and addresses. Every call compares it, so no loop here runs in Python."""
 
     def __init__(self, base: PreTrainedModel) -> None:
-        called = [module for module in base.modules() if not isinstance(module, PackedWeight)]
+        called = [module for module in base.modules() if module is not base and not isinstance(module, PackedWeight)]
         holders = [held for module in base.modules() for held in (module._parameters, module._buffers)]
         settings = [place for module in called for place in _settings(module)]
+        settings += [(base._modules, name) for name in base._modules]
         settings += [(vars(base.config), name) for name in vars(base.config) if not name.startswith("_")]
         settings += [(held, name) for held in holders for name in held if held[name] is None]
         self._settings = tuple(zip(*settings, strict=True))
         tensors = [(held, name) for held in holders for name in held if held[name] is not None]
         self._tensors = tuple(zip(*tensors, strict=True))
-        hooks = [hooks for module in called[1:] for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+        hooks = [hooks for module in called for hooks in (module._forward_hooks, module._forward_pre_hooks)]
         self._hooks, self._embedding = [*hooks, *_GLOBAL_HOOKS], next(base.parameters())
         self._taken = self._take()
 

@@ -8,10 +8,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import forcing, settings
-from fusequant.kernels.cuda import steps as cuda_steps
+from fusequant.kernels import dispatch, forcing, settings
 from fusequant.kernels.cuda.jit import compiler
-from fusequant.kernels.reference import steps as reference_steps
+from fusequant.kernels.tilelang_jit import KernelId
 from fusequant.models.families.layers import Stock, Unsupported, require
 from fusequant.models.generation import choice
 from fusequant.models.generation.eligibility import Snapshot, describe
@@ -22,40 +21,49 @@ from fusequant.runtime.decoder.model_runner import ModelRunner, rehearse
 from fusequant.runtime.decoder.projector import Projector
 from fusequant.runtime.modules.base import QuantModule
 
+_ATTRIBUTE = "_fusequant_engine"
+
 
 @dataclass
 class _Engine:
+    """The base model holds it. Nothing in it refers back, so deleting the model frees both at once."""
+
     lock: threading.Lock = field(default_factory=threading.Lock)
-    settings: tuple[str, str, int] | None = None
+    key: tuple[str, settings.Settings, int] | None = None
     snapshot: Snapshot | None = None
     runner: ModelRunner | str = ""  # or why there is none
     pool: "weakref.ref[PagePool] | None" = None
     last_call: str | None = None  # why it went to the modules
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Engine, ()
 
-_engines: "weakref.WeakKeyDictionary[PreTrainedModel, _Engine]" = weakref.WeakKeyDictionary()
+
+def _engine_of(base: PreTrainedModel) -> _Engine:
+    return vars(base).get(_ATTRIBUTE) or vars(base).setdefault(_ATTRIBUTE, _Engine())
 
 
 def release(base: PreTrainedModel) -> None:
-    _engines.pop(base, None)
+    vars(base).pop(_ATTRIBUTE, None)
 
 
 def move(base: Stock, *arguments: object, **named: object) -> PreTrainedModel:
     """The base model's `_apply`, so that `to` leaves no graphs and pages on the old device."""
     type(base)._apply(base, *arguments, **named)
-    if (engine := _engines.get(base)) and engine.snapshot and not engine.snapshot.is_current():
+    if (engine := vars(base).get(_ATTRIBUTE)) and engine.snapshot and not engine.snapshot.is_current():
         engine.snapshot, engine.runner = None, ""
     return base
 
 
 def projector_for(decoder: Decoder, backends: set[str]) -> Projector:
-    """The reference's steps serve wherever the layers' back end has none of its own for this model."""
-    if backends == {"hopper"} and decoder.fits(cuda_steps.LIMITS):
-        return Projector(cuda_steps, True)
-    return Projector(reference_steps, backends == {"reference"})
+    """`backends` are the layers'. The reference's steps serve where those have none of their own for this model."""
+    backend = dispatch.BACKENDS[min(backends)]
+    if len(backends) == 1 and backend.step_limits and decoder.fits(backend.step_limits):
+        return Projector(backend, True)
+    return Projector(dispatch.BACKENDS["reference"], backends == {"reference"})
 
 
-def kernels_of(decoder: Decoder, projector: Projector, arch: str, *heads: nn.Module) -> list[compiler.Program]:
+def kernels_of(decoder: Decoder, projector: Projector, arch: str, *heads: nn.Module) -> list[KernelId]:
     """Every kernel that a batch or a prompt of any size needs."""
     with compiler.listing(arch) as kernels:
         rehearse(decoder, projector)
@@ -80,7 +88,7 @@ def _read(base: PreTrainedModel) -> tuple[Decoder, Projector]:
 
 def _new_runner(base: PreTrainedModel, pool: PagePool | None) -> ModelRunner:
     decoder, projector = _read(base)
-    has_kernels = projector.steps is cuda_steps
+    has_kernels = projector.steps is not dispatch.BACKENDS["reference"]
     if has_kernels:  # all at once, which is in parallel
         arch = compiler.architecture(decoder.embedding.device)
         try:
@@ -92,17 +100,16 @@ def _new_runner(base: PreTrainedModel, pool: PagePool | None) -> ModelRunner:
 
 def runner_for(base: PreTrainedModel) -> ModelRunner:
     require(choice.wanted() != "modules", "they were chosen")
-    engine = _engines.get(base) or _engines.setdefault(base, _Engine())
-    current = choice.wanted(), forcing.wanted(), settings.get_num_ai_cores()
+    engine, key = _engine_of(base), (choice.wanted(), settings.current(), id(base.config))
     with engine.lock:
-        if engine.settings != current or engine.snapshot is None or not engine.snapshot.is_current():
+        if engine.key != key or engine.snapshot is None or not engine.snapshot.is_current():
             pool, engine.snapshot, engine.runner = engine.pool() if engine.pool else None, None, ""
             try:
                 runner = engine.runner = _new_runner(base, pool)
                 engine.pool = weakref.ref(runner.pool)
             except Unsupported as reason:
                 engine.runner = str(reason)
-            engine.settings, engine.snapshot = current, Snapshot(base)
+            engine.key, engine.snapshot = key, Snapshot(base)
         engine.last_call = None
         if isinstance(engine.runner, str):
             raise Unsupported(engine.runner)
@@ -113,7 +120,8 @@ def fall_back(base: PreTrainedModel, reason: Unsupported) -> None:
     """Call this before the modules run."""
     if choice.wanted() == "fused":
         raise FuseQuantError(f"the fused decoder was forced, but {reason}. Choose the decoder 'auto'.") from None
-    if choice.wanted() == "auto" and (engine := _engines.get(base)):
+    if choice.wanted() == "auto":
+        engine = _engine_of(base)
         engine.last_call = str(reason) if isinstance(engine.runner, ModelRunner) else None
         if base.device.type == "cuda":
             forcing.say_once(f"leaves a call to the modules, which are slower than its fused decoder: {reason}")
@@ -128,5 +136,5 @@ def decoder_status(model: Stock) -> str:
         require(any(isinstance(forward, Method) for forward in forwards), "its forward is not fusequant's")
     except Unsupported as reason:
         return str(reason)
-    engine = _engines.get(model.base_model)
+    engine = vars(model.base_model).get(_ATTRIBUTE)
     return (engine and engine.last_call) or "fused"

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusequant as fq
+from fusequant.kernels.dispatch import BACKENDS
 from fusequant.kernels.reference import steps
 from fusequant.runtime.decoder.kv_cache import BlockTables
 from tests.models.generation.support import assert_same, in_pieces, layer_errors, on_modules, patched, tokens
@@ -96,11 +97,13 @@ def test_every_rope_type(device, kind):
 
 
 def route_without_bias(monkeypatch, route=steps.route):
-    monkeypatch.setattr(steps, "route", lambda logits, _, *rest: route(logits, None, *rest))
+    monkeypatch.setattr(BACKENDS["reference"], "route", lambda logits, _, *rest: route(logits, None, *rest))
 
 
 def rotate_single_steps_one_too_little(monkeypatch, rope=steps.rope_and_store):
-    monkeypatch.setattr(steps, "rope_and_store", lambda *a: rope(*a[:5], a[5] - int(len(a[5]) == 2), *a[6:]))
+    monkeypatch.setattr(
+        BACKENDS["reference"], "rope_and_store", lambda *a: rope(*a[:5], a[5] - int(len(a[5]) == 2), *a[6:])
+    )
 
 
 def give_two_sequences_one_page(monkeypatch, make_room=BlockTables.make_room):

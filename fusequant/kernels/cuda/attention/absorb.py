@@ -10,7 +10,7 @@ import torch
 
 from fusequant.kernels.cuda.common import scaling
 from fusequant.kernels.cuda.common.chunks import HEADER, Chunks, begin, extern_value, matrix, pinned, vector
-from fusequant.kernels.cuda.specs import MOST_SHARES, Operand
+from fusequant.kernels.cuda.specs import MOST_SPLITS, Operand
 
 _CHUNK, _TOKEN_GROUPS = 8, 8
 
@@ -101,7 +101,7 @@ def _merged(partials: Any, log_sums: Any, row: Any, width: int, chunk: int) -> A
     factors, common = T.alloc_local((2,), T.float32), T.alloc_local((1,), T.float32)
     parts, used = Chunks(torch.float32, chunk, True, 8), T.alloc_local((1,), T.int32)
     totals, values = T.alloc_local((chunk,), T.float32), T.alloc_local((chunk,), T.float32)
-    for i in T.unroll(MOST_SHARES // 32):
+    for i in T.unroll(MOST_SPLITS // 32):
         factors[i] = T.if_then_else(
             i * 32 + thread % 32 < count, log_sums[row, i * 32 + thread % 32], -T.infinity("float32")
         )

@@ -9,7 +9,7 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from fusequant.kernels.cuda.specs import PromptTiling
+from fusequant.kernels.cuda.specs import PrefillTiling
 from fusequant.kernels.steps import Span
 
 _AUTOMATIC = ("tl.disable_warp_specialized", "tl.disable_thread_storage_sync", "tl.disable_safe_memory_legalize")
@@ -17,7 +17,7 @@ _AUTOMATIC = ("tl.disable_warp_specialized", "tl.disable_thread_storage_sync", "
 _MASKED = -(2.0**100)
 
 
-def prefill_attention(dtype: torch.dtype, own: int, shared: int, value_width: int, tiling: PromptTiling) -> Any:
+def prefill_attention(dtype: torch.dtype, own: int, shared: int, value_width: int, tiling: PrefillTiling) -> Any:
     """A key is `own` values of its head's, and then `shared` ones that all heads have in common."""
     requests, tokens, key_rows, heads, key_heads = map(T.dynamic, ("requests", "tokens", "rows", "heads", "key_heads"))
     kind, (height, span, stages, threads) = T.dtype(dtype), tiling

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from tvm.tirx import PrimFunc
 
 Kernel = Callable[..., None]
-Program = KernelId
 
 # The kernels place their own guards and barriers.
 PASS_CONFIGS = {
