@@ -5,8 +5,8 @@ import torch
 from hypothesis import settings
 
 import fusequant as fq
-from fusequant.kernels import dispatch
-from fusequant.kernels.cuda.support import device_obstacle
+from fusequant.kernels import dispatch, plans
+from fusequant.kernels.cuda.support import device_unsupported_reason
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,20 +19,29 @@ def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the cases that take a CPU too long for CI")
 
 
+def pytest_configure(config):
+    """`.ci/run` runs the rest afterwards."""
+    if not (config.option.markexpr or config.option.exhaustive):
+        config.option.markexpr = "gpu or not (matrix or hub)"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("exhaustive") and not (item.get_closest_marker("gpu") or item.config.option.exhaustive):
         pytest.skip("slow on a CPU, and like a case that does run; pass --exhaustive")
     if item.get_closest_marker("gpu"):
-        obstacle = device_obstacle(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
-        if not obstacle and torch.cuda.get_device_capability() != (9, 0):
-            obstacle = "this is a Blackwell; run `fusequant doctor`"
-        if obstacle:
-            pytest.skip(f"needs a Hopper GPU and nvcc, but {obstacle}")
+        unsupported_reason = (
+            device_unsupported_reason(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
+        )
+        if not unsupported_reason and torch.cuda.get_device_capability() != (9, 0):
+            unsupported_reason = "this is a Blackwell; run `fusequant doctor`"
+        if unsupported_reason:
+            pytest.skip(f"needs a Hopper GPU and nvcc, but {unsupported_reason}")
 
 
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)
+    plans.clear()  # they hold kernels and choices that tests replace
     with fq.set_backend("auto"):
         yield
     fq.ops.reset_runtime_config()
@@ -53,10 +62,10 @@ def host_model(monkeypatch):
     """The CPU, on which a forced GPU back end runs its kernels' generated source."""
     from tests.kernels import host_model
 
-    if obstacle := host_model.obstacle():
-        pytest.skip(obstacle)
+    if unsupported_reason := host_model.unsupported_reason():
+        pytest.skip(unsupported_reason)
     monkeypatch.setattr("fusequant.kernels.cuda.jit.compiler._kernels", host_model.KERNELS)
-    monkeypatch.setattr("fusequant.kernels.dispatch.device_obstacle", lambda device: None)
+    monkeypatch.setattr("fusequant.kernels.dispatch.device_unsupported_reason", lambda device: None)
     monkeypatch.setattr("fusequant.kernels.settings._multiprocessors", lambda index: 132)
     dispatch._choose.cache_clear()
     yield host_model.DEVICE

@@ -17,8 +17,8 @@ from tests.support import SCALE_FLAGS, activations, assert_same_bytes
 CORES, ROWS, WIDTH = 3, 70, 384
 PLAIN = Source("plain", torch.bfloat16)
 CAST = "casts:cast", PLAIN, Cast("e4m3", 1, "blocks")
-# Between them, these use every helper that our programs are built from.
-OUR_PROGRAMS = (
+# Between them, these use every helper that our kernels are built from.
+OUR_KERNELS = (
     ("casts:cast", PLAIN, Cast("e2m1", 1, "blocks", "stochastic")),
     ("casts:cast", PLAIN, Cast("e2m1", 1, "nvfp4")),
     ("casts:cast", Source("plain", torch.float16), Cast("e4m3", 1, "blocks", "round_trip")),
@@ -94,6 +94,7 @@ def spoiled(tensor):
     return result
 
 
+@pytest.mark.matrix
 def test_their_per_token_cast_gives_the_reference_s_bytes():
     x = activations(ROWS, WIDTH)
     cast = expected(ops.per_token_cast, x, "e2m1", 32, use_tma_aligned_col_major_sf=True)
@@ -102,6 +103,7 @@ def test_their_per_token_cast_gives_the_reference_s_bytes():
     assert_same_bytes((data, sf), cast)
 
 
+@pytest.mark.matrix
 def test_their_per_block_cast_gives_the_reference_s_bytes():
     x = activations(96, WIDTH, torch.float32)
     cast = expected(ops.per_block_cast, x, "e4m3", (32, 32), **SCALE_FLAGS["e8m0"])
@@ -111,6 +113,7 @@ def test_their_per_block_cast_gives_the_reference_s_bytes():
 
 
 @pytest.mark.parametrize(("fmt", "scale", "result"), [("e4m3", "fp32", "bf16"), ("e2m1", "e8m0", "fp32")])
+@pytest.mark.matrix
 def test_their_cast_back_gives_the_reference_s_bytes(fmt, scale, result):
     cast = expected(ops.per_token_cast, activations(ROWS, WIDTH), fmt, 32, **SCALE_FLAGS[scale])
     values = expected(ops.per_token_cast_back, cast, result, 32)
@@ -118,6 +121,7 @@ def test_their_cast_back_gives_the_reference_s_bytes(fmt, scale, result):
     assert_same_bytes(out, values)
 
 
+@pytest.mark.matrix
 def test_their_swiglu_agrees_with_the_reference():
     x = (3 * torch.randn(ROWS, 2 * WIDTH)).bfloat16()
     cast = expected(ops.swiglu_forward_and_per_token_cast, x, "e4m3", 32, clamp_value=4.0)
@@ -127,6 +131,7 @@ def test_their_swiglu_agrees_with_the_reference():
     assert (data.view(torch.uint8) != cast.data.view(torch.uint8)).sum() <= 3
 
 
+@pytest.mark.matrix
 def test_their_norm_agrees_with_torch():
     x = activations(ROWS, WIDTH, torch.float32)[None]
     values = torch.nn.functional.rms_norm(x, (WIDTH,), eps=1e-6)
@@ -134,10 +139,11 @@ def test_their_norm_agrees_with_torch():
     torch.testing.assert_close(out, values, rtol=2e-6, atol=0)
 
 
-def test_our_programs_use_only_calibrated_or_documented_instructions():
+@pytest.mark.matrix
+def test_our_kernels_use_only_calibrated_or_documented_instructions():
     names = "per_token_cast", "per_block_cast", "decode_e4m3", "decode_e2m1", "swiglu", "norm"
     calibrated = set().union(*(theirs(name).instructions() for name in names))
-    used = set().union(*(host_model.kernel_of(program).instructions() for program in OUR_PROGRAMS))
+    used = set().union(*(host_model.kernel_of(kernel_id).instructions() for kernel_id in OUR_KERNELS))
     assert used - calibrated == DOCUMENTED
 
 
@@ -188,8 +194,8 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
 
 
 def test_buffers_beyond_the_capacity_are_caught(monkeypatch):
-    monkeypatch.setattr("fusequant.kernels.ascend.programs.pipeline.STAGES", 7)
+    monkeypatch.setattr("fusequant.kernels.ascend.kernels.pipeline.STAGES", 7)
     lowered = host_model.lower(compiler.traced(CAST), compiler.PASS_CONFIGS)
-    monkeypatch.setattr("fusequant.kernels.ascend.programs.pipeline.STAGES", 2)
+    monkeypatch.setattr("fusequant.kernels.ascend.kernels.pipeline.STAGES", 2)
     with pytest.raises(host_model.Fault, match="exceed the capacity"):
         run_in_place_of_the_cast(monkeypatch, lowered)

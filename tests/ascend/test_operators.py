@@ -68,6 +68,7 @@ def close_codes(actual, expected):
 
 @pytest.mark.parametrize("fmt", ELEMENTS)
 @pytest.mark.parametrize("group", [16, 32, 64, 128, "row"])
+@pytest.mark.matrix
 def test_per_token_cast_in_every_layout(fmt, group):
     for (rows, width), layout in itertools.product(SIZES, LAYOUTS):
         x = with_non_finite(activations(rows, width)) if rows > 1 else activations(rows, width)
@@ -186,6 +187,7 @@ def test_lossless_cast(block):
 
 
 @pytest.mark.parametrize(("fmt", "result"), [("e4m3", "bf16"), ("e2m1", "fp32")])
+@pytest.mark.matrix
 def test_cast_back_reads_every_layout(fmt, result, monkeypatch):
     x, casts = with_non_finite(activations(140, 642)), []
     for packer in ("cpu", "npu"):  # int16 words, and CUDA's int32
@@ -310,7 +312,7 @@ def test_real_widths(width):
 
 
 @pytest.mark.parametrize(
-    "program",
+    "kernel",
     [
         ("casts:cast", Source("plain", torch.float32), Cast("e4m3", 128, "channels")),
         ("casts:cast", Source("swiglu", torch.float32, True), Cast("e4m3", 1, "blocks")),
@@ -318,6 +320,6 @@ def test_real_widths(width):
     ],
     ids=["tall", "swiglu and cast", "swiglu"],
 )
-def test_the_hungriest_programs_fit_on_chip(program):
-    """A program's buffers don't depend on the width, and the host model checks those of each that it runs."""
-    assert host_model.CAPACITY / 2 < host_model.kernel_of(program).lowered.buffer_bytes <= host_model.CAPACITY
+def test_the_hungriest_kernels_fit_on_chip(kernel_id):
+    """A kernel's buffers don't depend on the width, and the host model checks those of each that it runs."""
+    assert host_model.CAPACITY / 2 < host_model.kernel_of(kernel_id).lowered.buffer_bytes <= host_model.CAPACITY

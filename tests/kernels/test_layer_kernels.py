@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import fusequant as fq
-from fusequant.kernels.cuda import blackwell, hopper
-from fusequant.kernels.cuda.gemm.engines.base import Problem
+from fusequant.kernels.cuda import hopper
+from fusequant.kernels.cuda.blackwell import gemms as blackwell
+from fusequant.kernels.cuda.gemm.backends.base import Problem
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.moe import routes as routing
 from fusequant.kernels.formats import Format, Quantized
@@ -18,8 +19,8 @@ from tests.kernels.host_model import accumulator
 from tests.support import DTYPES, activations, assert_same_bytes, both, moved, poisoned, relative_error
 
 WEIGHTS, ACTIVATIONS = Format("e4m3", (128, 128)), Format("e4m3", (1, 128))
-DENSE = [engine.tiling for engine in (*hopper.engines.FP8_DENSE, *blackwell.engines.FP8)]
-GROUPED = [engine.tiling for engine in (*hopper.engines.FP8_GROUPED, *blackwell.engines.FP8)]
+DENSE = [gemm.tiling for gemm in (*hopper.FP8_DENSE, *blackwell.FP8)]
+GROUPED = [gemm.tiling for gemm in (*hopper.FP8_GROUPED, *blackwell.FP8)]
 # Rounding a result to BF16 costs 2^-9 a value, and WGMMA keeps about 14 bits within each 128 of K.
 ONE_PRODUCT = 3e-3
 # Two products with a cast between them: a hidden value that lands on the neighbouring code moves by 2^-4.
@@ -41,9 +42,9 @@ def run_gemm(x, weight, bias, tiles, tiling, dtype):
     with poisoned():
         out = torch.empty(len(x.data) + 2, weight.data.shape[-2] * 2, dtype=dtype, device="cuda")
     before, (data, sf) = out.clone(), (part.flatten(0, -3).cuda() for part in weight)
-    program = "cuda.gemm.fp8:fp8_gemm", tiling, dtype, tiles is not None, bias is not None
+    kernel_id = "cuda.gemm.fp8:fp8_gemm", tiling, dtype, tiles is not None, bias is not None
     # With three thread blocks, each works through many tiles.
-    compiler.launch(program, *moved(x, "cuda"), data, sf, moved(bias, "cuda"), tiles, out[1:-1], 2, 3)
+    compiler.launch(kernel_id, *moved(x, "cuda"), data, sf, moved(bias, "cuda"), tiles, out[1:-1], 2, 3)
     assert_same_bytes(out[[0, -1]], before[[0, -1]])
     return out[1:-1]
 
@@ -129,8 +130,8 @@ def test_a_narrow_weight_splits_k(kernel_device, tokens):
     layer.weight.codes[:], layer.weight.scales[:] = uneven_weights(331, 4240)
     layer.bias.data.normal_()
     problem = Problem(WEIGHTS, ACTIVATIONS, x.dtype, (331, 4240), with_bias=True)
-    offered = hopper.engines.engines([problem], "sm_90a")
-    assert hopper.engines.pick(offered, problem, tokens, 132) in hopper.engines.FP8_SPLIT
+    offered = hopper.Hopper().gemms([problem], "sm_90a")
+    assert hopper.Hopper().pick(offered, problem, tokens, 132) in hopper.FP8_SPLIT
     product = dequantize(quantize(x, ACTIVATIONS)).double() @ layer.weight.dequantize().double().T
     assert_rows_close(on_both(kernel_device, layer, x)[0], product + layer.bias.to(x.dtype), ONE_PRODUCT)
 
@@ -218,8 +219,10 @@ def test_every_token_to_the_last_expert_or_to_none(kernel_device, index):
 
 @pytest.mark.parametrize(("recipe", "index_dtype"), [("fp8", torch.int64), ("mxfp4", torch.int32)])
 def test_few_routes_go_unsorted(kernel_device, recipe, index_dtype, monkeypatch):
-    sort = routing.sort
-    monkeypatch.setattr(routing, "sort", lambda i, *a, **k: sort(i, *a, **k) if i.is_meta else pytest.fail("sorted"))
+    plan = routing.plan_sort
+    monkeypatch.setattr(
+        routing, "plan_sort", lambda *key: plan(*key) if compiler.is_listing() else pytest.fail("sorted")
+    )
     layer = fq.nn.QuantExperts.from_weights(torch.randn(5, 320, 288) / 8, torch.randn(5, 288, 160), recipe, clamp=2.0)
     indices = torch.tensor([[4, -1, 5, 0], [0, 7, 2**30, 4], [9, 1, -3, 2]], dtype=index_dtype).T
     x, weights = torch.randn(4, 289).bfloat16()[:, 1:], torch.rand(4, 3)
@@ -285,7 +288,7 @@ def test_a_new_token_count_compiles_nothing(monkeypatch):
 
     run(1)
     monkeypatch.setattr(
-        "fusequant.kernels.cuda.jit.compiler.build", lambda programs, _: pytest.fail(f"compiled {programs}")
+        "fusequant.kernels.cuda.jit.compiler.build", lambda kernel_ids, _: pytest.fail(f"compiled {kernel_ids}")
     )
     for tokens in (2, 17, 65, 130, 1000, 5001):
         assert all(out.isfinite().all() for out in run(tokens))

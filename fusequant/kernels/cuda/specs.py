@@ -1,4 +1,4 @@
-"""The compile-time choices of the programs. Sizes and strides are never among them."""
+"""The compile-time choices of the kernels. Sizes and strides are never among them."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format
 WHOLE_ROW = 0  # as a block's width: one scale for a row of any length
 MAX_EXPERTS = 1024  # routes are sorted by one thread block, with a thread for each expert
 EXPERTS_A_BLOCK = 4  # whose logits one thread block of the norm finds
-MOST_SHARES = 64  # into which attention cuts a sequence
+MOST_SPLITS = 64  # into which attention cuts a sequence
 WEIGHT_NAMES = {NVFP4: "nvfp4", MXFP4: "mxfp4", MXFP8: "mxfp8"}  # what the GEMMs can decode
 
 
@@ -54,7 +54,7 @@ class GemmTiling(NamedTuple):
     """`consumers` warpgroups each multiply `slabs` times 64 weight rows by `tokens` tokens.
 
     Shared memory holds `stages` steps of 128 along K, and a consumer starts `in_flight` of them before it waits.
-    Without `wgmma`, which only Hopper has, each warp multiplies on its own. With `pieces`, a WGMMA takes only a share
+    Without `wgmma`, which only Hopper has, each warp multiplies on its own. With `pieces`, a WGMMA takes only a part
     of the tokens, and `in_flight` counts those.
     """
 
@@ -102,7 +102,7 @@ class SkinnyTiling(NamedTuple):
         return 32 * self.k_warps * self.row_warps
 
 
-class PromptTiling(NamedTuple):
+class PrefillTiling(NamedTuple):
     """A thread block's queries meet `keys` at a time, of which shared memory holds `stages` lots."""
 
     queries: int
@@ -122,7 +122,7 @@ class Product(NamedTuple):
     with_row_scales: bool = False
 
 
-class Finish(NamedTuple):
+class Epilogue(NamedTuple):
     source: torch.dtype
     dtype: torch.dtype
     aligned: bool
@@ -131,17 +131,17 @@ class Finish(NamedTuple):
     grouped: bool = False
 
 
-class ThinPart(NamedTuple):
+class GemvPart(NamedTuple):
     weights: Format
     activations: Format | None
     with_bias: bool = False
     routed: bool = False
 
 
-class Thin(NamedTuple):
+class Gemv(NamedTuple):
     """Products of `source` tokens in a `dtype` model. A warp loads `depth` times 128 bytes of each row at once."""
 
-    parts: tuple[ThinPart, ...]
+    parts: tuple[GemvPart, ...]
     source: torch.dtype
     dtype: torch.dtype
     gated: bool

@@ -1,9 +1,7 @@
 """Launchers with the signatures of `reference.steps`."""
 
-import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +10,10 @@ from torch import Tensor
 from fusequant.kernels import settings
 from fusequant.kernels.cuda import tilings
 from fusequant.kernels.cuda.jit.compiler import launch
-from fusequant.kernels.cuda.specs import MOST_SHARES, Operand, Thin, ThinPart
+from fusequant.kernels.cuda.specs import MOST_SPLITS, Operand
 from fusequant.kernels.formats import Quantized, ceil_div
 from fusequant.kernels.reference import steps as reference
-from fusequant.kernels.replay import scratch
-from fusequant.kernels.steps import Limits, Pages, Projection, Rotary, Routing, Sinkhorn, Update, Varlen
+from fusequant.kernels.steps import Limits, Pages, Rotary, Routing, Sinkhorn, Update, Varlen
 
 _MOST_FUSED_LOGITS = 2048  # beyond these, repeating the norm costs more than a GEMM's launch
 # What the prefill kernel takes: the widths of a head's own key, of the key that heads share, and of a value.
@@ -46,8 +43,8 @@ def add_norm(
 
 def route(logits: Tensor, bias: Tensor | None, routing: Routing, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     indices, weights = (logits.new_empty((len(logits), routing.top_k), dtype=t) for t in (torch.int64, torch.float32))
-    program = "cuda.moe.router:route", routing, logits.shape[1], bias is not None, dtype
-    launch(program, logits, None if bias is None else bias.float(), indices, weights)
+    kernel_id = "cuda.moe.router:route", routing, logits.shape[1], bias is not None, dtype
+    launch(kernel_id, logits, None if bias is None else bias.float(), indices, weights)
     return indices, weights
 
 
@@ -105,14 +102,14 @@ def prefill_attention(
     out = queries.new_empty((*queries.shape[:2], sizes[2]))
     log_sums = queries.new_empty(queries.shape[:2], dtype=torch.float32)
     launch(
-        ("cuda.attention.prefill:prefill_attention", out.dtype, *sizes, tilings.PROMPT),
+        ("cuda.attention.prefill:prefill_attention", out.dtype, *sizes, tilings.PREFILL),
         queries, keys, keys if common is None else common, values, varlen.table, out, log_sums,
         max(span.queries for span in varlen.spans), window or _NO_WINDOW, scale,
     )  # fmt: skip
     return out[..., :width], log_sums
 
 
-def _matrix(weight: Tensor | Quantized) -> tuple[Operand, tuple[Any, ...], int, int]:
+def _matrix(weight: Tensor | Quantized) -> tuple[Operand, tuple[Tensor | None, ...], int, int]:
     """Its operand, its arguments, and its shape in values."""
     if isinstance(weight, Tensor):
         return Operand(weight.dtype), (weight, None, None), *weight.shape  # type: ignore[return-value]
@@ -124,8 +121,8 @@ def _matrix(weight: Tensor | Quantized) -> tuple[Operand, tuple[Any, ...], int, 
 def absorb_queries(queries: Tensor, weight: Tensor | Quantized, key_width: int) -> Tensor:
     (tokens, heads, width), (operand, tensors, rows, rank) = queries.shape, _matrix(weight)
     out = queries.new_empty((tokens, heads, rank + width - key_width))
-    program = "cuda.attention.absorb:absorb_queries", out.dtype, operand, key_width, width - key_width, rank
-    launch(program, queries.flatten(1), *tensors, out.flatten(1), heads, rows // heads)
+    kernel_id = "cuda.attention.absorb:absorb_queries", out.dtype, operand, key_width, width - key_width, rank
+    launch(kernel_id, queries.flatten(1), *tensors, out.flatten(1), heads, rows // heads)
     return out
 
 
@@ -141,7 +138,7 @@ def decode_attention(
     (tokens, heads, key_width), (_, key_heads, row_width) = queries.shape, cache.shape
     operand, tensors, rows, mixed = (None, (), 0, width) if weight is None else _matrix(weight)
     blocks = tokens * key_heads * ceil_div(heads // key_heads, 16)
-    splits = max(1, min(2 * settings.usable_multiprocessors(cache.device) // blocks, MOST_SHARES))
+    splits = max(1, min(2 * settings.usable_multiprocessors(cache.device) // blocks, MOST_SPLITS))
     partials, log_sums = (
         queries.new_empty(shape, dtype=torch.float32)
         for shape in ((tokens * heads * splits, mixed), (tokens * heads, splits))
@@ -156,35 +153,6 @@ def decode_attention(
     if weight is None:
         launch(("cuda.attention.absorb:merge", out.dtype, width), partials, log_sums, out.view(-1, width))
     else:
-        program = "cuda.attention.absorb:merge_and_expand", out.dtype, operand, mixed, width
-        launch(program, partials, log_sums, *tensors, out, heads, rows // heads)
+        kernel_id = "cuda.attention.absorb:merge_and_expand", out.dtype, operand, mixed, width
+        launch(kernel_id, partials, log_sums, *tensors, out, heads, rows // heads)
     return out
-
-
-def project(
-    projections: Sequence[Projection],
-    dtype: torch.dtype,
-    indices: Tensor | None = None,
-    gated: bool = False,
-    clamp: float | None = None,
-) -> list[Tensor]:
-    parts, results = [], []
-    arguments: list[Tensor | None] = []
-    for x, weight, activations, bias, routed in projections:
-        data, sf = (part.view(-1, *part.shape[-2:]) for part in weight)
-        rows = indices.numel() if routed and indices is not None else len(x)
-        results.append(scratch(x.new_empty((rows, data.shape[1]), dtype=torch.float32 if gated else dtype)))
-        parts.append(ThinPart(weight.format, activations, bias is not None, routed))
-        outer = None if weight.tensor_scale is None else weight.tensor_scale.view(-1)
-        arguments += x, data, sf, outer, None if bias is None else bias.to(dtype), results[-1]
-    # Each token's share of the tiles decides, so that a new batch size compiles nothing.
-    tiles = sum(len(out) * ceil_div(out.shape[1], 16 if gated else 32) for out in results) // min(map(len, results))
-    tiling = tilings.for_thin(tiles, indices is not None, parts[-1].weights.element == "e2m1")
-    index_dtype = torch.int64 if indices is None else indices.dtype
-    thin = Thin(tuple(parts), projections[0].x.dtype, dtype, gated, index_dtype, *tiling)
-    launch(
-        ("cuda.gemm.gemv:thin_gemm", thin),
-        *arguments, *[None] * (18 - len(arguments)),
-        indices, math.inf if clamp is None else clamp,
-    )  # fmt: skip
-    return results

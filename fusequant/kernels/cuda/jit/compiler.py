@@ -1,37 +1,39 @@
-"""Turns programs into callables. The only place that knows how TileLang compiles and caches.
+"""Compiles and loads kernels. The only place that knows how TileLang compiles and caches.
 
-A program is named by "module:function" and its arguments, so that TileLang is imported on first use and not before.
+A kernel is named by "module:function" and its arguments, so that TileLang is imported on first use and not before.
 TileLang's own disk cache keeps the binaries: it publishes each one with an atomic rename, so processes can share it.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
-import importlib
-import logging
 import os
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import replay
+from fusequant.kernels import plans
 from fusequant.kernels.cuda.jit import cute_compiler, packs
+from fusequant.kernels.tilelang_jit import KernelId, missing_runtime, print_source, quiet_tilelang, trace
 
-Program = tuple[Hashable, ...]  # its name, then the arguments of the function that builds it
+if TYPE_CHECKING:
+    from tilelang import JITKernel
+    from tvm.tirx import PrimFunc
+
 Kernel = Callable[..., None]
 
-PRINT_SOURCE = "FUSEQUANT_PRINT_KERNELS"
-# The programs place their own guards and barriers.
+# The kernels place their own guards and barriers.
 PASS_CONFIGS = {
     "tl.disable_warp_specialized": True,
     "tl.disable_thread_storage_sync": True,
@@ -41,28 +43,18 @@ PASS_CONFIGS = {
     "tl.disable_loop_unswitching": True,
 }
 
-_kernels: dict[tuple[Program, str], Kernel] = {}  # by program and architecture
-_listed: ContextVar[list[Program] | None] = ContextVar("listed", default=None)
+_kernels: dict[tuple[KernelId, str], Kernel] = {}  # by kernel and architecture
+_listed: ContextVar[list[KernelId] | None] = ContextVar("listed", default=None)
 _assumed: ContextVar[str] = ContextVar("assumed", default="sm_90a")
 _lock = threading.Lock()
 _gpu_count = functools.cache(torch.cuda.device_count)
 
 
 @functools.cache
-def missing_runtime() -> str | None:
-    """What keeps compiled kernels from being loaded here, with the remedy, or None."""
-    try:
-        importlib.import_module("tilelang")
-    except (ImportError, OSError) as error:
-        return f"TileLang can't be imported ({error}); install it with `pip install tilelang==0.1.16`"
-    return None
-
-
-@functools.cache
 def missing_toolchain() -> str | None:
     """What keeps kernels from being compiled here, with the remedy, or None."""
-    if obstacle := missing_runtime():
-        return obstacle
+    if unsupported_reason := missing_runtime():
+        return unsupported_reason
     from tilelang.contrib import nvcc
 
     with contextlib.suppress(RuntimeError):
@@ -85,14 +77,8 @@ def architecture(device: torch.device) -> str:
     return _gpu_architecture(device) if device.type == "cuda" else _assumed.get()
 
 
-def trace(program: Program) -> Any:
-    name, *arguments = program
-    module, function = str(name).split(":")
-    return getattr(importlib.import_module(f"fusequant.kernels.{module}"), function)(*arguments)
-
-
-def pass_configs(function: Any) -> dict[str, Any]:
-    """TileLang would let ours override a program's own."""
+def pass_configs(function: PrimFunc) -> dict[str, bool]:
+    """TileLang would let ours override a kernel's own."""
     own = function.attrs.get("tilelang_pass_configs", {})
     return PASS_CONFIGS | {str(name): bool(value) for name, value in own.items()}
 
@@ -101,42 +87,31 @@ def target(arch: str) -> dict[str, str]:
     return {"kind": "cuda", "arch": arch}
 
 
-@contextlib.contextmanager
-def quiet_tilelang() -> Iterator[None]:
-    """TileLang logs each compilation to standard output, where results go."""
-    levels = {handler: handler.level for handler in logging.getLogger("tilelang").handlers}
-    for handler in levels:
-        handler.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        for handler, level in levels.items():
-            handler.setLevel(level)
-
-
-def build(programs: Sequence[Program], arch: str) -> list[Any]:
+def build(kernel_ids: Sequence[KernelId], arch: str) -> list[JITKernel | Path]:
     """Compile in parallel, or fetch from the disk cache: TileLang's kernels, and the paths of CuTe's. Needs no GPU."""
     import tilelang
 
-    def compile_one(function: Any) -> Any:
+    def compile_one(function: PrimFunc) -> JITKernel:
         options = {"target": target(arch), "execution_backend": "tvm_ffi", "pass_configs": pass_configs(function)}
         return tilelang.compile(function, **options)
 
-    functions = {program: trace(program) for program in programs if not cute_compiler.is_cute(program)}
+    functions = {kernel_id: trace(kernel_id) for kernel_id in kernel_ids if not cute_compiler.is_cute(kernel_id)}
     try:
         with quiet_tilelang(), ThreadPoolExecutor(os.cpu_count()) as pool:
-            pending = {program: pool.submit(compile_one, function) for program, function in functions.items()}
+            pending = {kernel_id: pool.submit(compile_one, function) for kernel_id, function in functions.items()}
             libraries = {
-                program: cute_compiler.library(program, arch) for program in programs if program not in pending
+                kernel_id: cute_compiler.library(kernel_id, arch)
+                for kernel_id in kernel_ids
+                if kernel_id not in pending
             }
-            return [libraries.get(program) or pending[program].result() for program in programs]
+            return [libraries.get(kernel_id) or pending[kernel_id].result() for kernel_id in kernel_ids]
     except RuntimeError as error:
         raise FuseQuantError(
-            f"compiling {programs[0][0]} failed; check the CUDA toolkit, or set FUSEQUANT_BACKEND=reference:\n{error}"
+            f"compiling {kernel_ids[0][0]} failed; check the CUDA toolkit, or set FUSEQUANT_BACKEND=reference:\n{error}"
         ) from error
 
 
-def export(compiled: Any, path: Path) -> None:
+def export(compiled: JITKernel | Path, path: Path) -> None:
     """Write one of `build`'s results as a shared library."""
     if isinstance(compiled, Path):
         shutil.copy(compiled, path)
@@ -144,60 +119,62 @@ def export(compiled: Any, path: Path) -> None:
         compiled.export_library(str(path))
 
 
-def _load(library: Path, program: Program) -> Kernel:
+def _load(library: Path, kernel_id: KernelId) -> Kernel:
     import tilelang
 
-    return tilelang.tvm.runtime.load_module(str(library))[packs.entry_point(program)]
+    return tilelang.tvm.runtime.load_module(str(library))[packs.entry_point(kernel_id)]
 
 
-def _load_from_pack(pack: packs.Pack, programs: Sequence[Program]) -> None:
-    for program in programs:
-        if program in pack:
-            _kernels[program, pack.arch] = _load(pack.library(program), program)
-        elif obstacle := missing_toolchain() or (cute_compiler.is_cute(program) and cute_compiler.missing_dsl()):
+def _load_from_pack(pack: packs.Pack, kernel_ids: Sequence[KernelId]) -> None:
+    for kernel_id in kernel_ids:
+        if kernel_id in pack:
+            _kernels[kernel_id, pack.arch] = _load(pack.library(kernel_id), kernel_id)
+        elif unsupported_reason := missing_toolchain() or (
+            cute_compiler.is_cute(kernel_id) and cute_compiler.missing_dsl()
+        ):
             raise FuseQuantError(
-                f"the kernel pack {pack.folder} lacks a {packs.entry_point(program)} kernel that this call needs. "
-                f"Run `fusequant build` for this model, recipe and dtype, or let it compile here: {obstacle}"
+                f"the kernel pack {pack.folder} lacks a {packs.entry_point(kernel_id)} kernel that this call needs. "
+                f"Run `fusequant build` for this model, recipe and dtype, or let it compile here: {unsupported_reason}"
             )
 
 
-def _compile(programs: Sequence[Program], arch: str) -> None:
-    for program, compiled in zip(programs, build(programs, arch), strict=True):
+def _compile(kernel_ids: Sequence[KernelId], arch: str) -> None:
+    for kernel_id, compiled in zip(kernel_ids, build(kernel_ids, arch), strict=True):
         if isinstance(compiled, Path):
-            _kernels[program, arch] = _load(compiled, program)
+            _kernels[kernel_id, arch] = _load(compiled, kernel_id)
             continue
-        if os.environ.get(PRINT_SOURCE, "0") not in ("", "0"):
-            print(f"// {program}\n{compiled.get_kernel_source()}", file=sys.stderr)
+        print_source(kernel_id, compiled)
         # The bare entry point skips TileLang's Python wrapper, which costs more than the launch.
-        _kernels[program, arch] = compiled.adapter.get_exportable_executable()[packs.entry_point(program)]
+        _kernels[kernel_id, arch] = compiled.adapter.get_exportable_executable()[packs.entry_point(kernel_id)]
 
 
-def _not_ready(programs: Sequence[Program], arch: str) -> list[Program]:
-    return [program for program in dict.fromkeys(programs) if (program, arch) not in _kernels]
+def _not_ready(kernel_ids: Sequence[KernelId], arch: str) -> list[KernelId]:
+    return [kernel_id for kernel_id in dict.fromkeys(kernel_ids) if (kernel_id, arch) not in _kernels]
 
 
-def prepare(programs: Sequence[Program], arch: str) -> None:
-    """Make these programs ready to launch."""
+def prepare(kernel_ids: Sequence[KernelId], arch: str) -> None:
+    """Make these kernels ready to launch."""
     if (listed := _listed.get()) is not None:
-        listed += programs
-    elif _not_ready(programs, arch):
+        listed += kernel_ids
+    elif _not_ready(kernel_ids, arch):
         with _lock:
             if pack := packs.chosen(arch):
-                _load_from_pack(pack, _not_ready(programs, arch))
-            if rest := _not_ready(programs, arch):
+                _load_from_pack(pack, _not_ready(kernel_ids, arch))
+            if rest := _not_ready(kernel_ids, arch):
                 _compile(rest, arch)
 
 
 @contextlib.contextmanager
-def listing(arch: str | None = None) -> Iterator[list[Program]]:
-    """Collect the programs that this thread asks for, and neither compile nor launch them.
+def listing(arch: str | None = None) -> Iterator[list[KernelId]]:
+    """Collect the kernels that this thread asks for, and neither compile nor launch them.
 
     Meanwhile, tensors that are on no GPU count as being on one of `arch`.
     """
-    programs: list[Program] = []
-    tokens = _listed.set(programs), _assumed.set(arch or _assumed.get())
+    kernel_ids: list[KernelId] = []
+    tokens = _listed.set(kernel_ids), _assumed.set(arch or _assumed.get())
     try:
-        yield programs
+        with plans.uncached():
+            yield kernel_ids
     finally:
         _listed.reset(tokens[0])
         _assumed.reset(tokens[1])
@@ -207,7 +184,7 @@ def is_listing() -> bool:
     return _listed.get() is not None
 
 
-def call_on_device(kernel: Kernel, first: torch.Tensor, *arguments: Any) -> None:
+def _call_on_device(kernel: Kernel, first: torch.Tensor, *arguments: object) -> None:
     """The kernel takes its tensors' current stream, but would leave their device selected."""
     if _gpu_count() < 2 or first.get_device() in (-1, torch.cuda.current_device()):
         kernel(first, *arguments)
@@ -216,11 +193,16 @@ def call_on_device(kernel: Kernel, first: torch.Tensor, *arguments: Any) -> None
             kernel(first, *arguments)
 
 
-def launch(program: Program, *arguments: Any, through: Callable[..., None] = call_on_device) -> None:
+def kernel(kernel_id: KernelId, device: torch.device) -> Kernel:
+    """For a plan to hold. The first argument of each launch is a tensor on `device`."""
     if (listed := _listed.get()) is not None:
-        listed.append(program)
-        return
-    key = program, architecture(arguments[0].device)
+        listed.append(kernel_id)
+        return lambda *_: None
+    key = kernel_id, architecture(device)
     if key not in _kernels:
-        prepare([program], key[1])
-    replay.run(through, _kernels[key], *arguments)
+        prepare([kernel_id], key[1])
+    return _kernels[key] if _gpu_count() < 2 else functools.partial(_call_on_device, _kernels[key])
+
+
+def launch(kernel_id: KernelId, *arguments: Any) -> None:
+    kernel(kernel_id, arguments[0].device)(*arguments)
