@@ -190,6 +190,7 @@ CORNERS = [
     ("deepseek_v4", {"layer_types": ["sliding_attention"] * 2, "mlp_layer_types": ["moe"] * 2, "o_groups": 1}),
     ("glm4_moe", {"n_shared_experts": 0, "use_qk_norm": True, "num_key_value_heads": 1}),
     ("granitemoe", {"num_local_experts": 1, "num_experts_per_tok": 1, "tie_word_embeddings": False}),
+    ("llama", {"kv_lora_rank": 0, "n_routed_experts": -1, "index_head_dim": 1, "first_k_dense_replace": None}),
     ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
     ("qwen3_moe", {"num_experts": 0}),
     ("qwen3_moe", {"mlp_only_layers": [0], "moe_intermediate_size": 9}),

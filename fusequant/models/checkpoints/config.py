@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.activations import ACT2FN
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -39,6 +39,7 @@ _POSITIVE = (
     "attention_multiplier",
 )
 _NOT_NEGATIVE = ("rms_norm_eps", "hc_eps", "initializer_range")
+_LATENT = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2")
 _V3: dict[str, tuple[object, ...]] = {
     "scoring_func": ("sigmoid", "softmax"),
     "topk_method": ("noaux_tc",),
@@ -82,6 +83,12 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, object]]:
         yield name, value
 
 
+def _fields_read(model_type: str) -> set[str]:
+    """A config may carry another family's keys, which then mean nothing."""
+    kind = CONFIG_MAPPING["deepseek_v3" if model_type.startswith("kimi") else model_type]
+    return {*kind.__dataclass_fields__, *kind.attribute_map, *kind.attribute_map.values()}
+
+
 def _field_faults(settings: Mapping[str, object]) -> Iterator[_Fault]:
     for name in ("dtype", "torch_dtype"):
         dtype = vars(torch).get(value) if isinstance(value := settings.get(name), str) else value
@@ -90,7 +97,8 @@ def _field_faults(settings: Mapping[str, object]) -> Iterator[_Fault]:
     if str(activation := settings.get("hidden_act", "silu")) not in ACT2FN:
         yield "hidden_act", activation, "transformers has no such activation"
     is_known = settings.get("model_type") in BUILT_IN
-    sizes = {name: (least, _LARGEST_SIZE) for name, least in _SIZES.items() if is_known}
+    read = _fields_read(str(settings["model_type"])) if is_known else ()
+    sizes = {name: (least, _LARGEST_SIZE) for name, least in _SIZES.items() if name in read}
     for name, (least, most) in (_COUNTS | sizes).items():
         if isinstance(value := settings.get(name), int) and not least <= value <= most:
             yield name, value, f"it must be from {least} to {most:,}"
@@ -114,12 +122,12 @@ def _ropes(config: PreTrainedConfig) -> list[Mapping]:
 
 def _attention_faults(config: PreTrainedConfig) -> Iterator[_Fault]:
     heads, key_heads, kind = config.num_attention_heads, config.num_key_value_heads, config.model_type
-    is_latent, is_partial = hasattr(config, "kv_lora_rank"), kind in ("glm4_moe", "deepseek_v4")
+    is_latent, is_partial = kind in _LATENT, kind in ("glm4_moe", "deepseek_v4")
     if heads // key_heads > 1 if is_latent else heads % key_heads and kind != "deepseek_v4":
         relation = "equal" if is_latent else "divide"
         yield "num_key_value_heads", key_heads, f"it must {relation} num_attention_heads, {heads}"
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if is_latent and width != config.qk_rope_head_dim:
+    width = getattr(config, "head_dim", config.hidden_size // heads)
+    if is_latent and (width := width or config.hidden_size // heads) != config.qk_rope_head_dim:
         yield "head_dim", width, f"transformers takes it for qk_rope_head_dim, which is {config.qk_rope_head_dim}"
     if not isinstance(width, int) or width < 2 or width % 2:
         name = "qk_rope_head_dim" if is_latent else "head_dim"
@@ -140,14 +148,14 @@ def _attention_faults(config: PreTrainedConfig) -> Iterator[_Fault]:
         yield "o_groups", config.o_groups, "it must divide num_attention_heads times head_dim"
     if kind == "deepseek_v4" and not {*config.layer_types} <= {"sliding_attention", *config.compress_rates}:
         yield "compress_rates", config.compress_rates, "it must have a rate for each of the layer_types"
-    if hasattr(config, "index_head_dim") and config.index_head_dim < config.qk_rope_head_dim:
+    if kind in ("deepseek_v32", "deepseek_v4") and config.index_head_dim < config.qk_rope_head_dim:
         yield "index_head_dim", config.index_head_dim, f"it is less than qk_rope_head_dim, {config.qk_rope_head_dim}"
 
 
 def _has_experts(config: PreTrainedConfig) -> bool:
     layers = range(config.num_hidden_layers)
-    if kinds := getattr(config, "mlp_layer_types", None):
-        return set(kinds) != {"dense"}
+    if config.model_type in ("deepseek_v32", "deepseek_v4", "granitemoe"):
+        return config.model_type != "deepseek_v32" or set(config.mlp_layer_types) != {"dense"}
     if config.model_type == "qwen3_moe":
         sparse = (i for i in layers if i not in config.mlp_only_layers and (i + 1) % config.decoder_sparse_step == 0)
         return config.num_experts != 0 and next(sparse, None) is not None
@@ -186,7 +194,8 @@ def _faults(config: PreTrainedConfig) -> Iterator[_Fault]:
     yield from _field_faults(config.to_dict())
     if config.model_type not in BUILT_IN:
         return
-    yield from ((name, None, "it must be a number") for name in _NOT_NULL if getattr(config, name, 0) is None)
+    read = _fields_read(config.model_type).intersection(_NOT_NULL)
+    yield from ((name, None, "it must be a number") for name in read if getattr(config, name) is None)
     if config.pad_token_id is not None and not -config.vocab_size <= config.pad_token_id < config.vocab_size:
         yield "pad_token_id", config.pad_token_id, f"it must be less than vocab_size, {config.vocab_size}"
     yield from _attention_faults(config)

@@ -6,8 +6,6 @@ are buffers.
 
 import functools
 import math
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 from transformers import LogitsProcessor, StoppingCriteriaList
 
 from fusequant.errors import FuseQuantError
+from fusequant.models.methods import Method
 from fusequant.models.quantization.targets import are_stacked_experts
 from fusequant.runtime.distributed.expert_shard import ExpertShard, hold_shard
 from fusequant.runtime.distributed.ranks import Ranks
@@ -32,7 +31,7 @@ def rank_counts(model: nn.Module) -> list[int]:
     return sorted({*low, *(common // count for count in low)})
 
 
-def check_split(model: Any, count: int) -> None:
+def check_split(model: nn.Module, count: int) -> None:
     if not (counts := rank_counts(model)):
         raise FuseQuantError(
             f"this {type(model).__name__} has no routed experts to share out; "
@@ -87,30 +86,17 @@ def _take_first_ranks_generator(ranks: Ranks) -> None:
         devices.set_rng_state(ranks.broadcast(devices.get_rng_state(ranks.device)), ranks.device)
 
 
-def _logits_processors(model: Any, ranks: Ranks, generation_config: Any, *arguments: Any, **named: Any) -> Any:
+def _logits_processors(ranks: Ranks, model: Any, generation_config: Any, *arguments: Any, **named: Any) -> Any:
     processors = type(model)._get_logits_processor(model, generation_config, *arguments, **named)
     if generation_config.do_sample:
         _take_first_ranks_generator(ranks)
     return type(processors)([*processors, _FirstRanksScores(ranks)])
 
 
-def _stopping_criteria(model: Any, ranks: Ranks, *arguments: Any, **named: Any) -> StoppingCriteriaList:
+def _stopping_criteria(ranks: Ranks, model: Any, *arguments: Any, **named: Any) -> StoppingCriteriaList:
     criteria = _StoppingTogether(type(model)._get_stopping_criteria(model, *arguments, **named))
     criteria.ranks = ranks
     return criteria
-
-
-class _Method:
-    """A bound method would keep the model alive in a cycle."""
-
-    def __init__(self, function: Callable[..., Any], model: Any, ranks: Ranks) -> None:
-        self.function, self.model, self.ranks = function, weakref.ref(model), ranks
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Method, (self.function, self.model(), self.ranks)
-
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        return self.function(self.model(), self.ranks, *arguments, **named)
 
 
 def refuse_saving(*arguments: Any, **named: Any) -> None:
@@ -122,7 +108,10 @@ def refuse_saving(*arguments: Any, **named: Any) -> None:
 
 def keep_in_step(model: Any, ranks: Ranks) -> None:
     """Make every rank choose the same tokens and stop together, by whichever way `generate` is reached."""
-    model._get_logits_processor = _Method(_logits_processors, model, ranks)
-    model._get_stopping_criteria = _Method(_stopping_criteria, model, ranks)
+    for name, function in (
+        ("_get_logits_processor", _logits_processors),
+        ("_get_stopping_criteria", _stopping_criteria),
+    ):
+        setattr(model, name, Method(model, name, functools.partial(function, ranks)))
     model.get_input_embeddings().register_forward_pre_hook(functools.partial(_check_same_tokens, ranks))
     model.save_pretrained = refuse_saving
