@@ -172,6 +172,12 @@ def test_nvfp4_experts_in_an_fp8_release(capsys, tmp_path):
     assert (result["recipe"], result["weight_bytes"]) == (report.recipe, report.bytes_after - input_scales)
 
 
+def test_modelopt_s_own_file_outweighs_its_original_s_config(capsys, tmp_path):
+    published.publish(tmp_path, published.modelopt_nvfp4, published.FP8, **WHOLE_RUNS)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    assert plan(capsys, tmp_path)["recipe"] == fq.report(fq.load(tmp_path)).recipe == "nvfp4-a4"
+
+
 @pytest.mark.parametrize(
     "config",
     [

@@ -29,6 +29,12 @@ def portable(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key != "layer_types" or not is_implied}
 
 
+def expert_parallel_size(distributed: Mapping[str, Any], ranks: int) -> int | None:
+    """From a `DistributedConfig`'s fields. Older releases have a switch, and take tensor parallelism's size."""
+    switched_on = distributed.get("enable_expert_parallel")
+    return distributed.get("ep_size") or ((distributed.get("tp_size") or ranks) if switched_on else None)
+
+
 def misreads_tokenizer(tokenizer: object, stored: Callable[[], Mapping[str, Any]]) -> bool:
     """Older releases rebuild any tokenizer that is declared as Llama's around SentencePiece's mark for a space.
 

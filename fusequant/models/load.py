@@ -9,6 +9,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from fusequant.errors import FuseQuantError
+from fusequant.models import hf_compat
 from fusequant.models.checkpoints.config import check_config
 from fusequant.models.checkpoints.files import HUB_OPTIONS, Origin, reading
 from fusequant.models.checkpoints.reader import Checkpoint, open_checkpoint, read_settings, stock_config
@@ -64,7 +65,7 @@ def _shares_experts_over_all_ranks(distributed_config: object) -> bool:
         distributed_config if isinstance(distributed_config, dict) else getattr(distributed_config, "__dict__", {})
     )
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    size = settings.get("ep_size") or (settings.get("enable_expert_parallel") and (settings.get("tp_size") or ranks))
+    size = hf_compat.expert_parallel_size(settings, ranks)
     return size == ranks > 1 and all((settings.get(name) or 1) == 1 for name in _OTHER_SPLITS)
 
 

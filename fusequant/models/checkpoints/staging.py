@@ -42,11 +42,13 @@ def _made(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    try:
-        held = FileLock(folder / _LOCK).acquire(blocking=False)
-    except Timeout as error:
-        raise FuseQuantError(f"another save is writing to {folder}") from error
-    with held:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(folder / _LOCK, timeout=0))
+        except Timeout as error:
+            raise FuseQuantError(f"another save is writing to {folder}") from error
+        except OSError:
+            pass  # some network file systems have no locks
         try:
             yield
         finally:

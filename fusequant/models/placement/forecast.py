@@ -44,6 +44,8 @@ def _declared_schemes(model: PreTrainedModel, declared: Declared, ignored: list[
     by_pattern, by_name = Group(MXFP4, None, tuple(patterns)), set(ignored)
     # Where ModelOpt took only the experts of an FP8 release, what it ignored is FP8 still.
     original = [group for group in declared.groups if declared.experts and group.weights.block[0] > 1]
+    # ModelOpt's exports may keep their original's FP8 config beside their own.
+    untargeted = sorted((group for group in declared.groups if not group.targets), key=lambda g: g.weights.block[0])
 
     def stored(name: str) -> Scheme | None:
         parents = itertools.accumulate(name.split("."), lambda parent, part: f"{parent}.{part}")
@@ -53,7 +55,7 @@ def _declared_schemes(model: PreTrainedModel, declared: Declared, ignored: list[
             return declared.scheme(name, declared.experts or MXFP4, True)
         groups = [group for group in declared.groups if group.is_aimed_at(name)]
         groups += [group for group in declared.groups if "Linear" in group.targets]
-        groups += [group for group in declared.groups if not group.targets and name != head]
+        groups += untargeted * (name != head)
         if not (groups := original * (name != head) if original else groups):
             return None
         fmt = groups[0].weights
