@@ -143,7 +143,9 @@ def test_compiles_as_one_graph(device, family):
     torch.compiler.reset()
     model = tiny_model(family).to(device)
     fq.patch(model)
-    assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(IDS.to(device)).logits, logits(model))
+    with fq.set_decoder("modules"):  # which is what torch.compile traces
+        expected = logits(model)
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(IDS.to(device)).logits, expected)
 
 
 @pytest.mark.parametrize(

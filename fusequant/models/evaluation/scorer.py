@@ -59,7 +59,7 @@ class Scorer:
         run = functools.partial(model.base_model, input_ids=ids, use_cache=False, return_dict=True)
         if not self.by_layer:
             return run()
-        is_fused = decoder_status(model) == "fused"
+        is_fused = decoder_status(model, with_last_call=False) == "fused"
         with set_decoder("modules"), watch.watching(model):
             output = run()
         return run() if is_fused else output

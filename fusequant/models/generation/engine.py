@@ -127,8 +127,8 @@ def fall_back(base: PreTrainedModel, reason: Unsupported) -> None:
             forcing.say_once(f"leaves a call to the modules, which are slower than its fused decoder: {reason}")
 
 
-def decoder_status(model: Stock) -> str:
-    """For the report: "fused", or why the modules run, or ran in the latest call."""
+def decoder_status(model: Stock, with_last_call: bool = True) -> str:
+    """Is "fused", or why the modules run, or why they ran in the latest call."""
     try:
         require(choice.wanted() != "modules", "they were chosen")
         _read(model.base_model)
@@ -137,4 +137,4 @@ def decoder_status(model: Stock) -> str:
     except Unsupported as reason:
         return str(reason)
     engine = vars(model.base_model).get(_ATTRIBUTE)
-    return (engine and engine.last_call) or "fused"
+    return (with_last_call and engine and engine.last_call) or "fused"

@@ -15,7 +15,6 @@ from fusequant.models.families.layers import Stock, Unsupported
 from fusequant.models.generation import engine
 from fusequant.models.generation.eligibility import is_hooked
 from fusequant.models.generation.forward import forward
-from fusequant.models.generation.kv_cache import KVCache
 from fusequant.models.generation.sampling import Loop
 from fusequant.models.methods import Method
 from fusequant.models.placement.offload import input_device
@@ -26,8 +25,13 @@ def _takes_own_loop(model: Stock, config: GenerationConfig, named: dict[str, Any
     """It calls neither the model nor its base after the prefill."""
     base, is_stock = model.base_model, type(model).__module__.startswith("transformers.")
     is_watched = is_hooked(model) or is_hooked(model.lm_head) or base._forward_hooks or base._forward_pre_hooks
-    is_plain = named.get("use_cache") and named.get(hf_compat.CACHE) is not None and not config.output_hidden_states
-    return bool(is_stock and is_plain and not is_watched and isinstance(vars(base).get("forward"), Method))
+    is_plain = named.get("use_cache") and isinstance(named.get(hf_compat.CACHE), DynamicCache)
+    return bool(
+        is_stock
+        and is_plain
+        and not (is_watched or config.output_hidden_states)
+        and isinstance(vars(base).get("forward"), Method)
+    )
 
 
 class _Fused:
@@ -40,10 +44,8 @@ class _Fused:
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         return self._model(*arguments, **named)
 
-    def _prepare_cache_for_generation(self, config: GenerationConfig, *arguments: Any, **named: Any) -> None:
-        if config.cache_implementation == "static":  # it asks for graphs, and pages have them
-            config.cache_implementation = None
-        self._model._prepare_cache_for_generation(config, *arguments, **named)
+    def get_compiled_call(self, *arguments: Any) -> Any:
+        return self._model.get_compiled_call(*arguments)
 
     def _sample(
         self,
@@ -71,13 +73,11 @@ def _fused_class(kind: type) -> type:
 
 
 def model_generate(model: Stock, *arguments: Any, **named: Any) -> Any:
-    kind, cache = model.__class__, named.get("cache", named.get("past_key_values"))
+    kind = model.__class__
     try:
         engine.runner_for(model.base_model)
     except Unsupported as reason:
         engine.fall_back(model.base_model, reason)
-        return kind.generate(model, *arguments, **named)
-    if cache is not None and type(cache) not in (DynamicCache, KVCache):
         return kind.generate(model, *arguments, **named)
     fused: object = object.__new__(_fused_class(kind))
     object.__setattr__(fused, "__dict__", vars(model))
@@ -132,4 +132,9 @@ def generate(model: Stock, inputs: Tensor | None = None, *arguments: Any, **opti
             options[name] = options[name].to(input_device(model))
     if PLAN_ATTRIBUTE in vars(model):
         install(model)  # a model that an earlier release pickled lacks the methods
+        if (
+            options.get("cache_implementation") == "static"
+            and engine.decoder_status(model, with_last_call=False) == "fused"
+        ):
+            del options["cache_implementation"]  # it asks for graphs, and pages have them
     return model.generate(inputs, *arguments, **options)

@@ -179,8 +179,9 @@ class CompressedAttention(NamedTuple):
             indexer.compressor.store(x, cache[3:], batch, phases)
             head_weights = indexer.head_weights(x)
             index = [_apply_rope(index[0].view(*head_weights.shape, -1).float(), own, x.dtype), head_weights]
-        mixed = []
-        for block in batch.query_blocks(len(self.sinks) * (self.window + batch.most_keys)):
+        mixed, entries = [], batch.most_keys // compressor.rate if compressor else 0
+        # A block's tokens also meet each other's keys, which a few windows allow for.
+        for block in batch.query_blocks(len(self.sinks) * (8 * self.window + entries)):
             seen = [self._in_window(cache[0], batch, block)]
             seen += [self._in_entries(compressor, cache, index, batch, block)] if compressor else []
             all_keys, visible = torch.cat([each[0] for each in seen], 1), torch.cat([each[1] for each in seen], 2)

@@ -120,7 +120,7 @@ def test_embeddings_hidden_states_and_no_cache(device, loops):
     ours, theirs = assert_generates_alike(model, ids, output_hidden_states=True)
     assert_same(ours.hidden_states[3][1], theirs.hidden_states[3][1])
     for options in ({"use_cache": False}, {"cache_implementation": "static"}):
-        assert torch.equal(model.generate(ids, **GREEDY, **options), ours.sequences)
+        assert torch.equal(fq.generate(model, ids, **GREEDY, **options), ours.sequences)
     assert len(loops) == 2
 
 

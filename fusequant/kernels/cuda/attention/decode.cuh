@@ -17,6 +17,16 @@ template <int Rows, int Width> FQ_DEVICE void copy_rows(uint16_t *to, const void
   }
 }
 
+// Starts the first two of `pages` on their way to L2, while the kernel ahead still runs.
+template <int Width> FQ_DEVICE void prefetch_pages(const void *rows, int key_heads, const int *pages, int count) {
+  constexpr int lines = (Width + 63) / 64;
+  for (int at = threadIdx.x; at < min(count, 128) * lines; at += 256) {
+    int64_t slot = int64_t(pages[at / lines / 64]) * 64 + at / lines % 64;
+    const uint16_t *line = static_cast<const uint16_t *>(rows) + slot * key_heads * Width + at % lines * 64;
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+  }
+}
+
 template <bool Transposed, int Count> FQ_DEVICE void load_matrices(uint32_t *w, const uint16_t *row) {
   uint32_t at = __cvta_generic_to_shared(row);
 #define FQ_FOUR(kind)                                                                                                \
@@ -42,7 +52,7 @@ FQ_DEVICE void attend(void *shared, const void *queries, int heads, const void *
 
   for (int first = 0; first < count; first += tile) {
     const uint16_t *from = static_cast<const uint16_t *>(rows) + int64_t(page) * key_heads * (tile * Width);
-    copy_rows<tile, Width>(cached, from, key_heads, begin - first, count - first);
+    copy_rows<tile, Width>(cached, from, From ? key_heads : 1, begin - first, count - first); // latents have one head
     if (first + tile < count) page = *++pages;
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();

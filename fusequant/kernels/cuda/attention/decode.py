@@ -46,13 +46,18 @@ def split_kv_attention(dtype: torch.dtype, width: int, key_width: int, values_fr
             size = pinned(T.truncdiv(pages + splits - 1, splits))
             first = pinned(start // PAGE_SIZE + split * size)
             column = pinned(T.min(first, (end - 1) // PAGE_SIZE))
-            page = pinned(block_table[token, column])
+            page, count = pinned(block_table[token, column]), pinned(T.min(end - first * PAGE_SIZE, size * PAGE_SIZE))
+            key_head = pinned(unit - token * key_heads)
+            extern(
+                f"prefetch_pages<{width}>", T.address_of(cache[key_head, 0]), key_heads,
+                T.address_of(block_table[token, column]), T.if_then_else(part == 0, count, 0),
+            )  # fmt: skip
             T.pdl_sync()
             extern(
                 function, T.address_of(shared[0]), T.address_of(queries[head, 0]), T.min(group - part * 16, 16),
-                T.address_of(cache[unit - token * key_heads, 0]), key_heads,
+                T.address_of(cache[key_head, 0]), key_heads,
                 T.address_of(block_table[token, column]), page,
-                start - first * PAGE_SIZE, T.min(end - first * PAGE_SIZE, size * PAGE_SIZE), scale * math.log2(math.e),
+                start - first * PAGE_SIZE, count, scale * math.log2(math.e),
                 T.address_of(partials[head * splits + split, 0]), T.address_of(log_sums[head, split]), splits,
             )  # fmt: skip
 
