@@ -22,8 +22,7 @@ template <int Width> FQ_DEVICE void prefetch_pages(const void *rows, int key_hea
   constexpr int lines = (Width + 63) / 64;
   for (int at = threadIdx.x; at < min(count, 128) * lines; at += 256) {
     int64_t slot = int64_t(pages[at / lines / 64]) * 64 + at / lines % 64;
-    const uint16_t *line = static_cast<const uint16_t *>(rows) + slot * key_heads * Width + at % lines * 64;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+    prefetch(static_cast<const uint16_t *>(rows) + slot * key_heads * Width + at % lines * 64);
   }
 }
 
