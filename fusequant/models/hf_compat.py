@@ -24,7 +24,7 @@ _INDEXED_LAYERS = ("deepseek_sparse_attention", "indexed_attention")
 def portable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Releases name DeepSeek-V3.2's one kind of layer differently, and each fills its own name in."""
     kinds = settings.get("layer_types")
-    is_usual = isinstance(kinds, list) and all(kind in _INDEXED_LAYERS for kind in kinds)
+    is_usual = isinstance(kinds, list) and bool(kinds) and all(kind in _INDEXED_LAYERS for kind in kinds)
     is_implied = is_usual and settings.get("model_type") == "deepseek_v32"
     return {key: value for key, value in settings.items() if key != "layer_types" or not is_implied}
 
