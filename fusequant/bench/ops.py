@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
-from tqdm.auto import tqdm
 
 import fusequant as fq
 from fusequant.bench.compare import check_close, tensors_of
 from fusequant.bench.operator_cases import CASES, Case
 from fusequant.bench.timing import Inputs, copies, graph_us, wall_us
 from fusequant.kernels.tilelang_jit import quiet_tilelang
+from fusequant.models.progress import progress
 
 WIDTH, MANY_ROWS = 7168, 8192
 
@@ -88,4 +88,4 @@ def _row(case: Case, rows: int) -> dict[str, Any]:
 
 def measure() -> list[dict[str, Any]]:
     work = [(case, MANY_ROWS) for case in CASES] + [(case, case.few_rows) for case in CASES]
-    return [_row(case, rows) for case, rows in tqdm(work, "Operators", leave=False, disable=None)]
+    return [_row(case, rows) for case, rows in progress(work, "Operators")]

@@ -3,10 +3,9 @@
 import dataclasses
 import json
 
-from tqdm.auto import tqdm
-
 from fusequant.doctor import checks, machine
 from fusequant.doctor.isolation import Worker
+from fusequant.models.progress import progress
 
 
 def run(as_json: bool, time_limit: float) -> bool:
@@ -16,8 +15,7 @@ def run(as_json: bool, time_limit: float) -> bool:
         if found.passed:
             facts |= found.detail["facts"]
             chosen = checks.for_device(found.detail["device"], found.detail["arch"])
-            progress = tqdm(chosen.items(), "Checking", leave=False, disable=None)
-            results = {name: worker.run(check) for name, check in progress}
+            results = {name: worker.run(check) for name, check in progress(chosen.items(), "Checking")}
         else:
             results = {"finding the device": found}
     failed = sum(not result.passed for result in results.values())

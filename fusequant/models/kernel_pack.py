@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 from transformers import PreTrainedConfig
 
 from fusequant.errors import FuseQuantError
@@ -20,6 +19,7 @@ from fusequant.models.checkpoints.reader import meta_model, read_declared, read_
 from fusequant.models.families.layers import Unsupported
 from fusequant.models.generation import engine
 from fusequant.models.generation.eligibility import describe
+from fusequant.models.progress import progress
 from fusequant.models.quantization.plan import Plan, make_plan
 from fusequant.runtime.modules.base import QuantModule
 from fusequant.runtime.modules.inventory import kernels_of
@@ -97,10 +97,8 @@ def build_pack(
         raise FuseQuantError(unsupported_reason)
     compiled: dict[compiler.KernelId, object] = {}
     step = 2 * (os.cpu_count() or 1)
-    with tqdm(desc="Compiling", total=len(kernel_ids), leave=False, disable=None) as progress:
-        for first in range(0, len(kernel_ids), step):
-            batch = kernel_ids[first : first + step]
-            compiled.update(zip(batch, compiler.build(batch, arch), strict=True))
-            progress.update(len(batch))
+    for first in progress(range(0, len(kernel_ids), step), "Compiling"):
+        batch = kernel_ids[first : first + step]
+        compiled.update(zip(batch, compiler.build(batch, arch), strict=True))
     with quiet_tilelang():
         return pack.add(compiled, compiler.export)

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fusequant.models.progress import progress as progress
-
 
 def tensor_bytes(model: nn.Module) -> int:
     """Parameters and buffers, tied ones counted once."""

@@ -16,7 +16,7 @@ from fusequant.models.evaluation.traces import Head, Trace
 from fusequant.models.generation.choice import set_decoder
 from fusequant.models.generation.engine import decoder_status
 from fusequant.models.placement.offload import input_device
-from fusequant.models.reports import progress
+from fusequant.models.progress import progress
 
 _TOKENS_A_PASS = 2048
 _LOGITS_AT_ONCE = 1 << 25

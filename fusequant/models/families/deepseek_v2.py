@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from fusequant.kernels.steps import Routing
 from fusequant.models.families import layers
 from fusequant.models.families.family import LATENT_ATTENTION, Family
+from fusequant.models.families.routers import followed
 from fusequant.runtime.decoder.decoder import Decoder, Layer
 
 if TYPE_CHECKING:
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 
 def _routing(gate: "DeepseekV2TopkRouter") -> Routing:
     groups, top_groups = (1, 1) if gate.topk_method == "greedy" else (gate.num_group, gate.topk_group)
-    return Routing("softmax", gate.top_k, groups, top_groups, factor=gate.routed_scaling_factor)
+    scoring, normalized = followed(gate) or ("softmax", False)
+    return Routing(scoring, gate.top_k, groups, top_groups, 1, normalized, gate.routed_scaling_factor)
 
 
 def _layer(layer: "DeepseekV2DecoderLayer", rotated: int) -> Layer:

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from fusequant.kernels.steps import Routing
 from fusequant.models.families import layers
 from fusequant.models.families.family import LATENT_ATTENTION, Family
+from fusequant.models.families.routers import followed
 from fusequant.runtime.decoder.decoder import Decoder, Layer
 
 if TYPE_CHECKING:
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 
 def routing(gate: "DeepseekV3TopkRouter") -> Routing:
     groups = gate.num_group, gate.topk_group
-    return Routing("sigmoid", gate.top_k, *groups, 2, bool(gate.norm_topk_prob), gate.routed_scaling_factor)
+    scoring, normalized = followed(gate) or ("sigmoid", bool(gate.norm_topk_prob))
+    return Routing(scoring, gate.top_k, *groups, 2, normalized, gate.routed_scaling_factor)
 
 
 def _layer(layer: "DeepseekV3DecoderLayer", rotated: int) -> Layer:

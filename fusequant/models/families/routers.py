@@ -53,6 +53,11 @@ class Glm4MoeTopkRouter(_Following, modeling_glm4_moe.Glm4MoeTopkRouter): ...  #
 _BY_STOCK_CLASS = {kind.__bases__[1]: kind for kind in _Following.__subclasses__()}
 
 
+def followed(router: nn.Module) -> tuple[str, bool] | None:
+    """Its scoring function and whether it normalizes, unless it is transformers' own."""
+    return (router.scoring_func, router.norm_topk_prob) if isinstance(router, _Following) else None
+
+
 def follow_config(model: PreTrainedModel) -> None:
     """A stock router that computes what the config says stays as it is."""
     config = model.config.get_text_config()

@@ -36,6 +36,17 @@ def test_every_layer_is_the_modules_in_fp32(device, family):
     assert_exact(patched(device, family))
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("deepseek_v2", {"scoring_func": "sigmoid", "norm_topk_prob": True, "routed_scaling_factor": 1.0}),
+        ("deepseek_v3", {"scoring_func": "softmax"}),
+    ],
+)
+def test_routers_that_follow_the_config(device, family, settings):
+    assert_layers_agree(patched(device, family, dtype=torch.bfloat16, **settings), 0.02)
+
+
 @pytest.mark.parametrize("recipe", [*RECIPES, fq.Recipe("fp8", experts="mxfp4", skip=["kv_b_proj"])], ids=str)
 def test_every_recipe_casts_where_the_modules_do(recipe):
     assert_layers_agree(patched("cpu", recipe=recipe), 1e-4, 1)
