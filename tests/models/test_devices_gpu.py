@@ -31,6 +31,13 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def _on_the_modules():
+    """A split model runs on them, so the whole one that it must equal bit for bit does too."""
+    with fq.set_decoder("modules"):
+        yield
+
+
 def devices_of(module):
     return {value.device.type for value in module.state_dict().values()}
 

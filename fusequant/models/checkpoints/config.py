@@ -140,7 +140,7 @@ def _attention_faults(config: PreTrainedConfig) -> Iterator[_Fault]:
             if not name.endswith("type") and not isinstance(value, int | float) and (is_needed or value is not None):
                 yield name, value, "rope_scaling and rope_parameters need a number there"
         share = rope.get("partial_rotary_factor") or 1
-        if share > 1 or (share < 1 and not is_partial):
+        if share > 1 or (share < 1 and not is_partial and rope.get("rope_type") != "proportional"):
             yield "partial_rotary_factor", share, "this model can't rotate that part of a head"
     if (window := getattr(config, "sliding_window", None)) is not None and (not isinstance(window, int) or window < 1):
         yield "sliding_window", window, "it must be at least 1"

@@ -8,6 +8,7 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -23,6 +24,7 @@ Ints = NDArray[np.integer]
 Window = int | None
 LayerCache = Sequence[Tensor]
 _LEAST_PAGES = 16
+_STACKED = 8
 
 
 class CacheSpec(NamedTuple):
@@ -42,15 +44,29 @@ def pages_for(tokens: Ints) -> Ints:
     return -(-tokens // PAGE_SIZE)
 
 
+@dataclass
+class _Stack:
+    """Some layers' tensors as one, [layers, pages, ...], so that copying a page takes few launches."""
+
+    window: Window
+    places: list[tuple[int, int]]  # in `PagePool.layers`
+    pages: Tensor
+
+
 class PagePool:
     """Change it only inside `locked`. `version` counts the moves of its tensors, which a graph doesn't survive."""
 
     def __init__(self, specs: Sequence[Sequence[CacheSpec]], dtype: torch.dtype, device: torch.device) -> None:
         self.specs, self.dtype, self.device, self.version = specs, dtype, device, 0
-        self.layers = [
-            [torch.zeros(spec.page_rows, spec.heads, spec.width, dtype=dtype, device=device) for spec in layer]
-            for layer in specs
-        ]
+        places = [(spec, layer, index) for layer, own in enumerate(specs) for index, spec in enumerate(own)]
+        self.layers: list[list[Tensor]] = [[torch.empty(0)] * len(own) for own in specs]
+        self._stacks: list[_Stack] = []
+        for spec in dict.fromkeys(spec for spec, *_ in places):
+            alike = [(layer, index) for own, layer, index in places if own == spec]
+            for part in (alike[first : first + _STACKED] for first in range(0, len(alike), _STACKED)):
+                pages = torch.zeros(len(part), 1, spec.page_rows, spec.heads, spec.width, dtype=dtype, device=device)
+                self._stacks.append(_Stack(spec.window, part, pages))
+                self._share_out(self._stacks[-1])
         self.ref_counts = {spec.window: np.ones(1, np.int32) for layer in specs for spec in layer}
         self.dropped: deque[dict[Window, Ints]] = deque()  # by finalizers, which may run in the middle of anything
         self._lock = threading.RLock()
@@ -75,20 +91,20 @@ class PagePool:
     def count(self, window: Window, pages: Ints, change: int) -> None:
         np.add.at(self.ref_counts[window], pages[pages > 0], change)
 
-    def _tensors(self, window: Window) -> Iterator[tuple[list[Tensor], int, CacheSpec]]:
-        for tensors, specs in zip(self.layers, self.specs, strict=True):
-            yield from ((tensors, i, spec) for i, spec in enumerate(specs) if spec.window == window)
+    def _share_out(self, stack: _Stack) -> None:
+        for (layer, index), pages in zip(stack.places, stack.pages, strict=True):
+            self.layers[layer][index] = pages.flatten(0, 1)
 
     def _resize(self, window: Window, pages: int) -> None:
-        """A layer at a time, so that the old and the new pool never exist whole together."""
+        """A stack at a time, so that the old and the new pool never exist whole together."""
         self.version += 1
         counts = self.ref_counts[window]
         counts = self.ref_counts[window] = counts[: np.flatnonzero(counts)[-1] + 1]
-        for tensors, i, spec in self._tensors(window):
-            kept = tensors[i][: len(counts) * spec.page_rows]
-            resized = kept.new_empty(pages * spec.page_rows, spec.heads, spec.width)
-            resized[: len(kept)] = kept
-            tensors[i] = resized
+        for stack in (stack for stack in self._stacks if stack.window == window):
+            resized = stack.pages.new_empty(len(stack.pages), pages, *stack.pages.shape[2:])
+            resized[:, : len(counts)] = stack.pages[:, : len(counts)]
+            stack.pages = resized
+            self._share_out(stack)
         self.ref_counts[window] = np.pad(counts, (0, pages - len(counts)))
 
     def reserve(self, window: Window, free: int) -> None:
@@ -103,7 +119,8 @@ class PagePool:
     def trim(self) -> None:
         """Give back the memory after the last page in use."""
         for window, counts in self.ref_counts.items():
-            self._resize(window, int(np.flatnonzero(counts)[-1]) + 1)
+            with contextlib.suppress(torch.OutOfMemoryError):  # a smaller copy needs room too
+                self._resize(window, int(np.flatnonzero(counts)[-1]) + 1)
 
     def allocate(self, window: Window, count: int) -> Ints:
         self.reserve(window, count)
@@ -115,9 +132,8 @@ class PagePool:
         source, target = torch.from_numpy(np.stack([sources, targets]).astype(np.int64)).to(
             self.device, non_blocking=True
         )
-        for tensors, i, spec in self._tensors(window):
-            pages = tensors[i].unflatten(0, (-1, spec.page_rows))
-            pages.index_copy_(0, target, pages.index_select(0, source))
+        for stack in (stack for stack in self._stacks if stack.window == window):
+            stack.pages[:, target] = stack.pages[:, source]
 
 
 class BlockTables:
