@@ -14,7 +14,7 @@ from torch import Tensor
 from fusequant.kernels.formats import Format, Quantized
 from fusequant.kernels.options import Norm, Prologue, SwiGLU
 from fusequant.kernels.plans import QuantizedSpec, TensorSpec
-from fusequant.kernels.steps import Limits, Steps
+from fusequant.kernels.steps import Steps
 
 Matrix = Tensor | Quantized
 MatrixSpec = TensorSpec | QuantizedSpec
@@ -110,7 +110,5 @@ class Layers(Protocol):
 
 
 class Backend(Operators, Layers, Steps, Protocol):
-    step_limits: Limits | None  # None where the steps are the reference's, which take any model
-
     def failures(self) -> str | None:
         """The kernels that failed their first-use checks, and how."""

@@ -9,6 +9,7 @@ from fusequant.kernels import forcing, npu
 from fusequant.kernels.ascend import Ascend, ReferenceOnNpu
 from fusequant.kernels.ascend import support as npu_support
 from fusequant.kernels.backend import Backend
+from fusequant.kernels.cuda.backend import ReferenceOnCuda
 from fusequant.kernels.cuda.blackwell import Blackwell
 from fusequant.kernels.cuda.hopper import Hopper
 from fusequant.kernels.cuda.jit import compiler
@@ -17,6 +18,7 @@ from fusequant.kernels.reference import Reference
 
 CUDA_BACKENDS = {"hopper": Hopper(), "blackwell": Blackwell()}
 BACKENDS: dict[str, Backend] = {"reference": Reference(), **CUDA_BACKENDS, "ascend": Ascend()}
+REFERENCE_ON_CUDA = ReferenceOnCuda()  # the steps of a model that a CUDA back end has none for
 _REFERENCE_ON_NPU = ReferenceOnNpu()
 
 

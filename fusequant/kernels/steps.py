@@ -117,6 +117,8 @@ class Limits(NamedTuple):
 class Steps(Protocol):
     """A `window` is the number of latest keys that a query sees, its own included."""
 
+    step_limits: Limits | None  # None where the steps are plain PyTorch, which takes any model
+
     def add_norm(
         self,
         residual: Tensor,

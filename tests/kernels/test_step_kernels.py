@@ -99,10 +99,8 @@ def test_rope_and_store(kernel_device, rotary, given):
     assert (caches[0] != 7).any((1, 2)).sum() == len(slots)
 
 
-@pytest.mark.parametrize(("own", "shared", "value_width"), [*steps.PREFILL_WIDTHS, (16, 8, 24)])
-def test_prefill_attention(kernel_device, own, shared, value_width):
+def assert_prefills(kernel_device, own, shared, value_width, dtype):
     """Requests are (queries, keys, offset): fresh prompts, second turns, and earlier and later segments of keys."""
-    dtype = FP16 if own == 64 else BF16
     ragged = [(129, 129, 0), (1, 1, 0), (5, 700, 695), (300, 260, 900), (300, 100, -200), (390, 390, 0)]
     for requests, window in [([(1, 1, 0)], None), (ragged, None), (ragged, 150)]:
         counts, key_counts, offsets = torch.tensor(requests).T
@@ -117,9 +115,21 @@ def test_prefill_attention(kernel_device, own, shared, value_width):
         arguments = queries, keys, common[:, :1] if shared else None, values, varlen, 0.1, window
         (actual, log_sums), (expected, expected_log_sums) = on_both(kernel_device, "prefill_attention", *arguments)
         sees = expected_log_sums[:, 0] > -1e9
-        assert actual.isfinite().all() and log_sums.isfinite().all() and (log_sums[~sees] < -1e9).all()
+        assert actual.isfinite().all() and log_sums.isfinite().all() and (log_sums[~sees] < -6e4).all()
         assert_rows_close(actual[sees], expected[sees].double(), 2 * ONE_PRODUCT)
         torch.testing.assert_close(log_sums[sees], expected_log_sums[sees], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(("own", "shared", "value_width"), [*steps.PREFILL_WIDTHS, (16, 8, 24)])
+def test_prefill_attention(kernel_device, own, shared, value_width):
+    assert_prefills(kernel_device, own, shared, value_width, FP16 if own == 64 else BF16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16, torch.float32], ids=str)
+def test_prefill_attention_of_wide_heads_on_pytorch_s_kernel(dtype):
+    assert_prefills("cuda", 148, 64, 132, dtype)
+    assert_prefills("cuda", 256, 0, 256, dtype)
 
 
 def scattered_pages(lengths, heads, width, dtype=BF16, window=None):

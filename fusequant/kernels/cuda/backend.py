@@ -17,6 +17,7 @@ from fusequant.kernels.backend import (
     MLPPlan,
     WeightTensors,
 )
+from fusequant.kernels.cuda import sdpa
 from fusequant.kernels.cuda.gemm.backends.base import GemmBackend, Job, Problem
 from fusequant.kernels.cuda.gemm.backends.decoding import MXFP4InFP8
 from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted
@@ -66,7 +67,13 @@ def narrowest(gemms: Sequence[Gemm], problem: Problem, rows: int) -> Gemm:
     return min(tiled, key=lambda gemm: (gemm.tile_rows < needed, abs(gemm.tile_rows - needed)))
 
 
-class Cuda(Reference):
+class ReferenceOnCuda(Reference):
+    """The reference's own prefill attention would make a prompt several times slower than the modules."""
+
+    prefill_attention = staticmethod(sdpa.prefill_attention)
+
+
+class Cuda(ReferenceOnCuda):
     plan_cast = staticmethod(elementwise.plan_cast)
     plan_cast_and_back = staticmethod(elementwise.plan_cast_and_back)
     plan_cast_back = staticmethod(elementwise.plan_cast_back)

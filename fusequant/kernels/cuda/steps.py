@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusequant.kernels import settings
-from fusequant.kernels.cuda import tilings
+from fusequant.kernels.cuda import sdpa, tilings
 from fusequant.kernels.cuda.jit.compiler import launch
 from fusequant.kernels.cuda.specs import MOST_SPLITS, Operand
 from fusequant.kernels.formats import Quantized, ceil_div
-from fusequant.kernels.reference import steps as reference
 from fusequant.kernels.steps import Limits, Pages, Rotary, Routing, Sinkhorn, Update, Varlen
 
 _MOST_FUSED_LOGITS = 2048  # beyond these, repeating the norm costs more than a GEMM's launch
@@ -89,12 +88,12 @@ def prefill_attention(
     scale: float,
     window: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Narrower heads are padded with zeros, and wider ones left to the reference."""
+    """Narrower heads are padded with zeros, and wider ones left to PyTorch."""
     own, width = keys.shape[2], values.shape[2]
     needed = own, queries.shape[2] - own, width
     sizes = next((sizes for sizes in PREFILL_WIDTHS if all(map(operator.ge, sizes, needed))), None)
     if sizes is None:
-        return reference.prefill_attention(queries, keys, common, values, varlen, scale, window)
+        return sdpa.prefill_attention(queries, keys, common, values, varlen, scale, window)
     if sizes != needed:
         queries = torch.cat([_widened(queries[..., :own], sizes[0]), _widened(queries[..., own:], sizes[1])], -1)
         keys, values = _widened(keys, sizes[0]), _widened(values, sizes[2])

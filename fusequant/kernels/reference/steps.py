@@ -125,7 +125,7 @@ def prefill_attention(
     """All are [tokens, heads, width], and each key ends with the one head of `common`.
 
     Returns the result and the logarithm of its softmax's sum, with which results over other keys merge. For a query
-    that sees no key, the result is finite and the logarithm is far below any other.
+    that sees no key, the result is finite and the logarithm is -60,000 or less.
     """
     keys = keys if common is None else torch.cat([keys, common.expand(-1, keys.shape[1], -1)], -1)
     out = queries.new_empty((*queries.shape[:2], values.shape[2]))

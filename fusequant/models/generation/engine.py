@@ -24,6 +24,10 @@ from fusequant.runtime.modules.base import QuantModule
 _ATTRIBUTE = "_fusequant_engine"
 
 
+def _key(base: PreTrainedModel) -> tuple[str, settings.Settings, int]:
+    return choice.wanted(), settings.current(), id(base.config)
+
+
 @dataclass
 class _Engine:
     """The base model holds it. Nothing in it refers back, so deleting the model frees both at once."""
@@ -34,6 +38,9 @@ class _Engine:
     runner: ModelRunner | str = ""  # or why there is none
     pool: "weakref.ref[PagePool] | None" = None
     last_call: str | None = None  # why it went to the modules
+
+    def is_current(self, base: PreTrainedModel) -> bool:
+        return self.key == _key(base) and self.snapshot is not None and self.snapshot.is_current()
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Engine, ()
@@ -60,6 +67,8 @@ def projector_for(decoder: Decoder, backends: set[str]) -> Projector:
     backend = dispatch.BACKENDS[min(backends)]
     if len(backends) == 1 and backend.step_limits and decoder.fits(backend.step_limits):
         return Projector(backend, True)
+    if backends <= dispatch.CUDA_BACKENDS.keys() and decoder.embedding.is_cuda:
+        return Projector(dispatch.REFERENCE_ON_CUDA, False)
     return Projector(dispatch.BACKENDS["reference"], backends == {"reference"})
 
 
@@ -82,13 +91,13 @@ def _read(base: PreTrainedModel) -> tuple[Decoder, Projector]:
     kinds = {module._signature: module for module in base.modules() if isinstance(module, QuantModule)}
     backends = {module._backend(decoder.embedding.dtype).name for module in kinds.values()}
     is_wanted = choice.wanted() == "fused" or _is_faster(decoder, backends)
-    require(is_wanted, f"they are as fast on the {'+'.join(sorted(backends))} back end")
+    require(is_wanted, f"the modules are as fast on the {'+'.join(sorted(backends))} back end")
     return decoder, projector_for(decoder, backends)
 
 
 def _new_runner(base: PreTrainedModel, pool: PagePool | None) -> ModelRunner:
     decoder, projector = _read(base)
-    has_kernels = projector.steps is not dispatch.BACKENDS["reference"]
+    has_kernels = projector.steps.step_limits is not None
     if has_kernels:  # all at once, which is in parallel
         arch = compiler.architecture(decoder.embedding.device)
         try:
@@ -99,17 +108,18 @@ def _new_runner(base: PreTrainedModel, pool: PagePool | None) -> ModelRunner:
 
 
 def runner_for(base: PreTrainedModel) -> ModelRunner:
-    require(choice.wanted() != "modules", "they were chosen")
-    engine, key = _engine_of(base), (choice.wanted(), settings.current(), id(base.config))
+    require(choice.wanted() != "modules", "the modules were chosen")
+    engine = _engine_of(base)
     with engine.lock:
-        if engine.key != key or engine.snapshot is None or not engine.snapshot.is_current():
+        if not engine.is_current(base):
             pool, engine.snapshot, engine.runner = engine.pool() if engine.pool else None, None, ""
+            engine.key = _key(base)
             try:
                 runner = engine.runner = _new_runner(base, pool)
                 engine.pool = weakref.ref(runner.pool)
             except Unsupported as reason:
                 engine.runner = str(reason)
-            engine.key, engine.snapshot = key, Snapshot(base)
+            engine.snapshot = Snapshot(base)
         engine.last_call = None
         if isinstance(engine.runner, str):
             raise Unsupported(engine.runner)
@@ -121,20 +131,21 @@ def fall_back(base: PreTrainedModel, reason: Unsupported) -> None:
     if choice.wanted() == "fused":
         raise FuseQuantError(f"the fused decoder was forced, but {reason}. Choose the decoder 'auto'.") from None
     if choice.wanted() == "auto":
-        engine = _engine_of(base)
-        engine.last_call = str(reason) if isinstance(engine.runner, ModelRunner) else None
+        _engine_of(base).last_call = str(reason)
         if base.device.type == "cuda":
-            forcing.say_once(f"leaves a call to the modules, which are slower than its fused decoder: {reason}")
+            forcing.say_once(f"leaves a call to the modules, without its fused decoder: {reason}")
 
 
 def decoder_status(model: Stock, with_last_call: bool = True) -> str:
     """Is "fused", or why the modules run, or why they ran in the latest call."""
     try:
-        require(choice.wanted() != "modules", "they were chosen")
+        require(choice.wanted() != "modules", "the modules were chosen")
         _read(model.base_model)
         forwards = (vars(model.base_model).get(name) for name in ("forward", "_old_forward"))  # accelerate's name
         require(any(isinstance(forward, Method) for forward in forwards), "its forward is not fusequant's")
     except Unsupported as reason:
         return str(reason)
-    engine = vars(model.base_model).get(_ATTRIBUTE)
-    return (with_last_call and engine and engine.last_call) or "fused"
+    engine = vars(model.base_model).get(_ATTRIBUTE) or _Engine()
+    if isinstance(engine.runner, str):  # such as a kernel that didn't compile
+        return engine.runner if engine.is_current(model.base_model) else "fused"
+    return (with_last_call and engine.last_call) or "fused"

@@ -9,6 +9,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels.capture import is_capturing
 from fusequant.models import hf_compat
 from fusequant.models.families import family_of
 from fusequant.models.families.layers import Unsupported, require
@@ -71,7 +72,8 @@ def extend(
     """Adds columns to a cache, or after an error none. Each result is [batch, columns, ...], with zeros for padding."""
     columns = paged.mask.shape[1]
     try:
-        states = _padded_states(runner, paged, inputs, mask, positions, wanted)
+        with runner.pool.lock:  # no other call's rope comes between the tokens and the padding after them
+            states = _padded_states(runner, paged, inputs, mask, positions, wanted)
         paged.record(inputs, mask, positions)
     except BaseException:
         paged.truncate(columns)
@@ -90,7 +92,6 @@ def _checked_inputs(runner: ModelRunner, input_ids: Tensor | None, inputs_embeds
     else:
         raise Unsupported("the call needs input_ids or inputs_embeds")
     require(fits and inputs.numel() and inputs.device == embedding.device, "the call's inputs don't fit the model")
-    require(not (inputs.is_cuda and torch.cuda.is_current_stream_capturing()), "the call is in a graph's capture")
     return inputs
 
 
@@ -132,6 +133,8 @@ def _fused(
     **options: Any,
 ) -> BaseModelOutputWithPast | MoeModelOutputWithPast | tuple[object, ...]:
     """Raises `Unsupported` before it has added anything to the cache."""
+    given = inputs_embeds if input_ids is None else input_ids
+    require(not (isinstance(given, Tensor) and is_capturing(given)), "the call is in a graph's capture")
     runner, config = engine.runner_for(base), base.config
     inputs, cache = _checked_inputs(runner, input_ids, inputs_embeds), past_key_values if cache is None else cache
     return_dict = options.pop("return_dict", config.return_dict)

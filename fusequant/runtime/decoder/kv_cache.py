@@ -69,14 +69,14 @@ class PagePool:
                 self._share_out(self._stacks[-1])
         self.ref_counts = {spec.window: np.ones(1, np.int32) for layer in specs for spec in layer}
         self.dropped: deque[dict[Window, Ints]] = deque()  # by finalizers, which may run in the middle of anything
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._stream: torch.Stream | None = None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """One thread at a time, on the pool's device, and behind the work that the last one queued."""
         # Tensors made in inference mode could not be written by a later call outside it.
-        with self._lock, torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+        with self.lock, torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
             if self.device.type not in ("cpu", "meta"):
                 devices = torch.get_device_module(self.device)
                 stack.enter_context(devices.device(self.device))

@@ -76,6 +76,7 @@ def test_the_indexers_choose_the_modules_keys_on_the_kernels(family):
         ("qwen3", "nvfp4", {"head_dim": 64}),
         ("qwen3", "nvfp4", {"head_dim": 256}),
         ("qwen3", "nvfp4", {"head_dim": 20}),
+        ("deepseek_v3", "nvfp4", {"qk_rope_head_dim": 12}),
     ],
     ids=str,
 )

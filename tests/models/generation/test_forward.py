@@ -90,6 +90,18 @@ def test_a_hook_sends_calls_to_the_modules_until_it_is_removed(device, stays_pag
     assert_same(model(ids, past_key_values=cache).logits, model(ids.repeat(1, 2)).logits[:, 8:])
 
 
+def test_the_report_names_a_kernel_that_did_not_compile(monkeypatch):
+    def refuse(*_):
+        raise engine.Unsupported("nvcc was not found")
+
+    model = patched()
+    monkeypatch.setattr(engine, "_is_faster", lambda *_: True)
+    monkeypatch.setattr(engine, "_new_runner", refuse)
+    with fq.set_decoder("auto"):
+        model(tokens("cpu", 1, 3))
+        assert fq.report(model).decoder == "nvcc was not found"
+
+
 def test_the_choice_of_decoder(monkeypatch):
     model = patched()
     for name, status in (("auto", "reference back end"), ("modules", "chosen"), ("fused", "fused")):
