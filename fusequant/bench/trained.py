@@ -2,6 +2,8 @@
 
 import copy
 import sysconfig
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,7 +20,9 @@ _CONFIG = {
     **{"num_hidden_layers": 4, "first_k_dense_replace": 1, "num_attention_heads": 4, "num_key_value_heads": 4},
     **{"n_routed_experts": 16, "num_experts_per_tok": 3, "n_group": 1, "topk_group": 1, "q_lora_rank": 256},
 }
-_STEPS, _BATCH, _LENGTH, _HELD_OUT = 400, 64, 384, 64
+_STEPS, _BATCH, _LENGTH, _HELD_OUT = 400, 64, 384, 1024
+# The batch of each kind of step, and how many windows it scores. A few rerouted tokens make most of a window's KL.
+_DECODES = {64: _HELD_OUT, 2: 256}
 
 
 def _windows() -> Tensor:
@@ -56,29 +60,36 @@ def _stepped(model: Stock, ids: Tensor) -> Tensor:
     return torch.cat(logits, 1)
 
 
+def _divergences(logits_of: Callable[[Tensor], Tensor], ids: Tensor, expected: Tensor, batch: int) -> Tensor:
+    """Each window's mean."""
+    actual = torch.cat([logits_of(part) for part in ids.split(batch)]).float().log_softmax(-1)
+    return F.kl_div(actual, expected[: len(ids)], reduction="none", log_target=True).sum(2).mean(1)
+
+
+def _rows(model: Stock, ids: Tensor, expected: Tensor) -> Iterator[dict[str, str | float]]:
+    with fq.set_decoder("modules"):
+        modules = _divergences(lambda part: model(part).logits, ids, expected, _BATCH)
+    with fq.set_decoder("fused"):
+        paths = {"prefill": _divergences(lambda part: model(part).logits, ids, expected, _BATCH)}
+        for batch, count in _DECODES.items():
+            paths[f"decode, batch {batch}"] = _divergences(partial(_stepped, model), ids[:count], expected, batch)
+    for path, ours in paths.items():
+        theirs = modules[: len(ours)]
+        yield {
+            "path": path,
+            "modules, KL × 1000": 1e3 * theirs.mean().item(),
+            "decoder": 1e3 * ours.mean().item(),
+            "difference, %": 100 * (ours.mean() / theirs.mean() - 1).item(),
+            "its standard error": 100 * ((ours - theirs).std() / theirs.mean()).item() / len(ours) ** 0.5,
+        }
+
+
 def measure() -> list[dict[str, str | float]]:
     windows = _windows()
     ids, stock = windows[:_HELD_OUT], _trained(windows[_HELD_OUT:])
-    baseline = stock(ids, labels=ids)
-    expected, rows = baseline.logits.float().log_softmax(-1), []
-
-    def millinats(logits: Tensor) -> float:
-        return (
-            1e3
-            * F.kl_div(logits.float().log_softmax(-1), expected, reduction="sum", log_target=True).item()
-            / ids.numel()
-        )
-
+    expected = torch.cat([stock(part).logits for part in ids.split(_BATCH)]).float().log_softmax(-1)
+    loss, rows = F.nll_loss(expected[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).item(), []
     for recipe in ("fp8", "nvfp4"):
         fq.patch(model := copy.deepcopy(stock), recipe)
-        with fq.set_decoder("modules"):
-            row = {
-                "recipe": recipe,
-                "BF16's loss": baseline.loss.item(),
-                "modules, KL × 1000": millinats(model(ids).logits),
-            }
-        with fq.set_decoder("fused"):
-            row |= {"prefill": millinats(model(ids).logits), "decode, batch 64": millinats(_stepped(model, ids))}
-            row["decode, batch 2"] = millinats(torch.cat([_stepped(model, pair) for pair in ids.split(2)]))
-        rows.append(row)
+        rows += [{"recipe": recipe, "BF16's loss": loss, **row} for row in _rows(model, ids, expected)]
     return rows

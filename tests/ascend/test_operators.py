@@ -312,7 +312,7 @@ def test_real_widths(width):
 
 
 @pytest.mark.parametrize(
-    "kernel",
+    "kernel_id",
     [
         ("casts:cast", Source("plain", torch.float32), Cast("e4m3", 128, "channels")),
         ("casts:cast", Source("swiglu", torch.float32, True), Cast("e4m3", 1, "blocks")),
