@@ -13,7 +13,7 @@ from fusequant.errors import FuseQuantError
 def build(
     model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config.json is read.")],
     arch: Annotated[
-        str, typer.Option(help="The GPU's architecture: sm_90a for Hopper, or sm_100a or sm_120a for Blackwell.")
+        str, typer.Option(help="sm_90a for Hopper; sm_100a, sm_103a, sm_110a, sm_120a or sm_121a for Blackwell.")
     ],
     out: Annotated[Path, typer.Option(parser=path, metavar="PATH", help="A new folder, or a pack to add to.")],
     recipe: Annotated[str, typer.Option(help=RECIPES)] = "auto",

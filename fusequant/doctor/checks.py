@@ -18,9 +18,9 @@ from fusequant.doctor import ascend
 from fusequant.doctor.conversions import PROBES, conversion
 from fusequant.doctor.decoder import decoder
 from fusequant.kernels.cuda.backend import Gemm
+from fusequant.kernels.cuda.chips import CHIPS
 from fusequant.kernels.cuda.gemm import samples
 from fusequant.kernels.cuda.gemm.backends.base import Problem
-from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.dispatch import CUDA_BACKENDS
 from fusequant.kernels.reference.activations import unswizzled
 from fusequant.kernels.reference.casts import dequantize
@@ -79,7 +79,7 @@ def _gemm_checks(device: str, arch: str) -> Iterator[tuple[str, Callable[[], str
         base = base._replace(shape=(2, 384, 4096)) if recipe == "fp8" else base  # wide enough to split
         layers = {"dense": [base], "grouped": [grouped, grouped._replace(shape=(3, 1024, 384), source="swiglu")]}
         for kind, problems in layers.items():
-            for backend in CUDA_BACKENDS[FAMILIES[arch]].gemms(problems, arch):
+            for backend in CUDA_BACKENDS[CHIPS[arch].backend].gemms(problems, arch):
                 tiling = getattr(backend, "tiling", None)
                 tiles = f", {tiling.weight_rows}×{tiling.tokens} tiles" if tiling else ""
                 split = ", split" * getattr(backend, "split", False)
@@ -133,7 +133,7 @@ def for_device(device: str, arch: str | None) -> dict[str, Callable[[], str]]:
     chosen: dict[str, Callable[[], str]] = {}
     if device != "cpu":
         chosen |= {case.name: functools.partial(operator, device, case.name) for case in CASES}
-    if arch in FAMILIES:
+    if arch in CHIPS:
         chosen |= {f"{verb} {kind}": functools.partial(conversion, device, verb, kind) for verb, kind in PROBES}
     if arch is not None:
         for format, fused, layout in itertools.product(_QUANTIZED, _FUSED, ("linear", "swizzled")):
@@ -143,7 +143,7 @@ def for_device(device: str, arch: str | None) -> dict[str, Callable[[], str]]:
     for recipe in SCHEMES:
         for kind in ("QuantLinear", "QuantMLP", "QuantExperts"):
             chosen[f"{kind} in {recipe}"] = functools.partial(layer, device, kind, recipe)
-    if FAMILIES.get(arch or "") == "hopper":
+    if arch in CHIPS:
         for recipe, tolerance in (("fp8", 0.08), ("nvfp4", 0.02)):
             chosen[f"the fused decoder in {recipe}"] = functools.partial(decoder, device, recipe, tolerance)
     return chosen

@@ -11,9 +11,10 @@ from fusequant.kernels.ascend import support as npu_support
 from fusequant.kernels.backend import Backend
 from fusequant.kernels.cuda.backend import ReferenceOnCuda
 from fusequant.kernels.cuda.blackwell import Blackwell
+from fusequant.kernels.cuda.chips import CHIPS
 from fusequant.kernels.cuda.hopper import Hopper
 from fusequant.kernels.cuda.jit import compiler
-from fusequant.kernels.cuda.support import FAMILIES, device_unsupported_reason
+from fusequant.kernels.cuda.support import device_unsupported_reason
 from fusequant.kernels.reference import Reference
 
 CUDA_BACKENDS = {"hopper": Hopper(), "blackwell": Blackwell()}
@@ -36,7 +37,7 @@ def _choose(wanted: str, device: torch.device, unsupported_reason: str | None) -
     elif wanted == "reference" or (wanted == "auto" and device.type in ("cpu", "meta")):
         return Choice("reference")
     elif (unsupported_reason := device_unsupported_reason(device) or unsupported_reason) is None:
-        family = FAMILIES[compiler.architecture(device)]
+        family = CHIPS[compiler.architecture(device)].backend
         if wanted in ("auto", family):
             return Choice(family)
         unsupported_reason = f"{device} is not a {wanted.capitalize()} GPU"

@@ -10,8 +10,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels.cuda.chips import CHIPS
 from fusequant.kernels.cuda.jit import compiler, cute_compiler, packs
-from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import FLOAT_DTYPES
 from fusequant.kernels.tilelang_jit import quiet_tilelang
 from fusequant.models.checkpoints.files import Origin
@@ -79,7 +79,7 @@ def needed_kernels(
     for unsupported_reason in dict.fromkeys(filter(None, unsupported_reasons)):
         note(f"{unsupported_reasons.count(unsupported_reason)} layers will run in plain PyTorch: {unsupported_reason}")
     kernel_ids = [kernel_id for module in modules for kernel_id in kernels_of(module, dtype, arch)]
-    if FAMILIES[arch] == "hopper":
+    if CHIPS[arch].backend == "hopper":
         kernel_ids += (kernel_id for variant in variants for kernel_id in _decoder_kernels(model, variant, arch))
     return list(dict.fromkeys(kernel_ids))
 
@@ -87,9 +87,9 @@ def needed_kernels(
 def build_pack(
     name_or_dir: str, recipe: Recipe | None, arch: str, folder: Path, dtype_name: str, note: Callable[[str], None]
 ) -> packs.Pack:
-    if arch not in FAMILIES:
-        raise FuseQuantError(f"there are no kernels for the architecture {arch!r}; choose one of {', '.join(FAMILIES)}")
-    if unsupported_reason := compiler.missing_toolchain():
+    if arch not in CHIPS:
+        raise FuseQuantError(f"there are no kernels for the architecture {arch!r}; choose one of {', '.join(CHIPS)}")
+    if unsupported_reason := compiler.missing_toolchain(arch):
         raise FuseQuantError(unsupported_reason)
     pack = packs.open_for_writing(folder, arch)
     kernel_ids = needed_kernels(name_or_dir, recipe, arch, dtype_name, note)

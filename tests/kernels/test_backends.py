@@ -20,7 +20,7 @@ def pretend(monkeypatch):
     def set_up(capability, toolchain=None):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some GPU")
-        monkeypatch.setattr(compiler, "missing_toolchain", lambda: toolchain)
+        monkeypatch.setattr(compiler, "missing_toolchain", lambda *_: toolchain)
 
     caches = dispatch._choose, forcing.say_once, forcing._from_environment, compiler._gpu_architecture
     for cache in caches:
@@ -36,7 +36,10 @@ def unsupported_reason_of(recipe, width=128, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize(
     ("capability", "name", "other"),
-    [((9, 0), "hopper", "blackwell"), ((10, 0), "blackwell", "hopper"), ((12, 0), "blackwell", "hopper")],
+    [
+        ((9, 0), "hopper", "blackwell"),
+        *((c, "blackwell", "hopper") for c in ((10, 0), (10, 3), (11, 0), (12, 0), (12, 1))),
+    ],
 )
 def test_the_device_picks(pretend, caplog, capability, name, other):
     pretend(capability)

@@ -12,11 +12,11 @@ import torch
 import fusequant as fq
 from fusequant.doctor.conversions import PROBES
 from fusequant.kernels.cuda import tilings
+from fusequant.kernels.cuda.chips import CHIPS
 from fusequant.kernels.cuda.jit import compiler, cute_compiler
 from fusequant.kernels.cuda.quant import elementwise
 from fusequant.kernels.cuda.quant.activations import Quantizer
 from fusequant.kernels.cuda.specs import Epilogue
-from fusequant.kernels.cuda.support import FAMILIES
 from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format
 from fusequant.kernels.steps import Sinkhorn
 from fusequant.kernels.tilelang_jit import PRINT_SOURCE
@@ -31,6 +31,8 @@ pytestmark = [
     pytest.mark.skipif(bool(compiler.missing_toolchain()), reason=str(compiler.missing_toolchain())),
 ]
 
+# Each of the others takes the sources of one of these.
+MAIN_TARGETS = "sm_90a", "sm_100a", "sm_120a"
 BF16, FP32 = torch.bfloat16, torch.float32
 PLAIN = elementwise.operand(BF16)
 FP8 = elementwise.operand(torch.float8_e4m3fn, Format("e4m3", (1, 128)))
@@ -67,7 +69,7 @@ def layer_kernels(arch, recipes=SCHEMES):
 def gemms_of(weights):
     """Each GEMM, with the targets that use it. What differs only in its epilogue counts as one."""
     found = {}
-    for arch in FAMILIES:
+    for arch in MAIN_TARGETS:
         for kernel_id in layer_kernels(arch, [name for name, scheme in SCHEMES.items() if scheme.weights == weights]):
             if kernel_id[0].endswith(("_gemm", "gemv")):
                 key = tuple(p._replace(with_row_scales=False) if hasattr(p, "operand") else p for p in kernel_id)
@@ -96,7 +98,7 @@ def waits_for_the_previous_kernel(code):
 
 
 def test_the_elementwise_kernels_compile_for_every_target():
-    for kernel_id, arch, code in instructions(dict.fromkeys(ELEMENTWISE, tuple(FAMILIES))):
+    for kernel_id, arch, code in instructions(dict.fromkeys(ELEMENTWISE, tuple(MAIN_TARGETS))):
         assert waits_for_the_previous_kernel(code), (kernel_id, arch)
 
 
@@ -109,16 +111,31 @@ def matrix_instructions(kernel_id, arch):
     in_fp8 = name.endswith(("fp8_gemm", "casting_gemm"))
     if getattr(tiling, "wgmma", False):
         return {"QGMMA" if in_fp8 else "HGMMA"}
-    return {"QMMA" if in_fp8 and arch == "sm_120a" else "HMMA"}
+    return {"QMMA" if in_fp8 and CHIPS[arch].block_scaled_mma else "HMMA"}
 
 
 @pytest.mark.parametrize("weights", dict.fromkeys(scheme.weights for scheme in SCHEMES.values()), ids=str)
 def test_the_gemms_compile_to_their_targets_matrix_instructions(weights, pytestconfig):
     built = list(instructions(gemms_of(weights) if pytestconfig.option.exhaustive else shard_of(weights)))
-    assert {arch for _, arch, _ in built} == set(FAMILIES)
+    assert {arch for _, arch, _ in built} == set(MAIN_TARGETS)
     for kernel_id, arch, code in built:
         assert all(has(code, name) for name in matrix_instructions(kernel_id, arch)), (kernel_id, arch)
         assert waits_for_the_previous_kernel(code), (kernel_id, arch)
+
+
+@pytest.mark.parametrize("arch", [arch for arch in CHIPS if arch not in MAIN_TARGETS])
+def test_the_other_blackwells_compile_one_kernel_of_each_kind(arch, tmp_path, pytestconfig):
+    kernel_ids = [*dict.fromkeys(layer_kernels(arch))]
+    if not pytestconfig.option.exhaustive:
+        kernel_ids = [*{kernel_id[0]: kernel_id for kernel_id in kernel_ids}.values()]
+    cute = [*filter(cute_compiler.is_cute, kernel_ids)]
+    assert all(map(waits_for_the_previous_kernel, cute_instructions(cute, arch, tmp_path).values()))
+    built = list(instructions({kernel_id: (arch,) for kernel_id in kernel_ids if kernel_id not in cute}))
+    native = "tensor_memory_gemm" if CHIPS[arch].tensor_memory else "warp_gemm"
+    assert any(kernel_id[0].endswith(native) for kernel_id, *_ in built)
+    for kernel_id, _, code in built:
+        wanted = matrix_instructions(kernel_id, arch) if kernel_id[0].endswith("_gemm") else ()
+        assert all(has(code, name) for name in wanted) and waits_for_the_previous_kernel(code), kernel_id
 
 
 def test_the_decoder_s_steps_compile_for_hopper(tmp_path):
@@ -166,7 +183,7 @@ def quantizers(arch):
     ]
 
 
-@pytest.mark.parametrize("arch", FAMILIES)
+@pytest.mark.parametrize("arch", MAIN_TARGETS)
 def test_conversions_and_quantizers_use_the_hardware_s_instructions_where_it_has_them(arch, tmp_path, pytestconfig):
     specs, has_e2m1 = quantizers(arch), arch != "sm_90a"
     if has_e2m1 and not pytestconfig.option.exhaustive:  # both Blackwells get the same source, so they take turns

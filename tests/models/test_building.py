@@ -12,6 +12,7 @@ import torch
 import fusequant as fq
 from fusequant.kernels import dispatch, forcing
 from fusequant.kernels.cuda import support
+from fusequant.kernels.cuda.chips import CHIPS
 from fusequant.kernels.cuda.jit import compiler, packs
 from fusequant.kernels.cuda.moe import routes
 from fusequant.models.kernel_pack import build_pack, needed_kernels
@@ -47,7 +48,7 @@ def pack(built, tmp_path, monkeypatch):
     folder = shutil.copytree(built, tmp_path / "moved")
     monkeypatch.setenv(packs.ENVIRONMENT_VARIABLE, str(folder))
     monkeypatch.setattr(compiler, "_kernels", {})
-    monkeypatch.setattr(compiler, "missing_toolchain", lambda: "nvcc was not found")
+    monkeypatch.setattr(compiler, "missing_toolchain", lambda *_: "nvcc was not found")
     monkeypatch.setattr(compiler, "trace", lambda program: pytest.fail(f"compiled {program}"))
     monkeypatch.setattr(
         "fusequant.kernels.cuda.jit.cute_compiler.library", lambda *what: pytest.fail(f"compiled {what}")
@@ -75,7 +76,7 @@ def test_the_list_holds_all_that_loading_and_generating_ask_for(family, dtype, r
     else:
         tiny_model(family, **WHOLE_RUNS).save_pretrained(tmp_path)
     listed = needed_kernels(str(tmp_path), recipe, arch, dtype, print)
-    family = dispatch.Choice(support.FAMILIES[arch])
+    family = dispatch.Choice(CHIPS[arch].backend)
     monkeypatch.setattr(
         dispatch, "_choose", lambda _, __, obstacle: dispatch.Choice("reference") if obstacle else family
     )

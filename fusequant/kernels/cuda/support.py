@@ -2,12 +2,12 @@
 
 import torch
 
+from fusequant.kernels.cuda.chips import CHIPS
 from fusequant.kernels.cuda.jit import compiler, cute_compiler, packs
 from fusequant.kernels.cuda.specs import MAX_EXPERTS, WEIGHT_NAMES
 from fusequant.kernels.formats import NVFP4, Format, is_block_fp8
 from fusequant.kernels.tilelang_jit import missing_runtime
 
-FAMILIES = {"sm_90a": "hopper", "sm_100a": "blackwell", "sm_120a": "blackwell"}
 _WIDEST_HELD_ROW = 1 << 17
 
 
@@ -16,9 +16,9 @@ def device_unsupported_reason(device: torch.device) -> str | None:
         return f"the tensors are on {device}, not on a GPU"
     arch = compiler.architecture(device)
     pack = packs.chosen(arch)  # refuses a pack for another GPU
-    if torch.version.hip or arch not in FAMILIES:
-        return f"{torch.cuda.get_device_name(device)} is none of {', '.join(FAMILIES)}"
-    return missing_runtime() or (None if pack else compiler.missing_toolchain())
+    if torch.version.hip or arch not in CHIPS:
+        return f"{torch.cuda.get_device_name(device)} is none of {', '.join(CHIPS)}"
+    return missing_runtime() or (None if pack else compiler.missing_toolchain(arch))
 
 
 def row_unsupported_reason(width: int) -> str | None:

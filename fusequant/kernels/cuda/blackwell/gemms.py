@@ -9,6 +9,7 @@ from torch import Tensor
 from fusequant.kernels import plans
 from fusequant.kernels.backend import WeightTensors
 from fusequant.kernels.cuda.blackwell import torch_gemms
+from fusequant.kernels.cuda.chips import CHIPS
 from fusequant.kernels.cuda.gemm.backends.base import (
     GemmBackend,
     GemmPlan,
@@ -25,7 +26,7 @@ from fusequant.kernels.cuda.moe.routes import Routes
 from fusequant.kernels.cuda.specs import WEIGHT_NAMES, GemmTiling
 from fusequant.kernels.formats import DATA_DTYPES, MXFP4, MXFP8, NVFP4
 
-_SHARED_BYTES = 98 * 1024  # what sm_120a gives a thread block, less the barriers
+_SHARED_BYTES = min(chip.shared_bytes for chip in CHIPS.values()) - 1024  # less the barriers
 
 # These multiply a warp at a time, and so also run on Hopper.
 FP8 = (
@@ -90,9 +91,9 @@ def _block_scaled(problem: Problem, arch: str) -> GemmBackend | None:
     if fmt is None or problem.width % 128:
         return None
     is_mx = problem.weights != NVFP4 and fmt.element == "e4m3" and fmt.block[1] >= 32
-    if arch == "sm_120a" and (is_mx or problem.weights == fmt == NVFP4):
+    if CHIPS[arch].block_scaled_mma and (is_mx or problem.weights == fmt == NVFP4):
         return WarpScaled()
-    return TensorMemory() if arch == "sm_100a" and is_mx else None
+    return TensorMemory() if CHIPS[arch].tensor_memory and is_mx else None
 
 
 def offered(problems: Sequence[Problem], arch: str) -> Sequence[GemmBackend]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusequant.kernels import layouts, plans
 from fusequant.kernels.backend import WeightTensors
+from fusequant.kernels.cuda.chips import CHIPS
 from fusequant.kernels.cuda.gemm.backends.base import (
     GemmPlan,
     Job,
@@ -29,8 +30,8 @@ _TORCH_DTYPES = {torch.int8: torch.float4_e2m1fn_x2, torch.uint8: torch.float8_e
 def fits(problem: Problem, arch: str) -> bool:
     if problem.weights != problem.activations or problem.weights not in (NVFP4, MXFP8) or problem.outputs % 16:
         return False
-    # The grouped call is for sm_100a alone, and gives BF16 alone.
-    return not problem.experts or (arch == "sm_100a" and problem.dtype == torch.bfloat16)
+    # The grouped call gives BF16 alone.
+    return not problem.experts or (CHIPS[arch].torch_grouped_mm and problem.dtype == torch.bfloat16)
 
 
 def _typed(tensor: Tensor) -> Tensor:

@@ -51,8 +51,8 @@ _gpu_count = functools.cache(torch.cuda.device_count)
 
 
 @functools.cache
-def missing_toolchain() -> str | None:
-    """What keeps kernels from being compiled here, with the remedy, or None."""
+def missing_toolchain(arch: str = "sm_90a") -> str | None:
+    """What keeps kernels from being compiled here for `arch`, with the remedy, or None."""
     if unsupported_reason := missing_runtime():
         return unsupported_reason
     from tilelang.contrib import nvcc
@@ -60,9 +60,12 @@ def missing_toolchain() -> str | None:
     with contextlib.suppress(RuntimeError):
         if os.path.isfile(path := nvcc.get_nvcc_compiler()):
             found = re.search(r"release (\d+)\.(\d+)", subprocess.getoutput(shlex.join([path, "--version"])))
-            if found and tuple(map(int, found.groups())) >= (12, 0):  # the first with sm_90a and C++20
+            if not found or tuple(map(int, found.groups())) < (12, 0):  # the first with sm_90a and C++20
+                fault = f"is {found[0]}, and the kernels need 12.0 or newer" if found else "doesn't tell its release"
+            elif arch.rstrip("a") not in subprocess.getoutput(shlex.join([path, "--list-gpu-code"])).split():
+                fault = f"is {found[0]}, which can't compile for {arch}"
+            else:
                 return None
-            fault = f"is {found[0]}, and the kernels need 12.0 or newer" if found else "doesn't tell its release"
             return f"{path} {fault}; set CUDA_HOME to a newer toolkit, such as `pip install 'tilelang[nvcc]'` brings"
     return "nvcc was not found; set CUDA_HOME, or run `pip install 'tilelang[nvcc]'`"
 
@@ -129,7 +132,7 @@ def _load_from_pack(pack: packs.Pack, kernel_ids: Sequence[KernelId]) -> None:
     for kernel_id in kernel_ids:
         if kernel_id in pack:
             _kernels[kernel_id, pack.arch] = _load(pack.library(kernel_id), kernel_id)
-        elif unsupported_reason := missing_toolchain() or (
+        elif unsupported_reason := missing_toolchain(pack.arch) or (
             cute_compiler.is_cute(kernel_id) and cute_compiler.missing_dsl()
         ):
             raise FuseQuantError(

@@ -34,6 +34,7 @@ def _source_digest() -> str:
     sources = [
         *sorted((kernels / "cuda/quant/cute").glob("*.py")),
         kernels / "cuda/quant/activations.py",
+        kernels / "cuda/chips.py",
         kernels / "formats.py",
         kernels / "layouts.py",
     ]

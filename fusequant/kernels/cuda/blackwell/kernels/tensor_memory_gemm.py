@@ -1,4 +1,4 @@
-"""The block-scaled GEMM for sm_100a, for MXFP4 or MXFP8 weights and E4M3 tokens with swizzled scales.
+"""The block-scaled GEMM on tensor memory, for MXFP4 or MXFP8 weights and E4M3 tokens with swizzled scales.
 
 A thread block makes one tile of 128 by 128 in tensor memory. One warp loads codes, one loads scales and one multiplies;
 then all four write the result. TMA spreads E2M1 codes to the padded form that the tensor core reads.

@@ -1,4 +1,4 @@
-"""The block-scaled GEMM for sm_120a, in tiles of 128 by 128. x holds codes, with swizzled scales."""
+"""The block-scaled GEMM for sm_12x, in tiles of 128 by 128. x holds codes, with swizzled scales."""
 
 from pathlib import Path
 from typing import Any

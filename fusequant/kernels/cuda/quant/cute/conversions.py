@@ -5,6 +5,7 @@ from typing import Any
 
 from cutlass import Float32, Float64, Int32
 
+from fusequant.kernels.cuda.chips import CHIPS
 from fusequant.kernels.cuda.quant.cute.ptx import asm, bits, from_bits, real
 
 _ROUNDINGS = {"nearest": "rni", "zero": "rzi", "down": "rmi"}
@@ -17,7 +18,7 @@ def to_integer(value: Any, rounding: str) -> Any:
 
 
 def has_e2m1_instructions(arch: str) -> bool:
-    return not arch.startswith("sm_9")
+    return CHIPS[arch].e2m1_conversions
 
 
 def encode_16_bit(kind: str, values: Sequence[Any]) -> Any:
