@@ -26,7 +26,7 @@ pytestmark = [
     pytest.mark.xdist_group("one pack"),
 ]
 SORT = "cuda.moe.routing:sort_routes", torch.int64, True
-EXPERTS_ALONE = fq.Recipe(None, experts="nvfp4")  # few kernels, of both languages; nor has its model a fast path
+EXPERTS_ALONE = fq.Recipe(None, experts="nvfp4")  # few kernels, of both languages; nor a fused decoder
 
 
 @pytest.fixture(scope="module")

@@ -128,7 +128,7 @@ def test_generates_as_an_ordinary_model(device, family):
     options = {"max_new_tokens": 5, "do_sample": False}
     expected = model.generate(IDS.to(device), attention_mask=torch.ones_like(IDS, device=device), **options)
     assert expected.shape == (2, 17)
-    if device.type == "cpu":  # a GPU takes the fast path, which has tests of its own
+    if device.type == "cpu":  # a GPU takes the fused decoder, which has tests of its own
         assert torch.equal(fq.generate(model, IDS, attention_mask=torch.ones_like(IDS), **options), expected)
     tokenizer = byte_tokenizer()
     (result,) = pipeline("text-generation", model, tokenizer=tokenizer)("hello", return_tensors=True, **options)
