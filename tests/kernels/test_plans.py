@@ -178,21 +178,13 @@ def test_a_plan_is_not_kept_if_a_setting_changed_while_it_was_built():
 
 def test_threads_get_what_they_would_alone(kernel_device, monkeypatch):
     """With room for few plans, so that they are built and dropped all the time."""
-    inputs, lock, bind = [activations(rows, 256) for rows in (1, 2, 3, 4)], threading.Lock(), compiler.kernel
+    inputs = [activations(rows, 256) for rows in (1, 2, 3, 4)]
     expected = [ops.per_token_cast(x, "e4m3", 128) for x in inputs]
-
-    def one_at_a_time(kernel_id, device):
-        def launch(*arguments, kernel=bind(kernel_id, device)):  # noqa: B008
-            with lock:  # the host model has one set of registers
-                kernel(*arguments)
-
-        return launch
 
     monkeypatch.setattr(plans, "_MOST_PLANS", 2)
     with fq.set_backend("hopper"), ThreadPoolExecutor(4) as pool:
         inputs = moved(inputs, kernel_device)
         ops.per_token_cast(inputs[0], "e4m3", 128)
-        monkeypatch.setattr(compiler, "kernel", one_at_a_time)
         results = list(pool.map(lambda x: ops.per_token_cast(x, "e4m3", 128), inputs * 20))
     assert_same_bytes(moved(results, "cpu"), expected * 20)
 

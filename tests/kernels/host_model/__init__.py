@@ -12,6 +12,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ from tests.kernels.host_model import stand_ins
 _CACHE = Path(__file__).parents[3] / ".pytest_cache" / "host_model"
 # -Og drops the headers' unused functions, which an unoptimized build would spend most of its time on.
 _FLAGS = "-w", "-fPIC", "-Og", "-ffp-contract=off", "-fno-gnu-unique", "-fsanitize=alignment", "-fno-sanitize-recover"
+_ONE_LAUNCH = threading.Lock()  # a kernel has one set of registers and shared memory
 _SCALARS = {"int": ctypes.c_int32, "float": ctypes.c_float, "int64_t": ctypes.c_int64}
 
 
@@ -112,7 +114,8 @@ class HostKernel:
         shape = [self._extent(axis, values) for axis in ("blockIdx.x", "blockIdx.y", "blockIdx.z", "threadIdx.x")]
         assert min(shape) > 0 and max(shape[1:3]) < 65536, f"CUDA refuses a launch of {shape}"
         passed = [_SCALARS.get(kind, ctypes.c_void_p)(values[name]) for kind, name in self.parameters]
-        assert self.launch((ctypes.c_int * 4)(*shape), *passed), "threads of one block disagree on a barrier"
+        with _ONE_LAUNCH:
+            assert self.launch((ctypes.c_int * 4)(*shape), *passed), "threads of one block disagree on a barrier"
 
 
 class _Kernels(dict):
