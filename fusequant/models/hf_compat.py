@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
@@ -27,6 +27,12 @@ def portable(settings: Mapping[str, Any]) -> dict[str, Any]:
     is_usual = isinstance(kinds, list) and bool(kinds) and all(kind in _INDEXED_LAYERS for kind in kinds)
     is_implied = is_usual and settings.get("model_type") == "deepseek_v32"
     return {key: value for key, value in settings.items() if key != "layer_types" or not is_implied}
+
+
+def depth_of(config: PreTrainedConfig) -> int:
+    """Its decoder layers. LongCat's `num_hidden_layers` counts the two attentions of each."""
+    text = config.get_text_config()
+    return getattr(text, "num_layers" if text.model_type == "longcat_flash" else "num_hidden_layers", 0)
 
 
 def expert_parallel_size(distributed: Mapping[str, Any], ranks: int) -> int | None:

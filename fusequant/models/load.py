@@ -12,7 +12,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.models import hf_compat
 from fusequant.models.checkpoints.config import check_config
 from fusequant.models.checkpoints.files import HUB_OPTIONS, Origin, reading
-from fusequant.models.checkpoints.reader import Checkpoint, open_checkpoint, read_settings, stock_config
+from fusequant.models.checkpoints.reader import Checkpoint, auto_class, open_checkpoint, read_settings, stock_config
 from fusequant.models.placement.options import take_placing
 from fusequant.models.quantization.quantizer import FuseQuantConfig
 from fusequant.runtime.recipes import Recipe, Scheme
@@ -30,7 +30,7 @@ _NOT_THE_CONFIG_S = (*HUB_OPTIONS, *_FIXED_OPTIONS, "dtype", "torch_dtype", "dis
 _OTHER_SPLITS = ("fsdp_size", "pp_size", "dp_replicate_size")
 
 
-def _with_config(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
+def _with_config(checkpoint: Checkpoint, kind: type, options: dict[str, Any]) -> dict[str, Any]:
     """The options, with those that change the config applied to it."""
     origin, config = checkpoint.origin, options.pop("config", None)
     if isinstance(config, PreTrainedConfig):
@@ -39,6 +39,12 @@ def _with_config(checkpoint: Checkpoint, options: dict[str, Any]) -> dict[str, A
         check_config(config, origin)
     else:
         settings = checkpoint.settings if config is None else read_settings(Origin.checked(config, options))
+        if (
+            config is None
+            and checkpoint.wrapper
+            and "text_config" in getattr(getattr(kind, "config_class", None), "sub_configs", ())
+        ):
+            settings = checkpoint.wrapper
         kept = {name: options.pop(name) for name in _NOT_THE_CONFIG_S if name in options}
         config, others = stock_config(origin, settings, **options)
         options = kept | others
@@ -105,6 +111,7 @@ def load_as(
     with placing.ranks.together() if placing.ranks else contextlib.nullcontext():
         checkpoint = _opened(name_or_dir, options)
         quantization._checkpoint, quantization._key_mapping = checkpoint, options.get("key_mapping")
-        options = _with_config(checkpoint, options) | {"quantization_config": quantization}
+        options = _with_config(checkpoint, kind, options) | {"quantization_config": quantization}
+        loader = auto_class(options["config"]) if kind is AutoModelForCausalLM else kind
         with reading(checkpoint.origin):
-            return kind.from_pretrained(checkpoint.origin.name, **options)
+            return loader.from_pretrained(checkpoint.origin.name, **options)

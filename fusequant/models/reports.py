@@ -1,6 +1,7 @@
 """What a patch did, and how far it has come."""
 
 import itertools
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -26,8 +27,17 @@ def size_text(count: int) -> str:
     return f"{count / 1e9:.2f} GB" if abs(count) >= 1e9 else f"{count / 1e6:.2f} MB"
 
 
+def any_layer(name: str) -> str:
+    return re.sub(r"\.\d+(?=\.|$)", ".*", name)
+
+
+def warn(warning: str | None) -> None:
+    if warning:
+        logging.getLogger("fusequant").warning("fusequant: %s", warning)
+
+
 def _by_layer(entries: Iterable[tuple[str, str]]) -> list[str]:
-    counts = Counter((re.sub(r"\.\d+(?=\.|$)", ".*", name), text) for name, text in entries)
+    counts = Counter((any_layer(name), text) for name, text in entries)
     return [f"  {count:3} × {name}: {text}" for (name, text), count in counts.items()]
 
 
@@ -42,6 +52,7 @@ class PatchReport:
     bytes_after: int
     placement: str | None = None  # a rank's shard, or how much is offloaded
     decoder: str = ""  # "fused", or why the modules run
+    warning: str | None = None  # where most of the bytes stayed unquantized
 
     @property
     def backend(self) -> str:
@@ -57,6 +68,7 @@ class PatchReport:
                 f"{self.recipe} on the {self.backend} back end: {before} -> {after}"
                 f" ({self.bytes_after / self.bytes_before:.1%})",
                 *filter(None, [self.placement, self.decoder and f"decoder: {decoder}"]),
+                *([f"warning: {self.warning}"] if self.warning else []),
                 *(f"fallback: {fallback}" for fallback in fallbacks),
                 "swapped:",
                 *_by_layer((name, f"{s.module}, {s.scheme}, {s.backend}") for name, s in self.swapped.items()),

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import logging
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,23 +16,24 @@ from fusequant.errors import FuseQuantError, printable
 from fusequant.kernels.forcing import say_once
 from fusequant.kernels.formats import Quantized
 from fusequant.models.checkpoints import companions, engines, ownership
-from fusequant.models.checkpoints.companions import GENERATION_CONFIG, LICENCES, Files
+from fusequant.models.checkpoints.companions import GENERATION_CONFIG, LICENCES, PROCESSORS, Files
 from fusequant.models.checkpoints.contents import Contents, stock_matrices
+from fusequant.models.checkpoints.conversions import without_data
 from fusequant.models.checkpoints.files import CONFIG, Origin
 from fusequant.models.checkpoints.reader import meta_model, open_checkpoint, read_settings, stock_config
 from fusequant.models.checkpoints.saved_config import saved_settings
-from fusequant.models.checkpoints.shards import DTYPES
+from fusequant.models.checkpoints.shards import DTYPES, read_entries
 from fusequant.models.checkpoints.staging import staged
+from fusequant.models.checkpoints.wrappers import Wrapper
 from fusequant.models.checkpoints.writer import Item, layers_of, quantization_config, write_weights
 from fusequant.models.families import registration
 from fusequant.models.quantization.packer import Packer, decoded
 from fusequant.models.quantization.plan import Plan, make_plan, plan_of, quantized_module
 from fusequant.models.quantization.targets import Matrix, Target, are_stacked_experts
+from fusequant.models.reports import warn
 from fusequant.runtime.modules.experts import QuantExperts
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Recipe
-
-_log = logging.getLogger("fusequant")
 
 
 def shard_bytes(size: int | str) -> int:
@@ -46,12 +46,42 @@ def shard_bytes(size: int | str) -> int:
     return count
 
 
+class _Wrapped:
+    """A text model's items under their wrapper's names, and then the tower's tensors as they are."""
+
+    def __init__(self, items: Iterable[Item], wrapper: Wrapper) -> None:
+        self.items, self.wrapper = items, wrapper
+        entries = read_entries(
+            sorted(set(wrapper.tower.values())), {name: path.name for name, path in wrapper.tower.items()}
+        )
+        for name, path in wrapper.tower.items():
+            if name not in entries or entries[name].kind not in DTYPES:
+                raise FuseQuantError(f"can't copy the vision tower: {path} has no {name} in a dtype that we write")
+        self.tower = [entries[name] for name in wrapper.tower]
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __iter__(self) -> Iterator[Item]:
+        yield from (item._replace(name=self.wrapper.name_of(item.name)) for item in self.items)
+        yield from (Item(entry.name, without_data(entry), entry.read) for entry in self.tower)
+
+
 def _write(
-    folder: Path, model: PreTrainedModel, settings: dict[str, object], items: Iterable[Item], most_bytes: int
+    folder: Path,
+    model: PreTrainedModel,
+    settings: dict[str, object],
+    items: Iterable[Item],
+    wrapper: Wrapper | None,
+    most_bytes: int,
 ) -> None:
+    if wrapper and (gone := next((path for path in wrapper.tower.values() if not path.is_file()), None)):
+        warn(f"{gone} is gone, so this save has the text model alone, without its vision tower")
+    elif wrapper:
+        items, settings = _Wrapped(items, wrapper), wrapper.around(settings)
     layers, model_type = layers_of(items), model.config.model_type
     for refusal in engines.refusals(layers, model_type):
-        _log.warning("fusequant: %s", refusal)
+        warn(refusal)
     write_weights(folder, items, most_bytes)
     has_experts = any(isinstance(part, QuantExperts) or are_stacked_experts(part) for part in model.modules())
     own = {"files": ownership.listing(folder)} | ({"family": family} if (family := registration(model_type)) else {})
@@ -82,7 +112,7 @@ def _live_items(model: PreTrainedModel, plan: Plan) -> Iterator[Item]:
         if key in state and other in state and state[key].is_set_to(state[other]):
             del state[key]
     stacked = [matrix for matrix in stock_matrices(model) if matrix.where]
-    yield from (_plain(f"{matrix.name}.weight", state[matrix.key][matrix.where]) for matrix in stacked)
+    yield from (_plain(f"{matrix.name}.weight", matrix.within(state[matrix.key])) for matrix in stacked)
     stacks = {matrix.key for matrix in stacked}
     yield from (_plain(key, tensor) for key, tensor in state.items() if key not in stacks)
 
@@ -115,10 +145,11 @@ def _check_opens(model: PreTrainedModel, settings: dict[str, object], items: lis
 
 
 def source_files(origin: Origin | None, with_tokenizer: bool = True) -> tuple[Files, Files]:
-    """Its licences, and its tokenizer."""
+    """Its licences and a vision tower's settings, and its tokenizer."""
     if origin is None:
         return {}, {}
-    return companions.copied(origin, *LICENCES), companions.tokenizer_files(origin) if with_tokenizer else {}
+    files = companions.copied(origin, *LICENCES, *PROCESSORS)
+    return files, companions.tokenizer_files(origin) if with_tokenizer else {}
 
 
 def save(
@@ -145,7 +176,7 @@ def save(
         # Its save_pretrained refuses sampling settings that published models have.
         files[GENERATION_CONFIG] = model.generation_config.to_json_string(keys_to_pop=["compile_config"]).encode()
     with staged(directory, origin.folder if origin else None, files, spare_tokenizer) as folder:
-        _write(folder, model, settings, items, most_bytes)
+        _write(folder, model, settings, items, plan.wrapper, most_bytes)
 
 
 class _Converted:
@@ -186,8 +217,8 @@ class _Converted:
                 like = torch.empty(matrix.shape, dtype=dtype, device="meta")
                 yield Item(f"{matrix.name}.weight", like, functools.partial(self._unpacked, matrix, dtype))
         for key, entry in contents.tensors.items():
-            like = torch.empty(entry.shape, dtype=DTYPES[entry.kind], device="meta")
-            yield Item(key, like, functools.partial(self.packer.bias, key) if key.endswith(".bias") else entry.read)
+            values = functools.partial(self.packer.bias, key) if key.endswith(".bias") else entry.read
+            yield Item(key, without_data(entry), values)
 
 
 def convert(name_or_dir: str, directory: Path, recipe: Recipe, device: torch.device, max_shard_size: int | str) -> Plan:
@@ -201,11 +232,12 @@ def convert(name_or_dir: str, directory: Path, recipe: Recipe, device: torch.dev
         config, _ = stock_config(origin, checkpoint.settings)
         checkpoint.check_depth(config)
         model = meta_model(origin, config, checkpoint.dtype_for(config))
-        contents = Contents(model, checkpoint.entries, checkpoint.declared, origin)
+        contents = Contents(model, checkpoint.entries, checkpoint.declared, origin, checkpoint.wrapper)
         plan = make_plan(model, recipe, contents.scheme_of)
         if contents.unexpected:
             first = printable(contents.unexpected[0])
             say_once(f"leaves out {len(contents.unexpected)} tensors that the model lacks, as {first}")
         settings = saved_settings(model, checkpoint.settings, origin, plan.head is not None)
-        _write(folder, model, settings, _Converted(model, plan, contents, device), most_bytes)
+        _write(folder, model, settings, _Converted(model, plan, contents, device), contents.wrapper, most_bytes)
+    warn(plan.warning)
     return plan

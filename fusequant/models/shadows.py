@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from fusequant.errors import FuseQuantError
+from fusequant.models import hf_compat
 
 
 def shadow(module: nn.Module, replacements: Mapping[nn.Module, nn.Module] | None = None) -> Any:
@@ -35,8 +36,8 @@ def shadow(module: nn.Module, replacements: Mapping[nn.Module, nn.Module] | None
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:
-    depth = model.config.num_hidden_layers
-    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
+    depth, modules = hf_compat.depth_of(model.config), model.get_decoder().modules()
+    lists = (module for module in modules if isinstance(module, nn.ModuleList) and len(module) == depth)
     if (layers := next(lists, None)) is None:
         raise FuseQuantError(f"this {type(model).__name__} has no list of its {depth} layers to go through")
     return layers

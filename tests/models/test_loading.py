@@ -117,7 +117,7 @@ FAULTS = [
     ("outside the model's folder", index_of("../model.safetensors")),
     ("outside the model's folder", index_of("/model.safetensors")),
     ("outside the model's folder", edit_config(transformers_weights="../model.safetensors")),
-    ("unknown model type 'gpt2'", edit_config(model_type="gpt2")),
+    ("unknown model type 'gpt9'", edit_config(model_type="gpt9")),
     ("hidden_act 'SILU'", edit_config(hidden_act="SILU")),
     ("hidden_size", edit_config(hidden_size="wide")),
     (r"model\.safetensors", edit_bytes("model.safetensors", lambda raw: raw[:-9])),

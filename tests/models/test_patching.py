@@ -177,7 +177,6 @@ def spoil(name, value):
     [
         ("unknown recipe 'fp7'; choose one of fp8", "llama", "fp7", None),
         ("unknown recipe None", "llama", None, None),
-        ("unknown model type 'mistral'", "mistral", "fp8", None),
         ("nothing to patch", "llama", fq.Recipe(skip="*"), None),
         ("nothing to patch", "llama", fq.Recipe(None, experts="fp8"), None),
         ("'kv_proj' matches no module", "llama", fq.Recipe(skip="kv_proj"), None),

@@ -22,6 +22,7 @@ _TOKENIZER = (
     "merges.txt", "tokenizer.model", "tiktoken.model", "tokenization_kimi.py", "chat_template.jinja",
     "chat_template.json",
 )  # fmt: skip
+PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 LICENCES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "LICENSE-MODEL", "LICENSE-CODE", "NOTICE", "USE_POLICY.md")
 
 

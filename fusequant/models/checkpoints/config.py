@@ -226,13 +226,13 @@ def check_config(config: PreTrainedConfig, where: object) -> None:
 def fields_behind(key: str, config: PreTrainedConfig) -> str:
     """For a message on a tensor that doesn't fit the config."""
     names = (name for pattern, names in _SHAPED_BY.items() if re.search(pattern, key) for name in names.split())
-    return ", ".join(name for name in dict.fromkeys(names) if hasattr(config, name))
+    return ", ".join(name for name in dict.fromkeys(names) if hasattr(config.get_text_config(), name))
 
 
 def context_length(config: PreTrainedConfig) -> int:
     """The most tokens in a sequence. Some configs count their rope's stretch in, and others leave it out."""
     config = config.get_text_config()
-    stated = config.max_position_embeddings
+    stated = getattr(config, "max_position_embeddings", None) or _LARGEST_SIZE  # a recurrent model has no limit
     stretched = (
         rope["factor"] * (rope.get("original_max_position_embeddings") or stated)
         for rope in _ropes(config)

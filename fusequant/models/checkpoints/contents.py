@@ -8,32 +8,34 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
+from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightConverter
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.forcing import say_once
 from fusequant.kernels.formats import Quantized
+from fusequant.models import hf_compat
 from fusequant.models.checkpoints.config import fields_behind
+from fusequant.models.checkpoints.conversions import Converter, Readable
 from fusequant.models.checkpoints.declared import Declared
+from fusequant.models.checkpoints.names import Names
 from fusequant.models.checkpoints.shards import DTYPES, FLOATS, Entry
 from fusequant.models.checkpoints.stored import ROLES, Misfit, Stored, check_finite, check_shape, identify
+from fusequant.models.checkpoints.wrappers import Wrapper
 from fusequant.models.quantization.targets import Matrix, are_stacked_experts, expert_matrices
 from fusequant.runtime.recipes import Scheme
 
-_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_ONE_EXPERT = re.compile(r"(.+)\.(\d{1,9})\.(gate_proj|up_proj|down_proj|w[123])\.weight")
-_TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-# Another modality, the prediction layers of DeepSeek-V4, and what old releases saved of the rotary embedding.
-_UNUSED = re.compile(r"(^|\.)(mtp|vision_tower|mm_projector)\.|rotary_emb\.inv_freq$|\.[qkv]_scale$")
-_LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.(eh_proj|enorm|hnorm|shared_head)?")
+# Prediction layers, and what old releases saved of the rotary embedding.
+_UNUSED = re.compile(r"(^|\.)mtp\.|rotary_emb\.inv_freq$|\.[qkv]_scale$")
+_TOWER = re.compile(r"(^|\.)(vision|visual|audio|mm_projector|multi_modal)\w*\.")
+_LAYER = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d{1,9})\.(eh_proj|enorm|hnorm|shared_head)?")
 _VALUES_AT_ONCE = 1 << 22
 
 
 def stored_layers(names: Iterable[str]) -> tuple[set[int], set[int]]:
     """The numbers of a checkpoint's decoder layers, and of its prediction layers."""
-    found = {match.groups() for name in names if not _UNUSED.search(name) and (match := _LAYER.search(name))}
+    own = (name for name in names if not (_UNUSED.search(name) or _TOWER.search(name)))
+    found = {match.groups() for name in own if (match := _LAYER.search(name))}
     predicting = {int(number) for number, own_part in found if own_part}
     return {int(number) for number, _ in found} - predicting, predicting
 
@@ -54,48 +56,14 @@ def stock_matrices(model: nn.Module) -> Iterator[Matrix]:
             yield Matrix(name, tuple(weight.shape), f"{name}.weight")
 
 
-class _Names:
-    """From a tensor's name in a file to its key in the model, or to the key that one expert's matrix would have."""
-
-    def __init__(
-        self, model: PreTrainedModel, keys: Mapping[str, Tensor], key_mapping: Mapping[str, str] | None
-    ) -> None:
-        conversions = get_model_conversion_mapping(model, key_mapping and dict(key_mapping))  # type: ignore[arg-type]
-        self.renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
-        self.keys, self.prefix = keys, f"{model.base_model_prefix}."
-
-    def _known(self, name: str) -> str | None:
-        for key in (name, self.prefix + name, name.removeprefix(self.prefix)):
-            if key in self.keys:
-                return key
-            match = _ONE_EXPERT.fullmatch(key)
-            if match and int(match[2]) < len(self.keys.get(f"{match[1]}.down_proj", ())):
-                return f"{match[1]}.{match[2]}.{_PROJECTIONS.get(match[3], match[3])}.weight"
-        return None
-
-    def key(self, name: str) -> str | None:
-        name = _TEXT_MODEL.sub("", name)
-        if key := self._known(name):
-            return key
-        for renaming in self.renamings:
-            name = renaming.rename_source_key(name)[0]
-        return self._known(name)
-
-    def key_and_suffix(self, name: str) -> tuple[str | None, str]:
-        if key := self.key(name):
-            return key, "weight"
-        if name.endswith("_proj_scale_inv"):  # stacked experts, as transformers holds them in FP8
-            return self.key(name.removesuffix("_scale_inv")), "scale"
-        stem, _, suffix = name.rpartition(".")
-        return self.key(f"{stem}.weight"), suffix
-
-
 class Contents:
     """Every tensor that the model needs is there and has its shape, or the constructor raises.
 
-    `matrices` are by the name of their `Matrix`, and `tensors` are the others, by key. `unused` names what belongs to
-    a part that the model lacks by design, and `unexpected` the rest. Only an empty tensor or a task's head, such as a
-    classifier, may be missing: those keys are `untrained`, and transformers initializes them.
+    `matrices` are by the name of their `Matrix`, and `tensors` are the others, by key. Of what the model lacks,
+    `tower` is another modality's, and `unexpected` is not left out by design. Only an empty tensor or a task's head,
+    such as a classifier, may be missing: those keys are `untrained`, and transformers initializes them.
+
+    `wrapper` is the config around the model's own, if the checkpoint has one.
     """
 
     def __init__(
@@ -104,13 +72,22 @@ class Contents:
         entries: Mapping[str, Entry],
         declared: Declared,
         where: object,
+        wrapper: Mapping[str, object] | None,
         key_mapping: Mapping[str, str] | None = None,
     ) -> None:
         self.declared, self.config, self.where = declared, model.config, where
-        self.unused: list[str] = []
+        self._is_wrapped = wrapper is not None and wrapper["model_type"] != model.config.model_type
+        self.tower: list[Entry] = []
         self.unexpected: list[str] = []
+        self.converted: set[str] = set()  # keys that no file holds as they are
         state = model.state_dict()
-        found = self._by_key(entries, _Names(model, state, key_mapping), model.config)
+        wrapper_type = str(wrapper["model_type"]) if wrapper and self._is_wrapped else None
+        found = self._by_key(
+            entries, Names(model, state, key_mapping, wrapper_type, declared.is_ours), Converter(model)
+        )
+        self.wrapper = (
+            Wrapper.of(dict(wrapper), self.tower, entries) if wrapper and wrapper_type and self.tower else None
+        )
         self.tied: dict[str, str] = {}  # keys that the files lack, to the keys that they share a tensor with
         for pair in model.all_tied_weights_keys.items():
             self.tied |= {key: other for key, other in (pair, pair[::-1]) if key not in found and other in found}
@@ -125,6 +102,10 @@ class Contents:
                 continue
             if matrix.where and matrix.key in found:
                 shape = tuple(state[matrix.key].shape)
+                if matrix.transposed and "scale" in found[matrix.key]:
+                    raise FuseQuantError(
+                        f"{matrix.key} is a transposed stack of quantized experts; fusequant reads these one by one"
+                    )
                 if matrix.key not in stacks:
                     stacks[matrix.key] = self._identified(matrix.key, matrix.key, found, shape)
                 self.matrices[matrix.name] = stacks[matrix.key].cut(matrix, shape[0])
@@ -133,25 +114,39 @@ class Contents:
         held = {matrix.key for matrix in stock_matrices(model)} | self.untrained
         self.tensors = {key: self._plain(key, found, like) for key, like in state.items() if key not in held}
         for entry in (entry for key, entry in self.tensors.items() if key.endswith(".tid2eid")):
-            if not 0 <= (chosen := entry.read()).min() <= chosen.max() < self.config.n_routed_experts:
+            if not 0 <= (chosen := entry.read()).min() <= chosen.max() < self.config.get_text_config().n_routed_experts:
                 raise FuseQuantError(f"{entry.name} names experts that the model lacks; check the checkpoint")
 
-    def _by_key(
-        self, entries: Mapping[str, Entry], names: _Names, config: PreTrainedConfig
-    ) -> dict[str, dict[str, Entry]]:
+    def _leave_out(self, entry: Entry) -> None:
+        layer = _LAYER.search(name := entry.name)
+        if _UNUSED.search(name):
+            return
+        if _TOWER.search(name) or (self._is_wrapped and not layer and "language_model." not in name):
+            self.tower.append(entry)
+        elif layer is None or int(layer[1]) != hf_compat.depth_of(self.config):  # else it is a prediction layer
+            self.unexpected.append(name)
+
+    def _by_key(self, entries: Mapping[str, Entry], names: Names, converter: Converter) -> dict[str, dict[str, Entry]]:
         found: dict[str, dict[str, Entry]] = defaultdict(dict)
+        converted: dict[str, tuple[WeightConverter, list[tuple[str, Entry]]]] = {}
         for name, entry in entries.items():
+            if conversion := names.conversion(name):
+                sources = converted.setdefault(conversion.key, (conversion.converter, []))[1]
+                sources.append((conversion.pattern, entry))
+                continue
             key, suffix = names.key_and_suffix(name)
             if key is None or suffix == "bias":
-                layer = _LAYER.search(name)
-                predicts = layer is not None and int(layer[1]) == config.num_hidden_layers
-                (self.unused if predicts or _UNUSED.search(name) else self.unexpected).append(name)
+                self._leave_out(entry)
             elif suffix not in ROLES:
                 raise FuseQuantError(f"{name} belongs to a format that fusequant doesn't read")
-            elif (role := ROLES[suffix]) is None:
-                self.unused.append(name)
-            elif (first := found[key].setdefault(role, entry)) is not entry:
+            elif (role := ROLES[suffix]) and (first := found[key].setdefault(role, entry)) is not entry:
                 raise FuseQuantError(f"{self.where} has both {first.name} and {name}; remove the stale one")
+        for first_key, (operations, sources) in converted.items():
+            for key, derived in converter.derive(operations, first_key, sources):
+                if "weight" in found[key]:
+                    raise FuseQuantError(f"{self.where} has {derived.name} and that itself; remove the stale one")
+                self.converted.add(key)
+                found[key]["weight"] = derived  # type: ignore[assignment]  # of floats, so nothing asks for its file
         return dict(found)
 
     @contextlib.contextmanager
@@ -168,7 +163,7 @@ class Contents:
         with self._fitting(key, found) as tensors:
             return identify(name, tensors, shape, self.declared)
 
-    def _plain(self, key: str, found: Mapping[str, dict[str, Entry]], like: Tensor) -> Entry:
+    def _plain(self, key: str, found: Mapping[str, dict[str, Entry]], like: Tensor) -> Readable:
         with self._fitting(key, found) as tensors:
             entry, *others = tensors.values()
             if others or entry.kind not in DTYPES or (entry.kind in FLOATS) != like.is_floating_point():

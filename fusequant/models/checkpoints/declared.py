@@ -42,6 +42,7 @@ class Group(NamedTuple):
     exact: bool = False
 
     def is_aimed_at(self, name: str) -> bool:
+        name = name.replace("language_model.", "")  # as in the targets
         for target in self.targets:
             try:
                 if regex.match(target[3:], name, timeout=1) if target.startswith("re:") else target == name:
@@ -149,6 +150,10 @@ class Declared:
             self.fp4_experts |= config.get("expert_dtype") == "fp4"
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise FuseQuantError(f"the quantization config in {where} is malformed: {error!r}") from error
+
+    @property
+    def is_ours(self) -> bool:
+        return any(group.exact for group in self.groups)
 
     def group(self, name: str, weights: Format) -> Group | None:
         fitting = [group for group in self.groups if group.weights[:2] == weights[:2]]

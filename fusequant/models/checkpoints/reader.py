@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+import transformers
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from fusequant.errors import FuseQuantError
 from fusequant.models import hf_compat
@@ -17,32 +24,45 @@ from fusequant.models.checkpoints.contents import stored_layers
 from fusequant.models.checkpoints.declared import Declared, own_section
 from fusequant.models.checkpoints.files import CONFIG, Origin, reading
 from fusequant.models.checkpoints.shards import Entry, read_entries
-from fusequant.models.families import FAMILIES, family_of, register_family
+from fusequant.models.checkpoints.wrappers import is_wrapper, text_settings
+from fusequant.models.families import FAMILIES, register_family
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 
 
-def _text_model(settings: dict[str, Any]) -> dict[str, Any]:
-    """Kimi K2 is DeepSeek-V3 by another name, and K2.5 wraps it."""
-    if settings["model_type"] == "kimi_k25" and isinstance(settings.get("text_config"), dict):
-        outer = ("quantization_config", "dtype", "torch_dtype", "tie_word_embeddings")
-        settings = settings["text_config"] | {key: settings[key] for key in outer if settings.get(key)}
-    elif settings["model_type"] != "kimi_k2":
-        return settings
-    return settings | {"model_type": "deepseek_v3"}
-
-
-def read_settings(origin: Origin) -> dict[str, Any]:
+def _whole_settings(origin: Origin) -> dict[str, Any]:
     if (settings := origin.json(CONFIG)) is None:
         raise FuseQuantError(f"{origin} has no {CONFIG}")
     model_type, family = settings.get("model_type"), own_section(settings).get("family")
     if family and isinstance(model_type, str) and model_type not in FAMILIES:
         with reading(f"the family in the {CONFIG} of {origin}"):
             register_family(model_type, **family)
-    family_of(model_type)
-    settings = hf_compat.portable(PreTrainedConfig._decode_special_floats(_text_model(settings)))
+    if not isinstance(model_type, str) or not (model_type in FAMILIES or model_type in CONFIG_MAPPING):
+        raise FuseQuantError(
+            f"{origin} has the unknown model type {model_type!r}: transformers {transformers.__version__} lacks it, "
+            "and fusequant runs no code from a checkpoint. A newer transformers may have it"
+        )
+    return PreTrainedConfig._decode_special_floats(settings)
+
+
+def read_settings(origin: Origin) -> dict[str, Any]:
+    """Those of the model that `load` gives."""
+    settings = hf_compat.portable(text_settings(_whole_settings(origin)))
     check_settings(settings, origin)
     return settings
+
+
+def read_wrapper(origin: Origin) -> dict[str, Any] | None:
+    """The whole config, where `read_settings` gives a part."""
+    return settings if is_wrapper(settings := _whole_settings(origin)) else None
+
+
+def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
+    """Some text models exist only with their vision tower."""
+    for kind in (AutoModelForCausalLM, AutoModelForImageTextToText):
+        if type(config) in kind._model_mapping:
+            return kind
+    raise FuseQuantError(f"the model type {config.model_type!r} is no causal language model")
 
 
 def read_declared(origin: Origin, settings: Mapping[str, Any]) -> Declared:
@@ -90,7 +110,7 @@ def meta_model(
     """By default, with its language-model head."""
     with reading(origin), torch.device("meta"):
         if kind is None:
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+            model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
         else:
             model = kind._from_config(config, dtype=dtype)
     model.config.dtype = dtype
@@ -103,6 +123,7 @@ class Checkpoint:
     settings: dict[str, Any]
     declared: Declared
     entries: dict[str, Entry]
+    wrapper: dict[str, Any] | None = None  # the whole config, where `settings` are its text model's
 
     def __deepcopy__(self, memo: object) -> "Checkpoint":
         return self
@@ -117,10 +138,11 @@ class Checkpoint:
 
     def check_depth(self, config: PreTrainedConfig) -> None:
         """Only a caller who asks for fewer layers than the files' own config may drop some."""
-        (layers, predicting), depth = stored_layers(self.entries), config.num_hidden_layers
-        if not layers and not predicting:  # a registered family may call them otherwise
+        (layers, predicting), depth = stored_layers(self.entries), hf_compat.depth_of(config)
+        stated = self.settings.get("num_layers" if "num_layers" in self.settings else "num_hidden_layers", depth)
+        if not layers and not predicting:  # some families call them otherwise
             layers = {int(match[1]) for name in self.entries if (match := re.search(r"(?:^|\.)(\d{1,9})\.", name))}
-        elif depth == self.settings.get("num_hidden_layers", depth) and max(layers, default=0) >= depth:
+        elif depth == stated and max(layers, default=0) >= depth:
             raise FuseQuantError(
                 f"{self.origin} has layers that would be dropped: its config has num_hidden_layers {depth}, and its "
                 f"files hold layer {max(layers)}, counted from 0"
@@ -136,4 +158,4 @@ def open_checkpoint(origin: Origin, variant: str | None = None) -> Checkpoint:
     declared = read_declared(origin, settings)
     with reading(origin):
         entries = read_entries(*origin.shards(variant, settings.get("transformers_weights")))
-    return Checkpoint(origin, settings, declared, entries)
+    return Checkpoint(origin, settings, declared, entries, read_wrapper(origin))

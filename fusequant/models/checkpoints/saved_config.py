@@ -20,6 +20,7 @@ _OUTDATED_BY = {
     "compress_rates": ("compress_rate_csa", "compress_rate_hca"),
     "rope_parameters": ("rope_scaling",),
 }
+_PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _SYNONYMS = (("dtype", "torch_dtype"), ("n_routed_experts", "num_experts", "num_local_experts"))
 
 
@@ -61,10 +62,10 @@ def saved_settings(
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
     if is_untied:
-        config.tie_word_embeddings = False
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     settings = live = _as_json(config)
     if source and source["model_type"] == config.model_type and config.model_type in CONFIG_MAPPING:
         settings = _brought_up_to_date(source, live, origin)
     # Prediction layers are not saved, so nothing should look for them.
-    settings = settings | {key: 0 for key in ("num_nextn_predict_layers", "num_mtp_layers") if key in live | settings}
+    settings = settings | {key: 0 for key in _PREDICTION_LAYERS if key in live | settings}
     return hf_compat.portable({key: value for key, value in settings.items() if key not in _DROPPED})

@@ -22,6 +22,7 @@ from fusequant.kernels.formats import (
     Weight,
 )
 from fusequant.kernels.reference import scales
+from fusequant.models.checkpoints.conversions import Readable, sources_of, transposed
 from fusequant.models.checkpoints.declared import Declared
 from fusequant.models.checkpoints.shards import DTYPES, FLOATS, Entry
 from fusequant.models.quantization.targets import Matrix
@@ -66,7 +67,7 @@ class Misfit(FuseQuantError):
     """A tensor is missing or misshapen, which a field of the config may explain."""
 
 
-def check_shape(entry: Entry, shape: tuple[int, ...]) -> None:
+def check_shape(entry: Readable, shape: tuple[int, ...]) -> None:
     if entry.shape != tuple(shape):
         raise Misfit(f"{entry.name} has shape {entry.shape}; the config asks for {tuple(shape)}")
 
@@ -84,14 +85,15 @@ def check_finite(name: str, values: Tensor, dtype: torch.dtype | None = None) ->
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    weight: Entry
+    weight: Readable
     format: Format | None = None
     scale: Entry | None = None
     tensor_scale: Entry | None = None
     input_scale: Entry | None = None
 
     def entries(self) -> list[Entry]:
-        return [entry for entry in (self.weight, self.scale, self.tensor_scale, self.input_scale) if entry]
+        """Those in the files."""
+        return [*sources_of(self.weight), *filter(None, (self.scale, self.tensor_scale, self.input_scale))]
 
     def _scales(self, entry: Entry, fmt: Format) -> Tensor:
         raw = entry.read()
@@ -132,26 +134,26 @@ class Stored:
         """One expert's projection, from a stack of `count` experts."""
         (expert, *part), rows = matrix.at, matrix.shape[0]
 
-        def own(entry: Entry, rows: int) -> Entry:
-            return entry.item(expert).rows(sum(part) * rows, rows)
-
         def own_number(entry: Entry | None) -> Entry | None:
             if entry is None or (size := math.prod(entry.shape)) == 1:
                 return entry
             return entry._replace(shape=(size,)).item(expert if size == count else 2 * expert + sum(part))
 
+        weight = transposed(self.weight.item(expert)) if matrix.transposed else self.weight.item(expert)
+        weight = weight.rows(sum(part) * rows, rows)
         if self.format is None or self.scale is None:
-            return replace(self, weight=own(self.weight, rows))
+            return replace(self, weight=weight)
         if part and rows % self.format.block[0]:
             raise FuseQuantError(f"{self.scale.name} has blocks that span gate and up; save its experts one by one")
-        weight, scale = own(self.weight, rows), own(self.scale, self.format.grid(rows, 1)[0])
+        scale_rows = self.format.grid(rows, 1)[0]
+        scale = self.scale.item(expert).rows(sum(part) * scale_rows, scale_rows)
         return type(self)(weight, self.format, scale, own_number(self.tensor_scale), own_number(self.input_scale))
 
 
 def _candidates(name: str, element: str, scale: Entry, has_tensor_scale: bool, declared: Declared) -> list[Format]:
     """Block sizes come from the config or are the usual ones. A ragged shape can't tell them."""
     named = [group.weights for group in declared.groups if group.weights.element == element]
-    if any(group.exact for group in declared.groups):
+    if declared.is_ours:
         aimed = [g.weights for g in declared.groups if "Linear" in g.targets or g.is_aimed_at(name)]
         return [fmt for fmt in aimed if fmt.element == element]
     if element == "e2m1":

@@ -90,7 +90,7 @@ def write_weights(folder: Path, items: Iterable[Item], most_bytes: int) -> None:
         raise OSError(errno.ENOSPC, f"the weights take {writer.size / 1e9:.2f} GB, and {free / 1e9:.2f} GB are free")
     for item in progress(items, "Writing"):
         value = item.read()
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and value.itemsize > 1:  # a copied tower may hold codes
             check_finite(item.name, value)
         for name, tensor in _tensors(item.name, value).items():
             writer.write(name, tensor)

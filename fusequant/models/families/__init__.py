@@ -3,6 +3,7 @@
 import importlib
 import itertools
 from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
 
 from torch import nn
 from transformers import CONFIG_MAPPING, PreTrainedModel
@@ -36,21 +37,27 @@ FAMILIES = {
 BUILT_IN = tuple(FAMILIES)
 
 
-def family_of(model_type: object) -> Family:
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise FuseQuantError(
-            f"unknown model type {model_type!r}; fusequant knows {', '.join(FAMILIES)}. "
-            "Add another with fusequant.register_family"
-        )
-    return FAMILIES[model_type]
+def _classes(model_type: str) -> dict[str, type[nn.Module]]:
+    """Its modules, if transformers has its code."""
+    home = CONFIG_MAPPING[model_type].__module__ if model_type in CONFIG_MAPPING else ""
+    home = home.replace(".configuration_", ".modeling_")
+    code = vars(importlib.import_module(home)) if home.startswith("transformers.") and find_spec(home) else {}
+    return {name: kind for name, kind in code.items() if isinstance(kind, type) and issubclass(kind, nn.Module)}
+
+
+def family_of(model_type: str) -> Family:
+    """An unlisted one names only the experts that have transformers' interface. A probe decides what to swap."""
+    if model_type in FAMILIES:
+        return FAMILIES[model_type]
+    experts = (name for name, kind in _classes(model_type).items() if hasattr(kind, "_apply_gate"))
+    return Family({}, experts=next(experts, None))
 
 
 def _check_classes(model_type: str, family: Family) -> None:
     """A model whose code transformers lacks is checked when it is patched."""
     if model_type not in MODEL_MAPPING_NAMES:
         return
-    code = vars(importlib.import_module(CONFIG_MAPPING[model_type].__module__.replace(".configuration_", ".modeling_")))
-    known = [name for name, kind in code.items() if isinstance(kind, type) and issubclass(kind, nn.Module)]
+    known = _classes(model_type)
     for name in filter(None, (*family.linears, family.mlp, family.experts)):
         if name not in known:
             raise FuseQuantError(f"{model_type} has no class {name!r}; its modules are {', '.join(known)}")
@@ -58,7 +65,7 @@ def _check_classes(model_type: str, family: Family) -> None:
 
 def check_names(model: PreTrainedModel) -> None:
     """A misspelt name would leave its layers unquantized."""
-    if (model_type := model.config.model_type) in BUILT_IN:
+    if registration(model_type := model.config.model_type) is None:
         return
     family, modules = family_of(model_type), list(model.modules())
     clamp = (family.clamp,) if family.clamp else ()
@@ -73,9 +80,8 @@ def check_names(model: PreTrainedModel) -> None:
 
 def registration(model_type: str) -> dict[str, object] | None:
     """The arguments with which a user registered this family, for a checkpoint to keep."""
-    if model_type in BUILT_IN:
+    if (family := FAMILIES.get(model_type)) is None or family.decoder is not None:
         return None
-    family = family_of(model_type)
     return {"linears": dict(family.linears), "mlp": family.mlp, "experts": family.experts, "clamp": family.clamp}
 
 

@@ -13,9 +13,12 @@ LATENT_ATTENTION = ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_
 
 def cached_values(config: PreTrainedConfig, layer: int, tokens: int) -> int:
     """How many numbers one layer of latent or grouped attention keeps for one sequence, at most."""
+    kind = kinds[layer] if (kinds := getattr(config, "layer_types", None)) else "full_attention"
+    if kind == "linear_attention" or "attention" not in kind or not hasattr(config, "num_attention_heads"):
+        return 0  # a recurrent state doesn't grow, and isn't counted
     if getattr(config, "kv_lora_rank", None):
         return tokens * (config.kv_lora_rank + config.qk_rope_head_dim + getattr(config, "index_head_dim", 0))
-    if (kinds := getattr(config, "layer_types", None)) and kinds[layer] == "sliding_attention":
+    if kind == "sliding_attention":
         tokens = min(tokens, config.sliding_window)
     heads = config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads

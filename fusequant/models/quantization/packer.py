@@ -30,7 +30,7 @@ class LiveWeights:
         self.tensor = model.get_parameter
 
     def matrix(self, matrix: Matrix) -> Tensor | Quantized:
-        return self.tensor(matrix.key).detach()[matrix.where]
+        return matrix.within(self.tensor(matrix.key).detach()).contiguous()
 
     def has_input_scale(self, name: str) -> bool:
         return False

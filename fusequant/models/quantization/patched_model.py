@@ -11,6 +11,7 @@ from fusequant.models.methods import WeaklyBound
 from fusequant.models.placement.expert_parallel import refuse_saving
 from fusequant.models.quantization import stock_api
 from fusequant.models.quantization.plan import PLAN_ATTRIBUTE, Plan
+from fusequant.models.reports import warn
 from fusequant.models.save import save
 from fusequant.runtime.distributed.expert_shard import any_shard
 
@@ -42,6 +43,7 @@ def mark(model: Any, plan: Plan) -> None:
     install(model)
     model.save_pretrained = refuse_saving if any_shard(model) else _SavePretrained(model)
     stock_api.attach(model)
+    warn(plan.warning)
 
 
 def unmark(model: Any) -> None:

@@ -1,5 +1,6 @@
 """Decides what a recipe swaps and what it leaves, from a model's structure and its checkpoint's formats."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +10,11 @@ from transformers import PreTrainedModel
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.checkpoints.files import Origin
-from fusequant.models.families import Family, check_names, family_of
+from fusequant.models.checkpoints.wrappers import Wrapper
+from fusequant.models.families import FAMILIES, Family, check_names, family_of
 from fusequant.models.placement.expert_parallel import refuse_saving
+from fusequant.models.quantization import probe
+from fusequant.models.quantization.survey import Survey
 from fusequant.models.quantization.targets import (
     PROJECTIONS,
     BlockDiagonalTarget,
@@ -20,7 +24,7 @@ from fusequant.models.quantization.targets import (
     Target,
     are_stacked_experts,
 )
-from fusequant.models.reports import tensor_bytes
+from fusequant.models.reports import any_layer, tensor_bytes
 from fusequant.runtime.distributed.expert_shard import any_shard
 from fusequant.runtime.modules.base import QuantModule
 from fusequant.runtime.modules.linear import is_plain_linear
@@ -40,6 +44,8 @@ class Plan:
     head: str | None = None  # the target that is the output head
     origin: Origin | None = None  # where the weights came from
     settings: dict[str, object] | None = None  # the config.json there
+    wrapper: Wrapper | None = None  # what that has around this text model
+    warning: str | None = None
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(
@@ -66,23 +72,35 @@ class _Planner:
     family: Family
     recipe: Recipe
     scheme_of: SchemeOf
+    survey: Survey | None  # of a family that isn't listed
+
+    def _probed(self, name: str, module: nn.Module, survey: Survey) -> Target | str:
+        if isinstance(module, nn.Embedding):
+            return "embedding"
+        if reason := survey.reason_to_stay(name):
+            return reason
+        if is_plain_linear(module):
+            return LinearTarget(name, module)
+        if "expert" in type(module).__name__.lower() or are_stacked_experts(module):
+            return probe.as_experts(name, module, probe.possible_clamps(module))
+        mlp = probe.as_mlp(name, module, probe.possible_clamps(module))
+        if mlp and not any(survey.reason_to_stay(matrix.name) for matrix in mlp.matrices()):
+            return mlp
+        return f"{type(module).__name__} is not a plain nn.Linear, a SwiGLU MLP or a stack of experts"
 
     def _target(self, name: str, module: Any) -> Target | str:
         """The kind of target that this module can be, or the reason that it can be none."""
         family, (parent_name, _, attribute) = self.family, name.rpartition(".")
         kind, parent = type(module).__name__, type(self.model.get_submodule(parent_name)).__name__
         clamp = getattr(module, family.clamp, None) if family.clamp else None
-        if any(not part.numel() for part in module.parameters(recurse=kind == family.mlp)):
+        if any(not part.numel() for part in module.parameters(recurse="down_proj" in module._modules)):
             return "it is empty"
+        if self.survey:
+            return self._probed(name, module, self.survey)
         if kind == family.experts:
-            if not are_stacked_experts(module):
-                return "its parameters are not gate_up_proj and down_proj, stacked as in DeepSeek's"
-            experts = ExpertsTarget(name, module, clamp)
-            return experts if experts.is_swiglu() else "its activation is not SiLU's SwiGLU"
-        if kind == family.mlp and all(is_plain_linear(getattr(module, child, None)) for child in PROJECTIONS):
-            mlp = MLPTarget(name, module, clamp)
-            if mlp.is_swiglu() and len(list(module.parameters())) <= 6:
-                return mlp
+            return probe.as_experts(name, module, [clamp])
+        if kind == family.mlp and (mlp := probe.as_mlp(name, module, [clamp])):
+            return mlp
         named = PROJECTIONS if parent == family.mlp else family.linears.get(parent, ())
         if module is self.model.get_output_embeddings() or attribute in named:
             if kind == family.block_diagonal and module.bias is None:
@@ -101,7 +119,8 @@ class _Planner:
         target, excluded = self._target(name, module), self._excluded(name, module)
         if isinstance(target, str):
             return excluded or target
-        wanted = None if excluded else self.recipe.experts if isinstance(target, ExpertsTarget) else self.recipe.linears
+        is_routed = isinstance(target, ExpertsTarget) or (self.survey and matches("experts.[0-9]*", name))
+        wanted = None if excluded else self.recipe.experts if is_routed else self.recipe.linears
         scheme, *others = {
             self.scheme_of(
                 matrix.name, None if type(target) is MLPTarget and self._excluded(matrix.name, module) else wanted
@@ -123,9 +142,28 @@ def _check_patterns(model: nn.Module, recipe: Recipe) -> None:
             raise FuseQuantError(f"the skip pattern {pattern!r} matches no module; see model.named_modules() for names")
 
 
+def _warning(model: PreTrainedModel, plan: Plan) -> str | None:
+    """It counts values, which are the same in a live model and in one that is loading."""
+    sizes: Counter[str] = Counter()
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        sizes[key.rpartition(".")[0]] += 0 if key in model.all_tied_weights_keys else parameter.numel()
+    left: Counter[str] = Counter()
+    for name, reason in plan.skipped.items():
+        left[f"{any_layer(name)} ({reason})"] += sizes[name]
+    if 2 * left.total() <= sizes.total():
+        return None
+    share, ((largest, _),) = left.total() / sizes.total(), left.most_common(1)
+    return f"{share:.0%} of this model's bytes stayed unquantized, the most in {largest}"
+
+
 def make_plan(model: PreTrainedModel, recipe: Recipe | None, scheme_of: SchemeOf = lambda _, wanted: wanted) -> Plan:
     """Changes nothing."""
-    planner = _Planner(model, family_of(model.config.model_type), recipe or Recipe(None), scheme_of)
+    if (model_type := model.config.model_type) not in FAMILIES and model.config.is_encoder_decoder:
+        raise FuseQuantError(
+            f"{model_type} is an encoder and a decoder; name its layers with fusequant.register_family"
+        )
+    survey = None if model_type in FAMILIES else Survey(model)
+    planner = _Planner(model, family_of(model_type), recipe or Recipe(None), scheme_of, survey)
     check_names(model)
     _check_patterns(model, planner.recipe)
     plan = Plan(recipe, tensor_bytes(model))
@@ -146,6 +184,7 @@ def make_plan(model: PreTrainedModel, recipe: Recipe | None, scheme_of: SchemeOf
     if recipe is not None and not plan.targets:
         reasons = "; ".join(dict.fromkeys(plan.skipped.values()))
         raise FuseQuantError(f"nothing to patch: every weight of this {type(model).__name__} was skipped ({reasons})")
+    plan.warning = _warning(model, plan) if plan.targets else None
     return plan
 
 

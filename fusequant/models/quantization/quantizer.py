@@ -24,8 +24,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from fusequant.errors import FuseQuantError, printable
 from fusequant.models.checkpoints.config import check_config
 from fusequant.models.checkpoints.contents import Contents, check_values, stock_matrices
+from fusequant.models.checkpoints.conversions import Derived, sources_of
 from fusequant.models.checkpoints.files import CONFIG, INDEX, Origin
-from fusequant.models.checkpoints.reader import Checkpoint, meta_model, read_declared, read_settings
+from fusequant.models.checkpoints.reader import Checkpoint, meta_model, read_declared, read_settings, read_wrapper
 from fusequant.models.checkpoints.shards import Entry, read_entries
 from fusequant.models.checkpoints.stored import check_finite
 from fusequant.models.placement.expert_parallel import check_split, keep_in_step, routed_experts, shrink
@@ -108,7 +109,8 @@ def _checkpoint_of(files: Iterable[str], config: PreTrainedConfig) -> Checkpoint
     origin = Origin.checked(folder)
     settings = read_settings(origin)
     entries = read_entries(paths, (origin.json(INDEX) or {}).get("weight_map") or {})
-    checkpoint = Checkpoint(origin if root else Origin(name), settings, read_declared(origin, settings), entries)
+    declared, wrapper = read_declared(origin, settings), read_wrapper(origin)
+    checkpoint = Checkpoint(origin if root else Origin(name), settings, declared, entries, wrapper)
     check_config(config, name)
     checkpoint.check_depth(config)
     return checkpoint
@@ -164,8 +166,11 @@ class _Quantizer(HfQuantizer):
         return torch.device(get_device(self.device_map or {"": "cpu"}, key, valid_torch_device=True))
 
     def _add_task(self, key: str, entries: Iterable[Entry], task: _Task) -> None:
-        self.claimed |= {entry.name: key for entry in entries}
+        owners = {self.claimed.setdefault(entry.name, key) for entry in entries}
         self.tasks[key] = task if self.ranks is None else functools.partial(_in_step, self.ranks, task)
+        if key not in owners:  # one tensor is split among several keys, and transformers calls for only the first
+            first = self.tasks[owner := min(owners)]
+            self.tasks[owner] = lambda: {**first(), **task()}
 
     def _filled(self, target: Target, key: str) -> Mapping[str, Tensor]:
         device = self._device(key)
@@ -178,8 +183,13 @@ class _Quantizer(HfQuantizer):
         values = torch.empty_like(like, device=self._device(matrices[0].key))
         for matrix in matrices:
             weight = decoded(self.contents.matrices[matrix.name].read(), matrix)
-            values[matrix.where] = check_finite(f"{matrix.name}.weight", weight, like.dtype)
+            matrix.within(values).copy_(check_finite(f"{matrix.name}.weight", weight, like.dtype))
         return {matrices[0].key: values}
+
+    def _derived(self, key: str, like: Tensor) -> Mapping[str, Tensor]:
+        return {
+            key: check_finite(key, self.contents.tensor(key), like.dtype).to(self._device(key), like.dtype, copy=True)
+        }
 
     def _place_modules(self, model: PreTrainedModel) -> None:
         contents = self.contents
@@ -192,7 +202,7 @@ class _Quantizer(HfQuantizer):
             if self.may_dispatch:
                 expose_as_parameters(module)
             key, *_ = self.keys_by_module[target.name] = list(module.state_dict(prefix=f"{target.name}."))
-            entries += [contents.tensors[bias] for bias in target.biases(module)]
+            entries += [entry for bias in target.biases(module) for entry in sources_of(contents.tensors[bias])]
             self._add_task(key, entries, functools.partial(self._filled, target, key))
 
     def _route_the_rest(self, model: Any) -> None:
@@ -205,12 +215,17 @@ class _Quantizer(HfQuantizer):
             entries = [entry for matrix in matrices for entry in contents.matrices[matrix.name].entries()]
             if key in contents.tied:
                 continue
-            if len({entry.name for entry in entries}) == 1 and not (self.ranks and matrices[0].where):
+            is_whole = len({entry.name for entry in entries}) == 1 and not (self.ranks and matrices[0].where)
+            if is_whole and key not in contents.converted:
                 self.renamed[entries[0].name] = key
             else:
                 self._add_task(key, entries, functools.partial(self._assembled, matrices, model.get_parameter(key)))
-        self.renamed |= {entry.name: key for key, entry in contents.tensors.items() if entry.name not in self.claimed}
         state = model.state_dict()
+        for key, entry in contents.tensors.items():
+            if isinstance(entry, Derived) and key in state:
+                self._add_task(key, entry.sources, functools.partial(self._derived, key, state[key]))
+            elif key in state and key not in contents.tied and entry.name not in self.claimed:
+                self.renamed[entry.name] = key
         self.unchecked = [(self.checkpoint.entries[name], state[key].dtype) for name, key in self.renamed.items()]
         self.renamed |= {name: printable(name) for name in contents.unexpected}  # transformers prints these
         known = {*self.renamed, *self.claimed}
@@ -224,6 +239,10 @@ class _Quantizer(HfQuantizer):
         summary = repr((plan.bytes_before, str(plan), list(plan.targets), self.dtype, ranks.device.type))
         ranks.meet(zlib.crc32(summary.encode()), "the ranks differ in their model, recipe, dtype or kind of device")
         for name, stock in routed_experts(model).items():
+            if not hasattr(stock, "_apply_gate"):
+                raise FuseQuantError(
+                    f"{type(stock).__name__} takes no routes, so it can't be shared out; use a device_map"
+                )
             shrink(stock, ranks)
             if name in plan.targets:
                 plan.targets[name].skeleton = skeleton(stock)
@@ -232,7 +251,12 @@ class _Quantizer(HfQuantizer):
         self.dtype, given = model.config.dtype, self.options._checkpoint
         self.checkpoint = checkpoint = given or _checkpoint_of(checkpoint_files or (), model.config)
         self.contents = Contents(
-            model, checkpoint.entries, checkpoint.declared, checkpoint.origin, self.options._key_mapping
+            model,
+            checkpoint.entries,
+            checkpoint.declared,
+            checkpoint.origin,
+            checkpoint.wrapper,
+            self.options._key_mapping,
         )
         self.plan = plan = make_plan(model, self.options.recipe, self.contents.scheme_of)
         self.packer = Packer(plan, self.contents)
@@ -298,4 +322,5 @@ class _Quantizer(HfQuantizer):
             for weight in model.get_submodule(name)._weights():
                 weight.tensors()  # lays it out for its back end now, and not in the first call
         plan.origin, plan.settings = self.checkpoint.origin.lasting(), self.checkpoint.settings
+        plan.wrapper = self.contents.wrapper
         mark(model, plan)

@@ -2,12 +2,13 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fusequant.models.quantization.batched_experts import QuantBatchedExperts
 from fusequant.runtime.distributed.expert_shard import hold_shard, shard_of
 from fusequant.runtime.modules.base import QuantModule
 from fusequant.runtime.modules.block_diagonal import QuantBlockDiagonal
@@ -43,11 +44,41 @@ class Matrix(NamedTuple):
     where: tuple[Any, ...] = ()
     attribute: str = "weight"  # the quantized module's packed weight that holds it
     at: tuple[int, ...] = ()
+    transposed: bool = False  # the stock parameter holds it as [inputs, outputs]
+
+    def within(self, parameter: Tensor) -> Tensor:
+        """A view of it."""
+        return (parameter.mT if self.transposed else parameter)[self.where]
 
 
-def expert_matrices(name: str, stock: Any) -> Iterator[Matrix]:
+def _stack_layout(module: nn.Module) -> bool | None:
+    """Whether its stacks of experts are transposed, if it has them. No shapes fit both layouts."""
+    if (down := module._parameters.get("down_proj")) is None or down.ndim != 3:
+        return None
+    shapes, (count, rows, columns) = {name: tuple(p.shape) for name, p in module.named_parameters()}, down.shape
+    for transposed, gate_up in ((False, (count, 2 * columns, rows)), (True, (count, columns, 2 * rows))):
+        if shapes == {"gate_up_proj": gate_up, "down_proj": (count, rows, columns)}:
+            return transposed
+    return None
+
+
+def are_stacked_experts(module: nn.Module) -> bool:
+    return _stack_layout(module) is not None
+
+
+def is_transposed(experts: nn.Module) -> bool:
+    return bool(_stack_layout(experts))
+
+
+def _expert_sizes(stock: nn.Module) -> torch.Size:
+    """Their number, the hidden size and their width."""
+    down = stock.get_parameter("down_proj")
+    return (down.mT if is_transposed(stock) else down).shape
+
+
+def expert_matrices(name: str, stock: nn.Module) -> Iterator[Matrix]:
     """A rank's shard keeps the names that its experts have in the whole model."""
-    count, hidden, width = stock.down_proj.shape
+    (count, hidden, width), transposed = _expert_sizes(stock), is_transposed(stock)
     first = shard.first if (shard := shard_of(stock)) else 0
     for expert in range(count):
         for projection, (attribute, part) in PROJECTIONS.items():
@@ -59,6 +90,7 @@ def expert_matrices(name: str, stock: Any) -> Iterator[Matrix]:
                 (expert, *rows),
                 attribute,
                 (expert, *part),
+                transposed,
             )
 
 
@@ -87,7 +119,7 @@ class Target(ABC):
         state = {key: torch.empty_like(like, dtype=dtype, device=device) for key, like in stock.state_dict().items()}
         for matrix in self.matrices():
             values = getattr(module, matrix.attribute).dequantize(dtype, matrix.at)
-            state[matrix.key.removeprefix(prefix)][matrix.where] = values
+            matrix.within(state[matrix.key.removeprefix(prefix)]).copy_(values)
         for key, bias in self.biases(module).items():
             state[key.removeprefix(prefix)].copy_(bias)
         stock.load_state_dict(state, assign=True)
@@ -112,23 +144,9 @@ class BlockDiagonalTarget(LinearTarget):
         return QuantBlockDiagonal(width, rows, self.skeleton.n_groups, self.scheme, device=device)
 
 
-def _is_swiglu(activate: Callable[[Tensor], Tensor], clamp: float | None) -> bool:
-    """Tries a module's own code, so that a gate of another kind, or a clamp, can't be lost in silence."""
-    gate, up = torch.tensor([[-300, -3, 0.5, 2, 300], [1, 300, -2, -300, 3]], device="cpu")
-    actual = activate(torch.cat([gate, up])[None])
-    if clamp is not None:
-        gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
-    return actual.shape == (1, 5) and torch.allclose(actual[0], nn.functional.silu(gate) * up, 1e-4)
-
-
 class MLPTarget(Target):
     def _biased(self) -> list[str]:
         return [name for name in PROJECTIONS if getattr(self.skeleton, name).bias is not None]
-
-    def is_swiglu(self) -> bool:
-        probe = skeleton(self.skeleton)
-        vars(probe).update(gate_proj=lambda x: x[..., :5], up_proj=lambda x: x[..., 5:], down_proj=lambda x: x)
-        return _is_swiglu(probe.forward, self.clamp)
 
     def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
         hidden, width = self.skeleton.down_proj.weight.shape
@@ -146,23 +164,19 @@ class MLPTarget(Target):
         return {f"{self.name}.{projection}.bias": views[projection] for projection in self._biased()}
 
 
-def are_stacked_experts(module: nn.Module) -> bool:
-    shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
-    if len(down := shapes.get("down_proj", torch.Size())) != 3:
-        return False
-    return shapes == {"gate_up_proj": (down[0], 2 * down[2], down[1]), "down_proj": down}
-
-
 class ExpertsTarget(Target):
-    def is_swiglu(self) -> bool:
-        return hasattr(self.skeleton, "_apply_gate") and _is_swiglu(self.skeleton._apply_gate, self.clamp)
+    kind = QuantExperts
 
     def empty(self, device: torch.device, dtype: torch.dtype) -> QuantModule:
-        count, hidden, width = self.skeleton.down_proj.shape
-        experts = QuantExperts(count, hidden, width, self.scheme, clamp=self.clamp, device=device)
+        count, hidden, width = _expert_sizes(self.skeleton)
+        experts = self.kind(count, hidden, width, self.scheme, clamp=self.clamp, device=device)
         if shard := shard_of(self.skeleton):
             hold_shard(experts, shard)
         return experts
 
     def matrices(self) -> Iterator[Matrix]:
         return expert_matrices(self.name, self.skeleton)
+
+
+class BatchedExpertsTarget(ExpertsTarget):
+    kind = QuantBatchedExperts
