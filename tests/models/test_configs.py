@@ -14,6 +14,7 @@ import fusequant as fq
 from tests.models.published import edit_config, read_tensors, write_tensors
 from tests.models.tiny import FAMILIES, IDS, logits, tiny_model
 from tests.support import relative_error, run
+from tests.test_plan import NVIDIA_S_V4, RELEASES, plan
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "initializer_range": 0.1}
 EXACT = {"dtype": torch.float32, "experts_implementation": "eager"}  # the default takes no odd widths
@@ -168,9 +169,20 @@ def test_every_way_in_refuses_by_name(valid, capsys, tmp_path, family, field, va
         assert code == 1 and field in notes and not (tmp_path / "out").exists()
 
 
+def test_boolean_ids_are_refused():
+    fq.patch(model := small("llama"))
+    with pytest.raises(fq.FuseQuantError, match="input_ids must be an integer tensor"):
+        fq.generate(model, IDS > 9, max_new_tokens=1)
+
+
 def test_a_live_config_is_checked_too():
     with pytest.raises(fq.FuseQuantError, match="norm_topk_prob"):
         fq.patch(small("deepseek_v2", norm_topk_prob=True, routed_scaling_factor=16.0))
+
+
+def test_nvidia_s_v4_flash_is_planned_with_nvfp4_experts(capsys, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(RELEASES["V4-Flash"] | {"quantization_config": NVIDIA_S_V4}))
+    assert plan(capsys, tmp_path, memory="1000GB")["weight_bytes"] == pytest.approx(165e9, rel=0.01)
 
 
 def test_only_the_caller_may_drop_layers(tmp_path):

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -85,6 +86,16 @@ def test_the_config_serves_other_heads(tmp_path, kind, family):
     model.save_pretrained(tmp_path / "b")
     again = kind.from_pretrained(tmp_path / "b", quantization_config=fq.FuseQuantConfig(None))
     assert torch.equal(again(IDS)[0], model(IDS)[0])
+
+
+@pytest.mark.parametrize("kind", [AutoModel, AutoModelForSequenceClassification])
+def test_and_says_what_would_fit_where_one_does_not(tmp_path, monkeypatch, kind):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    for memory in ("virtual_memory", "swap_memory"):
+        small = getattr(psutil, memory)()._replace(total=300_000)
+        monkeypatch.setattr(psutil, memory, lambda small=small: small)
+    with pytest.raises(fq.FuseQuantError, match=r"this host has .* What would work: the recipe nvfp4"):
+        kind.from_pretrained(tmp_path, quantization_config=fq.FuseQuantConfig("fp8"))
 
 
 @pytest.mark.parametrize(("family", "head"), [("granitemoe", False), ("granitemoe", True), ("deepseek_v4", True)])

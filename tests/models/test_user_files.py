@@ -1,5 +1,6 @@
 """What lies around the weights: a save loses no file of the user's, and keeps none of an earlier model's."""
 
+import functools
 import json
 import os
 import shutil
@@ -131,6 +132,30 @@ def test_a_model_and_its_tokenizer_can_be_saved_again_and_again(rich, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template is None
 
 
+def killed(save, replace):
+    """Runs `save` in another process, which `replace` ends as it stands in for `Path.replace`."""
+    if (child := os.fork()) == 0:
+        try:
+            torch.set_num_threads(1)
+            Path.replace = replace
+            save()
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_retry_after_a_kill_has_the_chat_template(saving, rich, tmp_path):
+    def all_but_the_template(path, place, move=Path.replace):
+        if path.name == "config.json":
+            os._exit(9)
+        return place if path.name == "chat_template.jinja" else move(path, place)
+
+    killed(lambda: saving(rich, tmp_path), all_but_the_template)
+    saving(rich, tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == "{{ messages[0].content }}"
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("moves", [0, 5, 12])
 def test_a_retry_after_a_kill_gives_what_a_first_try_does(rich, bare, tmp_path, moves):
@@ -138,17 +163,11 @@ def test_a_retry_after_a_kill_gives_what_a_first_try_does(rich, bare, tmp_path, 
     for source in (rich, bare):
         out, mine = tmp_path / source.name, {"notes": "mine"}
         write(out, mine)
-        if (child := os.fork()) == 0:
-            try:
-                torch.set_num_threads(1)
-                move, calls = Path.replace, iter(range(99))
-                Path.replace = lambda *paths, move=move, calls=calls: (
-                    os._exit(9) if next(calls) == moves else move(*paths)
-                )
-                convert(rich, out)
-            finally:
-                os._exit(0)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+        move, calls = Path.replace, iter(range(99))
+        killed(
+            functools.partial(convert, rich, out),
+            lambda *paths, move=move, calls=calls: os._exit(9) if next(calls) == moves else move(*paths),
+        )
         convert(source, out)
         convert(source, fresh := write(tmp_path / f"fresh {source.name}", mine))
         assert files(out) == files(fresh)
@@ -219,6 +238,10 @@ def test_a_model_that_would_not_open_is_not_saved(tmp_path):
     del model.model.layers[1]
     with pytest.raises(fq.FuseQuantError, match=r"layers\.1\..* was removed"):
         fq.save(model, tmp_path)
+    assert not files(tmp_path)
+
+
+def test_nor_is_one_with_an_adapter(tmp_path):
     peft = pytest.importorskip("peft")
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj"]), model := tiny_model("llama"))
     fq.patch(model)
