@@ -1,5 +1,6 @@
 """What the back ends for NVIDIA's GPUs share: the operators, and layers over each family's choice of GEMM back ends."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
@@ -73,7 +74,7 @@ class ReferenceOnCuda(Reference):
     prefill_attention = staticmethod(sdpa.prefill_attention)
 
 
-class Cuda(ReferenceOnCuda):
+class Cuda(ReferenceOnCuda, ABC):
     plan_cast = staticmethod(elementwise.plan_cast)
     plan_cast_and_back = staticmethod(elementwise.plan_cast_and_back)
     plan_cast_back = staticmethod(elementwise.plan_cast_back)
@@ -88,9 +89,9 @@ class Cuda(ReferenceOnCuda):
     def __init__(self) -> None:
         self._kernel_ids: dict[Hashable, list[compiler.KernelId]] = {}
 
+    @abstractmethod
     def gemms(self, problems: Sequence[Problem], arch: str) -> Sequence[Gemm]:
         """All that can serve a layer of these products."""
-        raise NotImplementedError
 
     def pick(self, offered: Sequence[Gemm], problem: Problem, rows: int, multiprocessors: int) -> Gemm:
         return narrowest(offered, problem, rows)

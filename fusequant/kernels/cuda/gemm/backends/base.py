@@ -1,6 +1,7 @@
 """What GEMM back ends are given, and the steps that they share."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
@@ -131,14 +132,14 @@ class GemmBackend(Protocol):
     def plan(self, job: Job) -> ProductPlan: ...
 
 
-class TwoSteps:
+class TwoSteps(ABC):
     """A GEMM back end that first prepares its tokens."""
 
-    def plan_tokens(self, job: Job) -> TokensPlan:
-        raise NotImplementedError
+    @abstractmethod
+    def plan_tokens(self, job: Job) -> TokensPlan: ...
 
-    def plan_gemm(self, job: Job) -> GemmPlan:
-        raise NotImplementedError
+    @abstractmethod
+    def plan_gemm(self, job: Job) -> GemmPlan: ...
 
     def plan(self, job: Job) -> ProductPlan:
         tokens, gemm = self.plan_tokens(job), self.plan_gemm(job)
