@@ -153,7 +153,7 @@ def test_a_retry_after_a_kill_has_the_chat_template(saving, rich, tmp_path):
 
     killed(lambda: saving(rich, tmp_path), all_but_the_template)
     saving(rich, tmp_path)
-    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == "{{ messages[0].content }}"
+    assert files(tmp_path).get("chat_template.jinja") == files(rich)["chat_template.jinja"]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
