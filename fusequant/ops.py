@@ -20,6 +20,7 @@ from fusequant.kernels.ops.fused import (
     swiglu_forward,
     swiglu_forward_and_per_token_cast,
 )
+from fusequant.kernels.ops.nvfp4 import nvfp4_cast, swiglu_forward_and_nvfp4_cast
 from fusequant.kernels.settings import (
     get_amax_clamp_for_quant,
     get_num_ai_cores,
@@ -35,6 +36,7 @@ __all__ = [
     "get_amax_clamp_for_quant",
     "get_num_ai_cores",
     "get_token_alignment",
+    "nvfp4_cast",
     "per_block_cast",
     "per_block_cast_lossless",
     "per_block_cast_with_precomputed_sf",
@@ -52,6 +54,7 @@ __all__ = [
     "set_token_alignment",
     "swiglu_backward",
     "swiglu_forward",
+    "swiglu_forward_and_nvfp4_cast",
     "swiglu_forward_and_per_token_cast",
     "unpack_from_e2m1fn_x2",
 ]

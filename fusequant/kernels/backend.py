@@ -38,6 +38,8 @@ LinearPlan = Callable[[Tensor, WeightTensors, Tensor | None], Tensor]
 LinearOfCodesPlan = Callable[[Quantized, WeightTensors, Tensor | None], Tensor]
 MLPPlan = Callable[[Tensor, WeightTensors, Tensor | None, WeightTensors, Tensor | None], Tensor]
 ExpertsPlan = Callable[[Tensor, Tensor, Tensor, WeightTensors, WeightTensors], Tensor]
+MLPOfCodesPlan = Callable[[Quantized, WeightTensors, Tensor | None, WeightTensors, Tensor | None], Tensor]
+ExpertsOfCodesPlan = Callable[[Quantized, Tensor, Tensor, WeightTensors, WeightTensors], Tensor]
 
 
 class LinearSpec(NamedTuple):
@@ -107,6 +109,22 @@ class Layers(Protocol):
         clamp: float | None,
     ) -> ExpertsPlan:
         """A route whose index names no expert adds nothing. Sharding experts over ranks depends on it."""
+
+    def plan_mlp_of_codes(
+        self, x: QuantizedSpec, gate_up: LinearSpec, down: LinearSpec, clamp: float | None, dtype: torch.dtype
+    ) -> MLPOfCodesPlan: ...
+
+    def plan_experts_of_codes(
+        self,
+        x: QuantizedSpec,
+        indices: TensorSpec,
+        weights: TensorSpec,
+        gate_up: LinearSpec,
+        down: LinearSpec,
+        clamp: float | None,
+        dtype: torch.dtype,
+    ) -> ExpertsOfCodesPlan:
+        """x has a row for each token, and linear scales."""
 
 
 class Backend(Operators, Layers, Steps, Protocol):

@@ -69,23 +69,40 @@ def parse_format(name: str) -> Format:
 
 
 class Quantized(tuple[Tensor, Tensor]):
-    """The pair `(data, sf)`, which also remembers its `format`, NVFP4's `tensor_scale`, and if `sf` is `swizzled`."""
+    """The pair `(data, sf)`, which also remembers its `format`, NVFP4's `tensor_scale`, and if `sf` is `swizzled`.
+
+    With `expert_ends`, its rows are sorted by expert, and each expert's swizzled scales are padded on their own.
+    """
 
     format: Format
     tensor_scale: Tensor | None
     swizzled: bool
+    expert_ends: Tensor | None = None  # an earlier release's pickles lack it
 
     def __new__(
-        cls, data: Tensor, sf: Tensor, format: Format, tensor_scale: Tensor | None = None, swizzled: bool = False
+        cls,
+        data: Tensor,
+        sf: Tensor,
+        format: Format,
+        tensor_scale: Tensor | None = None,
+        swizzled: bool = False,
+        expert_ends: Tensor | None = None,
     ) -> Quantized:
         return tuple.__new__(cls, (data, sf))
 
     def __init__(
-        self, data: Tensor, sf: Tensor, format: Format, tensor_scale: Tensor | None = None, swizzled: bool = False
+        self,
+        data: Tensor,
+        sf: Tensor,
+        format: Format,
+        tensor_scale: Tensor | None = None,
+        swizzled: bool = False,
+        expert_ends: Tensor | None = None,
     ) -> None:
         self.format = format
         self.tensor_scale = tensor_scale
         self.swizzled = swizzled
+        self.expert_ends = expert_ends
 
     def __getnewargs__(self) -> tuple[Tensor, Tensor, Format]:  # type: ignore[override]
         return self.data, self.sf, self.format
@@ -97,6 +114,25 @@ class Quantized(tuple[Tensor, Tensor]):
     @property
     def sf(self) -> Tensor:
         return self[1]
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values, decoded by PyTorch on their own device. E2M1 of an odd width gains a column of zeros."""
+        from fusequant.kernels.ops.quantized import dequantize  # which builds on this module
+
+        return dequantize(self, dtype)
+
+
+class NVFP4Cast(Quantized):
+    """NVFP4 under one scale, which unpacks as `(data, sf, scale)`. `tensor_scale` repeats that for each row."""
+
+    def __new__(cls, data: Tensor, sf: Tensor, scale: Tensor, swizzled: bool) -> NVFP4Cast:
+        return tuple.__new__(cls, (data, sf, scale))  # type: ignore[arg-type]
+
+    def __init__(self, data: Tensor, sf: Tensor, scale: Tensor, swizzled: bool) -> None:
+        super().__init__(data, sf, NVFP4, scale.expand(data.shape[0], 1), swizzled)
+
+    def __getnewargs__(self) -> tuple[Tensor | bool, ...]:  # type: ignore[override]
+        return *self, self.swizzled
 
 
 class Weight(Quantized):
@@ -127,8 +163,13 @@ class Shaped(Protocol):
     def dtype(self) -> torch.dtype: ...
 
 
+def row_width(data: Shaped) -> int:
+    """The values in a row of codes, or of a plain tensor."""
+    return data.shape[-1] * 2 if data.dtype == torch.int8 else data.shape[-1]
+
+
 def logical_shape(x: Shaped | Quantized) -> tuple[int, int]:
     """Rows and values per row of a matrix, quantized or not."""
     data = x[0] if isinstance(x, Quantized) else x
-    rows, columns = data.shape
-    return rows, columns * 2 if data.dtype == torch.int8 else columns
+    rows, _ = data.shape
+    return rows, row_width(data)

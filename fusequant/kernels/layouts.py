@@ -53,6 +53,11 @@ def most_tiles(rows: int, groups: int, tile_rows: int) -> int:
     return min(rows, (rows + min(rows, groups) * (tile_rows - 1)) // tile_rows)
 
 
+def swizzled_tiles(rows: int, experts: int = 0) -> int:
+    """With `experts`, each starts a new tile, and so do the rows that follow the last."""
+    return most_tiles(rows, experts + 1, SWIZZLED_ROWS) if experts else ceil_div(rows, SWIZZLED_ROWS)
+
+
 def swizzled_block(fmt: Format) -> int:
     """The values under one swizzled byte. Tensor cores want one for each 32, so a longer block's is repeated."""
     return min(fmt.block[1], 32)

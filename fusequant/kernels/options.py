@@ -32,5 +32,5 @@ class Prologue(NamedTuple, Generic[T]):
     clamp: float | None = None
     norm_weight: T | None = None
     eps: float = 0.0
-    tensor_scale: float | None = None
+    tensor_scale: float | T | None = None  # a tensor is FP32 of shape (1, 1), and positive
     expert_ends: T | None = None

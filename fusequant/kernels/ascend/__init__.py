@@ -22,7 +22,9 @@ class Ascend(Reference):
     linear = staticmethod(layers.linear)
     linear_of_codes = staticmethod(layers.linear_of_codes)
     mlp = staticmethod(layers.mlp)
+    mlp_of_codes = staticmethod(layers.mlp_of_codes)
     experts = staticmethod(layers.experts)
+    experts_of_codes = staticmethod(layers.experts_of_codes)
 
     def failures(self) -> str | None:
         return first_use.failures()

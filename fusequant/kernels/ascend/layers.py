@@ -10,7 +10,7 @@ from fusequant.kernels import forcing
 from fusequant.kernels.ascend import first_use, gemms, operands, routes, weights
 from fusequant.kernels.ascend.gemms import Job, Problem
 from fusequant.kernels.ascend.operands import Values
-from fusequant.kernels.formats import Format, Quantized, logical_shape
+from fusequant.kernels.formats import Format, Quantized, row_width
 from fusequant.kernels.options import SwiGLU
 from fusequant.kernels.reference import layers as reference
 from fusequant.kernels.reference.activations import unswizzled
@@ -51,7 +51,7 @@ def _product(
 ) -> Tensor:
     if isinstance(tokens, Quantized):
         # E2M1 codes round an odd width up.
-        width, swiglu = min(logical_shape(tokens)[1], logical_shape(weight)[1]), False
+        width, swiglu = min(row_width(tokens.data), row_width(weight.data)), False
     else:
         width, swiglu = tokens.size[1], tokens.source.kind == "swiglu"
     problem = Problem.of(weight, width, activations, ends is not None, dtype=dtype, bias=getattr(bias, "dtype", None))
@@ -89,6 +89,20 @@ def mlp(
 
 
 @_or_reference
+def mlp_of_codes(
+    x: Quantized,
+    gate_up: Quantized,
+    gate_up_bias: Tensor | None,
+    down: Quantized,
+    down_bias: Tensor | None,
+    clamp: float | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    hidden = linear_of_codes(x, gate_up, gate_up_bias, dtype)
+    return _product(operands.activated(hidden, SwiGLU(clamp)), down, down_bias, x.format, dtype)
+
+
+@_or_reference
 def experts(
     x: Tensor,
     indices: Tensor,
@@ -106,3 +120,8 @@ def experts(
     hidden = _product(operands.plain(sent.tokens), gate_up, None, activations, x.dtype, sent.ends)
     rows = _product(operands.activated(hidden, SwiGLU(clamp)), down, None, activations, x.dtype, sent.ends)
     return routes.combine(rows, sent, route_weights)
+
+
+@_or_reference
+def experts_of_codes(x: Quantized, *arguments: object) -> Tensor:
+    raise _Unserved("the Ascend back end routes only unquantized tokens to experts")

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from fusequant.kernels import forcing, settings
 from fusequant.kernels.backend import (
+    ExpertsOfCodesPlan,
     ExpertsPlan,
     LinearOfCodesPlan,
     LinearPlan,
     LinearSpec,
     Matrix,
     MatrixSpec,
+    MLPOfCodesPlan,
     MLPPlan,
     WeightTensors,
 )
@@ -28,6 +30,7 @@ from fusequant.kernels.cuda.quant import activations, elementwise
 from fusequant.kernels.cuda.specs import WEIGHT_NAMES
 from fusequant.kernels.plans import QuantizedSpec, TensorSpec
 from fusequant.kernels.reference import Reference
+from fusequant.kernels.reference.activations import take_rows
 from fusequant.kernels.reference.layers import activated_linear
 
 Gemm = GemmBackend | Unsorted
@@ -42,20 +45,28 @@ def _problem(layer: LinearSpec, dtype: torch.dtype, source: str, experts: int = 
 
 
 def plan_sort(gemm: GemmBackend, problem: Problem, indices: TensorSpec) -> Callable[[Tensor], routes.Routes]:
-    # FP8 tokens are scattered to their rows. The others are gathered, which needs each row's token.
-    gathers = problem.weights in WEIGHT_NAMES and not isinstance(gemm, MXFP4InFP8)
+    # Tokens that are being cast to FP8 are scattered to their rows. Others are gathered, which needs each row's token.
+    gathers = problem.source == "linear" or (problem.weights in WEIGHT_NAMES and not isinstance(gemm, MXFP4InFP8))
     return routes.plan_sort(indices, problem.experts, gemm.tile_rows, gathers)
 
 
-def _plan_experts(gemm: Gemm, first: Job, second: Job, indices: TensorSpec, weights: TensorSpec) -> ExpertsPlan:
+def as_routed(x: Matrix, sorted_routes: routes.Routes) -> Matrix:
+    """What the first grouped product takes. It gathers values as it casts them, but codes must come in order."""
+    return x if isinstance(x, Tensor) or sorted_routes.row_tokens is None else take_rows(x, sorted_routes.row_tokens)
+
+
+def _plan_experts(
+    gemm: Gemm, first: Job, second: Job, indices: TensorSpec, weights: TensorSpec
+) -> Callable[..., Tensor]:
     if isinstance(gemm, Unsorted):
         return gemm.plan_experts(first, second, indices, weights)
     sort, gate_up, down = plan_sort(gemm, first.problem, indices), gemm.plan(first), gemm.plan(second)
     combine = routes.plan_combine(second.result, indices.new(*indices.shape, dtype=torch.int32), weights)
 
-    def experts(x: Tensor, indices: Tensor, weights: Tensor, first: WeightTensors, second: WeightTensors) -> Tensor:
+    def experts(x: Matrix, indices: Tensor, weights: Tensor, first: WeightTensors, second: WeightTensors) -> Tensor:
         sorted_routes = sort(indices)
-        rows = down(gate_up(x, first, None, sorted_routes), second, None, sorted_routes)
+        hidden = gate_up(as_routed(x, sorted_routes), first, None, sorted_routes)
+        rows = down(hidden, second, None, sorted_routes)
         return combine(rows, sorted_routes.route_rows, weights)
 
     return experts
@@ -138,13 +149,33 @@ class Cuda(ReferenceOnCuda, ABC):
         source = "swizzled" if x.swizzled else "linear"
         return self._plan_dense(x, layer, dtype, source) or super().plan_linear_of_codes(x, layer, dtype)
 
-    def plan_mlp(self, x: TensorSpec, gate_up: LinearSpec, down: LinearSpec, clamp: float | None) -> MLPPlan:
+    def _plan_down(
+        self, first: Callable[..., Tensor], x: TensorSpec, down: LinearSpec, clamp: float | None, dtype: torch.dtype
+    ) -> Callable[..., Tensor]:
+        """An MLP, given the plan for its gate and up."""
+
         def by_reference(hidden: Tensor, weight: WeightTensors, bias: Tensor | None) -> Tensor:
             return activated_linear(hidden, self.weight(weight, down), bias, down.activations, clamp)
 
-        first, hidden = self.plan_linear(x, gate_up), x.new(x.shape[0], 2 * down.shape[-1])
-        second = self._plan_dense(hidden, down, x.dtype, "swiglu", clamp) or by_reference
+        hidden = x.new(x.shape[0], 2 * down.shape[-1], dtype=dtype)
+        second = self._plan_dense(hidden, down, dtype, "swiglu", clamp) or by_reference
         return lambda x, gate_up, gate_up_bias, down, bias: second(first(x, gate_up, gate_up_bias), down, bias)
+
+    def plan_mlp(self, x: TensorSpec, gate_up: LinearSpec, down: LinearSpec, clamp: float | None) -> MLPPlan:
+        return self._plan_down(self.plan_linear(x, gate_up), x, down, clamp, x.dtype)
+
+    def plan_mlp_of_codes(
+        self, x: QuantizedSpec, gate_up: LinearSpec, down: LinearSpec, clamp: float | None, dtype: torch.dtype
+    ) -> MLPOfCodesPlan:
+        return self._plan_down(self.plan_linear_of_codes(x, gate_up, dtype), x.data, down, clamp, dtype)
+
+    def _plan_routed(
+        self, first: Job, down: LinearSpec, indices: TensorSpec, weights: TensorSpec
+    ) -> Callable[..., Tensor] | None:
+        """Experts, given the job for their gate and up."""
+        problem = _problem(down, first.problem.dtype, "swiglu", first.problem.experts)
+        second = Job(problem, first.result, first.rows, first.clamp)
+        return self._plan_best([first, second], _plan_experts, indices, weights)
 
     def plan_experts(
         self,
@@ -155,8 +186,23 @@ class Cuda(ReferenceOnCuda, ABC):
         down: LinearSpec,
         clamp: float | None,
     ) -> ExpertsPlan:
-        count, rows = down.shape[0], indices.numel()
-        first = Job(_problem(gate_up, x.dtype, "plain", count), x, rows, clamp)
-        second = Job(_problem(down, x.dtype, "swiglu", count), first.result, rows, clamp)
-        plan = self._plan_best([first, second], _plan_experts, indices, weights)
+        first = Job(_problem(gate_up, x.dtype, "plain", down.shape[0]), x, indices.numel(), clamp)
+        plan = self._plan_routed(first, down, indices, weights)
         return plan or super().plan_experts(x, indices, weights, gate_up, down, clamp)
+
+    def plan_experts_of_codes(
+        self,
+        x: QuantizedSpec,
+        indices: TensorSpec,
+        weights: TensorSpec,
+        gate_up: LinearSpec,
+        down: LinearSpec,
+        clamp: float | None,
+        dtype: torch.dtype,
+    ) -> ExpertsOfCodesPlan:
+        rows = indices.numel()
+        data, sf = (part.new(rows, part.shape[1]) for part in (x.data, x.sf))
+        routed = QuantizedSpec(data, sf, x.format, None if x.tensor_scale is None else x.tensor_scale.new(rows, 1))
+        first = Job(_problem(gate_up, dtype, "linear", down.shape[0]), routed, rows, clamp)
+        plan = self._plan_routed(first, down, indices, weights)
+        return plan or super().plan_experts_of_codes(x, indices, weights, gate_up, down, clamp, dtype)

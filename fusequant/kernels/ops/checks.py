@@ -7,13 +7,14 @@ from torch import Tensor
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.capture import is_capturing
-from fusequant.kernels.formats import DATA_DTYPES, FLOAT_DTYPES, Format, ceil_div, logical_shape
+from fusequant.kernels.formats import DATA_DTYPES, FLOAT_DTYPES, LEAST_TENSOR_SCALE, Format, ceil_div, logical_shape
 from fusequant.kernels.layouts import PACKED_DTYPES, scale_dtype, scale_shape
 from fusequant.kernels.plans import QuantizedSpec, TensorSpec
 
 GROUP_WIDTHS = (16, 32, 64, 128)
 _READABLE_SCALES = (torch.float32, *PACKED_DTYPES)
 _CODE_DTYPES = (torch.float8_e4m3fn, torch.int8, torch.uint8)
+LARGEST_TENSOR_SCALE = torch.finfo(torch.float32).max
 _RESULT_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 Block = tuple[int, int]
@@ -51,6 +52,12 @@ def number(name: str, value: object, least: float) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat)) or not value >= least:
         raise FuseQuantError(f"{name} must be a number, at least {least}; not {value!r}")
     return float(value)
+
+
+def tensor_scale(value: object) -> float:
+    if (scale := number("tensor_scale", value, LEAST_TENSOR_SCALE)) > LARGEST_TENSOR_SCALE:
+        raise FuseQuantError(f"tensor_scale must be finite in FP32, not {value!r}")
+    return scale
 
 
 def detached(x: Tensor) -> Tensor:
@@ -116,7 +123,9 @@ def quantized(x: PairSpec, block_name: str, block: Block | None) -> tuple[Tensor
     """Data, scales and block size of the argument `x`. A `Quantized` knows its block size."""
     data, sf = pair("x", x)
     if isinstance(x, QuantizedSpec) and x.swizzled:
-        raise FuseQuantError("x has swizzled scales, which only a linear layer reads; cast it with swizzled=False")
+        raise FuseQuantError(
+            "x has swizzled scales, which only the layers read; cast it with swizzled=False, or dequantize it"
+        )
     known = x.format.block if isinstance(x, QuantizedSpec) else None
     block = block_size(block_name, known if block is None else block)
     if known is not None and block != known:

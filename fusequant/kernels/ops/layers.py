@@ -14,10 +14,20 @@ from torch import Tensor
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch
-from fusequant.kernels.backend import Backend, ExpertsPlan, LinearOfCodesPlan, LinearPlan, LinearSpec, MLPPlan
+from fusequant.kernels.backend import (
+    Backend,
+    ExpertsOfCodesPlan,
+    ExpertsPlan,
+    LinearOfCodesPlan,
+    LinearPlan,
+    LinearSpec,
+    MLPOfCodesPlan,
+    MLPPlan,
+)
 from fusequant.kernels.cuda.support import layer_unsupported_reason
 from fusequant.kernels.formats import Format, Quantized, parse_format
 from fusequant.kernels.plans import QuantizedSpec, TensorSpec, cached, realigned, spec_of
+from fusequant.kernels.reference.activations import expert_of_rows, with_linear_scales
 
 _layer_unsupported_reason = functools.cache(layer_unsupported_reason)
 # The shape of the codes, whether there are input scales, and the dtype of any bias.
@@ -119,6 +129,19 @@ def linear(
     return plan(x, (data, sf, tensor_scale, input_scale), bias)
 
 
+def _codes(
+    data: Tensor, sf: Tensor, row_scales: Tensor | None, swizzled: bool, scheme: str, ends: Tensor | None = None
+) -> Quantized:
+    if (fmt := _formats(scheme)[1]) is None:
+        raise FuseQuantError(f"the scheme {scheme} takes no quantized input")
+    return Quantized(realigned(data.contiguous()), sf.contiguous(), fmt, row_scales, swizzled, ends)
+
+
+def _codes_spec(x: Quantized) -> QuantizedSpec:
+    row_scales = None if x.tensor_scale is None else spec_of(x.tensor_scale)
+    return QuantizedSpec(spec_of(x[0]), spec_of(x[1]), x.format, row_scales, x.swizzled)
+
+
 def _linear_of_codes_result(
     x: Tensor,
     x_sf: Tensor,
@@ -144,13 +167,9 @@ def _plan_linear_of_codes(
 @_layer(_linear_of_codes_result)
 def linear_of_codes(x: Tensor, x_sf: Tensor, x_tensor_scale: Tensor | None, swizzled: bool, *arguments: Any) -> Tensor:
     data, sf, tensor_scale, bias, scheme, width, dtype = arguments
-    x, x_sf, fmt = realigned(x.contiguous()), x_sf.contiguous(), _formats(scheme)[1]
-    if fmt is None:
-        raise FuseQuantError(f"the scheme {scheme} takes no quantized input")
-    row_scales = None if x_tensor_scale is None else spec_of(x_tensor_scale)
-    codes = QuantizedSpec(spec_of(x), spec_of(x_sf), fmt, row_scales, swizzled)
-    plan = cached(_plan_linear_of_codes, codes, scheme, _key(data, None, bias), width, dtype)
-    return plan(Quantized(x, x_sf, fmt, x_tensor_scale, swizzled), (data, sf, tensor_scale, None), bias)
+    codes = _codes(x, x_sf, x_tensor_scale, swizzled, scheme)
+    plan = cached(_plan_linear_of_codes, _codes_spec(codes), scheme, _key(data, None, bias), width, dtype)
+    return plan(codes, (data, sf, tensor_scale, None), bias)
 
 
 def _mlp_result(
@@ -183,6 +202,45 @@ def mlp(x: Tensor, *arguments: Any) -> Tensor:
     return cached(_plan_mlp, spec_of(x), scheme, first, second, clamp)(x, gate_up, gate_up_bias, down, down_bias)
 
 
+def _mlp_of_codes_result(
+    x: Tensor,
+    x_sf: Tensor,
+    x_tensor_scale: Tensor | None,
+    swizzled: bool,
+    gate_up_data: Tensor,
+    gate_up_sf: Tensor,
+    gate_up_tensor_scale: Tensor | None,
+    down_data: Tensor,
+    down_sf: Tensor,
+    down_tensor_scale: Tensor | None,
+    down_input_scale: Tensor | None,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    scheme: str,
+    clamp: float | None,
+    width: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    return x.new_empty((x.shape[0], width), dtype=dtype)
+
+
+def _plan_mlp_of_codes(
+    x: QuantizedSpec, scheme: str, gate_up: _WeightKey, down: _WeightKey, clamp: float | None, dtype: torch.dtype
+) -> MLPOfCodesPlan:
+    first, second = _spec(scheme, gate_up), _spec(scheme, down)
+    backend = _backend(x.data, scheme, (second.shape[-2], first.shape[-2]))
+    return backend.plan_mlp_of_codes(x, first, second, clamp, dtype)
+
+
+@_layer(_mlp_of_codes_result)
+def mlp_of_codes(x: Tensor, x_sf: Tensor, x_tensor_scale: Tensor | None, swizzled: bool, *arguments: Any) -> Tensor:
+    gate_up, down, (gate_up_bias, down_bias, scheme, clamp, _, dtype) = arguments[:3], arguments[3:7], arguments[7:]
+    codes = _codes(x, x_sf, x_tensor_scale, swizzled, scheme)
+    first, second = _key(gate_up[0], None, gate_up_bias), _key(down[0], down[3], down_bias)
+    plan = cached(_plan_mlp_of_codes, _codes_spec(codes), scheme, first, second, clamp, dtype)
+    return plan(codes, (gate_up[0], gate_up[1], gate_up[2], None), gate_up_bias, down, down_bias)
+
+
 def _experts_result(
     x: Tensor,
     gate_up_data: Tensor,
@@ -201,6 +259,11 @@ def _experts_result(
     return x.new_empty(x.shape)
 
 
+def _experts_backend(x: TensorSpec, scheme: str, hidden: int, gate_up: LinearSpec) -> Backend:
+    width = math.prod(gate_up.shape[1:-1]) // 2  # a back end may have joined gate and up
+    return _backend(x, scheme, (hidden, width), gate_up.shape[0])
+
+
 def _plan_experts(
     x: TensorSpec,
     indices: TensorSpec,
@@ -211,8 +274,7 @@ def _plan_experts(
     clamp: float | None,
 ) -> ExpertsPlan:
     first, second = _spec(scheme, gate_up), _spec(scheme, down)
-    count, width = first.shape[0], math.prod(first.shape[1:-1]) // 2  # a back end may have joined gate and up
-    return _backend(x, scheme, (x.shape[1], width), count).plan_experts(x, indices, weights, first, second, clamp)
+    return _experts_backend(x, scheme, x.shape[1], first).plan_experts(x, indices, weights, first, second, clamp)
 
 
 @_layer(_experts_result)
@@ -221,3 +283,54 @@ def experts(x: Tensor, *arguments: Any) -> Tensor:
     first, second = _key(gate_up[0], gate_up[3], None), _key(down[0], down[3], None)
     plan = cached(_plan_experts, spec_of(x), spec_of(indices), spec_of(weights), scheme, first, second, clamp)
     return plan(x, indices, weights, gate_up, down)
+
+
+def _experts_of_codes_result(
+    x: Tensor,
+    x_sf: Tensor,
+    x_tensor_scale: Tensor | None,
+    swizzled: bool,
+    gate_up_data: Tensor,
+    gate_up_sf: Tensor,
+    gate_up_tensor_scale: Tensor | None,
+    down_data: Tensor,
+    down_sf: Tensor,
+    down_tensor_scale: Tensor | None,
+    down_input_scale: Tensor | None,
+    indices: Tensor | None,
+    route_weights: Tensor | None,
+    expert_ends: Tensor | None,
+    scheme: str,
+    clamp: float | None,
+    width: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    return x.new_empty((x.shape[0], width), dtype=dtype)
+
+
+def _plan_experts_of_codes(
+    x: QuantizedSpec,
+    indices: TensorSpec,
+    weights: TensorSpec,
+    scheme: str,
+    gate_up: _WeightKey,
+    down: _WeightKey,
+    clamp: float | None,
+    dtype: torch.dtype,
+) -> ExpertsOfCodesPlan:
+    first, second = _spec(scheme, gate_up), _spec(scheme, down)
+    backend = _experts_backend(x.data, scheme, second.shape[-2], first)
+    return backend.plan_experts_of_codes(x, indices, weights, first, second, clamp, dtype)
+
+
+@_layer(_experts_of_codes_result)
+def experts_of_codes(x: Tensor, x_sf: Tensor, x_tensor_scale: Tensor | None, swizzled: bool, *arguments: Any) -> Tensor:
+    """With `expert_ends` in place of routes, each row goes to its own expert with a weight of one."""
+    gate_up, down, (indices, weights, ends, scheme, clamp, _, dtype) = arguments[:3], arguments[3:7], arguments[7:]
+    codes = with_linear_scales(_codes(x, x_sf, x_tensor_scale, swizzled, scheme, ends))
+    if ends is not None:
+        indices, weights = expert_of_rows(ends, len(x))[:, None], x.new_ones((len(x), 1), dtype=torch.float32)
+    specs = _codes_spec(codes), spec_of(indices), spec_of(weights)
+    first, second = _key(gate_up[0], None, None), _key(down[0], down[3], None)
+    plan = cached(_plan_experts_of_codes, *specs, scheme, first, second, clamp, dtype)
+    return plan(codes, indices, weights, (gate_up[0], gate_up[1], gate_up[2], None), down)

@@ -7,15 +7,14 @@ from torch import Tensor
 
 from fusequant.kernels import dispatch, layouts
 from fusequant.kernels.cuda.support import quantizer_unsupported_reason
-from fusequant.kernels.formats import AMAX_FLOORS, SCALE_DTYPES, Quantized, ceil_div, parse_format
-from fusequant.kernels.layouts import SWIZZLED_ROWS
+from fusequant.kernels.formats import AMAX_FLOORS, SCALE_DTYPES, Quantized, parse_format
 from fusequant.kernels.ops import checks
 from fusequant.kernels.ops.registration import Fill, Outputs, OutputSpecs, operator
 from fusequant.kernels.options import Prologue, SwiGLU
 from fusequant.kernels.plans import QuantizedSpec, TensorSpec, unit_stride
 
 
-def _outputs(
+def prologue_outputs(
     x: TensorSpec,
     norm_weight: TensorSpec | None,
     ends: TensorSpec | None,
@@ -29,8 +28,7 @@ def _outputs(
     if not swizzled:
         sf = x.new(*fmt.grid(rows, width), dtype=SCALE_DTYPES[fmt.scale])
     else:
-        groups = 1 if ends is None else ends.shape[0] + 1
-        tiles = ceil_div(rows, SWIZZLED_ROWS) if groups == 1 else layouts.most_tiles(rows, groups, SWIZZLED_ROWS)
+        tiles = layouts.swizzled_tiles(rows, 0 if ends is None else ends.shape[0])
         sf = x.new(*layouts.swizzled_shape(fmt, tiles, width), dtype=layouts.swizzled_dtype(fmt))
     outputs = [layouts.data_spec(x, fmt, rows, width), sf]
     return [*outputs, x.new(rows, 1, dtype=torch.float32)] if fmt.scale == "e4m3" else outputs
@@ -39,7 +37,7 @@ def _outputs(
 @operator(
     "prologue(Tensor x, Tensor? norm_weight, Tensor? expert_ends, str format_name, bool swizzled, str? fused, "
     "float? clamp, float eps, float? tensor_scale)",
-    _outputs,
+    prologue_outputs,
 )
 def prologue(
     outputs: OutputSpecs,

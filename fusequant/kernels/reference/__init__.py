@@ -19,7 +19,9 @@ class Reference:
     linear = staticmethod(layers.linear)
     linear_of_codes = staticmethod(layers.linear_of_codes)
     mlp = staticmethod(layers.mlp)
+    mlp_of_codes = staticmethod(layers.mlp_of_codes)
     experts = staticmethod(layers.experts)
+    experts_of_codes = staticmethod(layers.experts_of_codes)
 
     step_limits: Limits | None = None
     add_norm = staticmethod(steps.add_norm)
@@ -118,3 +120,24 @@ class Reference:
             return self.experts(x, indices, weights, *stacks, down.activations, clamp)
 
         return run
+
+    def plan_mlp_of_codes(
+        self, x: QuantizedSpec, gate_up: LinearSpec, down: LinearSpec, clamp: float | None, dtype: torch.dtype
+    ) -> backend.MLPOfCodesPlan:
+        return lambda x, first, first_bias, second, bias: self.mlp_of_codes(
+            x, self.weight(first, gate_up), first_bias, self.weight(second, down), bias, clamp, dtype
+        )
+
+    def plan_experts_of_codes(
+        self,
+        x: QuantizedSpec,
+        indices: TensorSpec,
+        weights: TensorSpec,
+        gate_up: LinearSpec,
+        down: LinearSpec,
+        clamp: float | None,
+        dtype: torch.dtype,
+    ) -> backend.ExpertsOfCodesPlan:
+        return lambda x, indices, weights, first, second: self.experts_of_codes(
+            x, indices, weights, self.weight(first, gate_up), self.weight(second, down), clamp, dtype
+        )

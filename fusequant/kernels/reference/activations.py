@@ -5,10 +5,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusequant.kernels import layouts
-from fusequant.kernels.formats import Format, Quantized, ceil_div, logical_shape
+from fusequant.kernels.formats import SCALE_DTYPES, Format, Quantized, ceil_div, logical_shape
 from fusequant.kernels.layouts import SWIZZLED_ROWS
 from fusequant.kernels.options import Prologue
 from fusequant.kernels.reference import casts, fused, scales
+
+
+def _held(ends: Tensor, rows: int) -> Tensor:
+    """Each between the one before and the last row, since under graph capture nothing has checked them."""
+    return ends.long().clamp(0, rows).cummax(0).values
+
+
+def expert_of_rows(ends: Tensor, rows: int) -> Tensor:
+    """Rows past the last end get the number of experts."""
+    return torch.searchsorted(_held(ends, rows), torch.arange(rows, device=ends.device), right=True)
 
 
 def _scale_rows(rows: int, ends: Tensor | None, device: torch.device) -> Tensor:
@@ -16,7 +26,7 @@ def _scale_rows(rows: int, ends: Tensor | None, device: torch.device) -> Tensor:
     row = torch.arange(rows, device=device)
     if ends is None:
         return row
-    ends = ends.long().clamp(0, rows).cummax(0).values
+    ends = _held(ends, rows)
     padding = F.pad((-ends.diff(prepend=ends.new_zeros(1)) % SWIZZLED_ROWS).cumsum(0), (1, 0))
     return row + padding[torch.searchsorted(ends, row, right=True)]
 
@@ -34,13 +44,35 @@ def swizzle(sf: Tensor, fmt: Format, width: int, out: Tensor, ends: Tensor | Non
     out.view(torch.uint8).view(-1).zero_()[offsets] = stored
 
 
-def unswizzled(x: Quantized, ends: Tensor | None = None) -> Quantized:
+def unswizzled(x: Quantized) -> Quantized:
+    """Its blocks are the swizzled ones, so a longer block becomes several."""
     if not x.swizzled:
         return x
     rows, width = logical_shape(x)
     fmt = x.format._replace(block=(1, layouts.swizzled_block(x.format)))
-    offsets = _offsets(_scale_rows(rows, ends, x.sf.device), fmt.grid(rows, width)[1], x.sf.shape[1])
+    offsets = _offsets(_scale_rows(rows, x.expert_ends, x.sf.device), fmt.grid(rows, width)[1], x.sf.shape[1])
     return Quantized(x.data, x.sf.view(torch.uint8).flatten()[offsets].view(x.sf.dtype), fmt, x.tensor_scale)
+
+
+def with_linear_scales(x: Quantized) -> Quantized:
+    """What the same cast would have given without swizzling."""
+    if not x.swizzled:
+        return x
+    fmt = x.format
+    sf = unswizzled(x).sf[:, :: fmt.block[1] // layouts.swizzled_block(fmt)]
+    if sf.dtype != SCALE_DTYPES[fmt.scale]:
+        sf = scales.read(sf, fmt.block, (sf.shape[0], sf.shape[1]))
+    return Quantized(x.data, sf.contiguous(), fmt, x.tensor_scale)
+
+
+def take_rows(x: Quantized, index: Tensor) -> Quantized:
+    """For linear scales."""
+
+    def take(part: Tensor) -> Tensor:
+        plain = part.view(torch.uint8) if part.itemsize == 1 else part  # not every device can index FP8
+        return plain.index_select(0, index).view(part.dtype)
+
+    return Quantized(take(x.data), take(x.sf), x.format, None if x.tensor_scale is None else take(x.tensor_scale))
 
 
 def values_of(x: Tensor, options: Prologue) -> Tensor:
@@ -50,8 +82,9 @@ def values_of(x: Tensor, options: Prologue) -> Tensor:
 
 
 def prologue(x: Tensor, options: Prologue, out: Quantized) -> None:
-    values = values_of(x, options)
-    given = None if options.tensor_scale is None else x.new_full((), options.tensor_scale, dtype=torch.float32)
+    values, given = values_of(x, options), options.tensor_scale
+    if given is not None and not isinstance(given, Tensor):
+        given = x.new_full((), given, dtype=torch.float32)
     result = casts.quantize(values, out.format, given)
     out.data.copy_(result.data)
     if out.swizzled:

@@ -4,11 +4,13 @@ Products are taken in FP32 and rounded to the input's dtype. Weights are decoded
 decoded copy of a weight exists.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from fusequant.kernels.capture import is_capturing
-from fusequant.kernels.formats import Format, Quantized, ceil_div, input_scale_of
+from fusequant.kernels.formats import Format, Quantized, ceil_div, input_scale_of, row_width
 from fusequant.kernels.reference import casts, elements, fused, scales
 from fusequant.kernels.reference.activations import unswizzled
 
@@ -94,9 +96,12 @@ def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activations: Forma
     return affine(as_activations(x, activations, x.dtype, given_scales(weight)), weight, bias, x.dtype)
 
 
+def _decoded(x: Quantized, weight: Quantized) -> Tensor:
+    return casts.dequantize(unswizzled(x))[:, : row_width(weight.data)]
+
+
 def linear_of_codes(x: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    width = weight.data.shape[-1] * (2 if weight.format.element == "e2m1" else 1)
-    return affine(casts.dequantize(unswizzled(x))[:, :width], weight, bias, dtype)
+    return affine(_decoded(x, weight), weight, bias, dtype)
 
 
 def activated_linear(
@@ -118,11 +123,44 @@ def mlp(
     return activated_linear(linear(x, gate_up, gate_up_bias, activations), down, down_bias, activations, clamp)
 
 
+def mlp_of_codes(
+    x: Quantized,
+    gate_up: Quantized,
+    gate_up_bias: Tensor | None,
+    down: Quantized,
+    down_bias: Tensor | None,
+    clamp: float | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    return activated_linear(linear_of_codes(x, gate_up, gate_up_bias, dtype), down, down_bias, x.format, clamp)
+
+
 def grouped_linear(
     values: Tensor, weight: Quantized, expert_of_row: Tensor, activations: Format | None, dtype: torch.dtype
 ) -> Tensor:
     rows = as_activations(values, activations, dtype, given_scales(weight, expert_of_row))
     return _grouped_product(rows, weight, expert_of_row).to(dtype)
+
+
+def _routed(
+    sorted_rows: Callable[[Tensor, Tensor], Tensor],
+    indices: Tensor,
+    weights: Tensor,
+    gate_up: Quantized,
+    down: Quantized,
+    activations: Format | None,
+    clamp: float | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`sorted_rows` gives the FP32 input of the sorted routes, from the token and the expert of each."""
+    count = len(down.data)
+    routed = (indices >= 0) & (indices < count)
+    expert_of_row, route_of_row = indices.where(routed, count).flatten().sort(stable=True)
+    rows = sorted_rows(route_of_row // indices.shape[1], expert_of_row)
+    hidden = fused.activate(_grouped_product(rows, gate_up, expert_of_row).to(dtype), clamp)
+    rows = grouped_linear(hidden, down, expert_of_row, activations, dtype)
+    by_route = rows[route_of_row.argsort()].unflatten(0, indices.shape)
+    return (by_route.float() * weights.float().where(routed, 0.0)[..., None]).sum(1).to(dtype)
 
 
 def experts(
@@ -134,15 +172,25 @@ def experts(
     activations: Format | None,
     clamp: float | None,
 ) -> Tensor:
-    count = len(down.data)
-    routed = (indices >= 0) & (indices < count)
-    expert_of_row, route_of_row = indices.where(routed, count).flatten().sort(stable=True)
-    token_of_row, given = route_of_row // indices.shape[1], given_scales(gate_up, expert_of_row)
-    if given is None:
-        rows = as_activations(x, activations, x.dtype)[token_of_row]
-    else:
-        rows = as_activations(x[token_of_row], activations, x.dtype, given)
-    hidden = fused.activate(_grouped_product(rows, gate_up, expert_of_row).to(x.dtype), clamp)
-    rows = grouped_linear(hidden, down, expert_of_row, activations, x.dtype)
-    by_route = rows[route_of_row.argsort()].unflatten(0, indices.shape)
-    return (by_route.float() * weights.float().where(routed, 0.0)[..., None]).sum(1).to(x.dtype)
+    def sorted_rows(token_of_row: Tensor, expert_of_row: Tensor) -> Tensor:
+        given = given_scales(gate_up, expert_of_row)
+        if given is None:
+            return as_activations(x, activations, x.dtype)[token_of_row]
+        return as_activations(x[token_of_row], activations, x.dtype, given)
+
+    return _routed(sorted_rows, indices, weights, gate_up, down, activations, clamp, x.dtype)
+
+
+def experts_of_codes(
+    x: Quantized,
+    indices: Tensor,
+    weights: Tensor,
+    gate_up: Quantized,
+    down: Quantized,
+    clamp: float | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    tokens = _decoded(x, gate_up)
+    return _routed(
+        lambda token_of_row, _: tokens[token_of_row], indices, weights, gate_up, down, x.format, clamp, dtype
+    )

@@ -10,8 +10,8 @@ from fusequant.kernels import dispatch
 from fusequant.kernels.ascend.gemms import Problem, detour
 from fusequant.kernels.backend import WeightTensors
 from fusequant.kernels.cuda.support import layer_unsupported_reason
-from fusequant.kernels.formats import FLOAT_DTYPES, Weight
-from fusequant.kernels.ops.checks import number
+from fusequant.kernels.formats import FLOAT_DTYPES, SCALE_DTYPES, Quantized, Weight
+from fusequant.kernels.ops import checks, quantized
 from fusequant.kernels.ops.layers import scheme_name
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Scheme, as_scheme
@@ -77,10 +77,36 @@ class QuantModule(nn.Module):
             )
         return x if len(shape) == 2 else x.reshape(-1, width)
 
+    def _as_codes(self, x: Quantized, width: int, codes: Tensor) -> tuple[Tensor, Tensor, Tensor | None, bool]:
+        """Input that is cast already, as the layers' operators take it."""
+        fmt = x.format
+        if fmt != self.scheme.activations:
+            raise FuseQuantError(
+                f"this layer takes {self.scheme.activations or 'unquantized'} input, not {fmt}; "
+                "cast with the layer's own scheme, as in FP4Prologue(layer.scheme)"
+            )
+        rows = quantized.as_matrix(x)
+        checks.tensor("x.data", x.data, (x.data.dtype,), (*x.data.shape[:-1], fmt.data_columns(width)), codes)
+        if not x.swizzled:
+            checks.tensor("x.sf", x.sf, (SCALE_DTYPES[fmt.scale],))
+        if x.expert_ends is not None and not hasattr(self, "num_experts"):
+            raise FuseQuantError(f"x was cast with expert_ends, so it is for QuantExperts and not {self._get_name()}")
+        return rows.data, rows.sf, None if rows.tensor_scale is None else rows.tensor_scale.contiguous(), x.swizzled
+
+
+def result_dtype(dtype: torch.dtype | None) -> torch.dtype:
+    """For input that is cast already, which has none of its own."""
+    return torch.bfloat16 if dtype is None else quantized.float_dtype(dtype)
+
+
+def refuse_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None:
+        raise FuseQuantError("dtype goes with quantized input; any other gives a result of its own dtype")
+
 
 def frozen_bias(size: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:
     return nn.Parameter(torch.zeros(size, device=device, dtype=dtype), requires_grad=False)
 
 
 def checked_clamp(clamp: float | None) -> float | None:
-    return None if clamp is None else number("clamp", clamp, 0)
+    return None if clamp is None else checks.number("clamp", clamp, 0)

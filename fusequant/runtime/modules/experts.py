@@ -4,14 +4,18 @@ import torch
 from torch import Tensor
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels.formats import FLOAT_DTYPES
+from fusequant.kernels.formats import FLOAT_DTYPES, Quantized
 from fusequant.kernels.ops import checks, layers
-from fusequant.runtime.modules.base import Device, QuantModule, checked_clamp
+from fusequant.runtime.modules.base import Device, QuantModule, checked_clamp, refuse_dtype, result_dtype
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Scheme
 
 
-def _as_routes(indices: Tensor, weights: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+def _as_routes(indices: Tensor | None, weights: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
+    if indices is None or weights is None:
+        raise FuseQuantError(
+            "QuantExperts needs top_k_index and top_k_weights, or input that was cast with expert_ends"
+        )
     checks.tensor("top_k_index", indices, (torch.int64, torch.int32), beside=rows)
     shape, tokens = indices.shape, rows.shape[0]
     checks.tensor("top_k_weights", weights, FLOAT_DTYPES, shape, rows)
@@ -59,7 +63,38 @@ class QuantExperts(QuantModule):
         layer.down.assign(down_proj, "down_proj")
         return layer
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def _of_codes(self, x: Quantized, indices: Tensor | None, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+        gate_up, ends = self._tensors("gate_up"), x.expert_ends
+        codes = self._as_codes(x, self.hidden_size, gate_up[0])
+        if ends is None:
+            indices, weights = _as_routes(indices, weights, codes[0])
+        elif indices is not None or weights is not None:
+            raise FuseQuantError(
+                "input that was cast with expert_ends is routed already, so it takes no top_k arguments"
+            )
+        elif ends.shape[0] != self.num_experts:
+            raise FuseQuantError(
+                f"expert_ends must have an end for each of {self.num_experts} experts, not {len(ends)}"
+            )
+        options = indices, weights, ends, self._scheme_name, self.clamp, self.hidden_size, dtype
+        out = layers.experts_of_codes(*codes, *gate_up[:3], *self._tensors("down"), *options)
+        return out.view(*x.data.shape[:-1], self.hidden_size)
+
+    def forward(
+        self,
+        hidden_states: Tensor | Quantized,
+        top_k_index: Tensor | None = None,
+        top_k_weights: Tensor | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """`hidden_states` may be cast already, to the layer's activation format. The result is then BF16, or `dtype`.
+
+        A cast with `expert_ends` takes no routes: each row gives its own expert's result, and zeros past the last end.
+        """
+        if isinstance(hidden_states, Quantized):
+            return self._of_codes(hidden_states, top_k_index, top_k_weights, result_dtype(dtype))
+        refuse_dtype(dtype)
         gate_up = self._tensors("gate_up")
         rows = self._as_rows(hidden_states, self.hidden_size, gate_up[0])
         routes = _as_routes(top_k_index, top_k_weights, rows)

@@ -3,8 +3,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from fusequant.kernels.formats import Quantized
 from fusequant.kernels.ops import layers
-from fusequant.runtime.modules.base import Device, QuantModule, checked_clamp, frozen_bias
+from fusequant.runtime.modules.base import Device, QuantModule, checked_clamp, frozen_bias, refuse_dtype, result_dtype
 from fusequant.runtime.modules.linear import check_plain_linear
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Scheme
@@ -60,9 +61,15 @@ class QuantMLP(QuantModule):
                     bias.copy_(linear.bias.detach())
         return layer
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate_up = self._tensors("gate_up")
+    def forward(self, x: Tensor | Quantized, *, dtype: torch.dtype | None = None) -> Tensor:
+        """`x` may be cast already, to the layer's activation format. The result is then BF16, or `dtype`."""
+        gate_up, down = self._tensors("gate_up"), self._tensors("down")
+        options = self._bias("gate_up_bias"), self._bias("down_bias"), self._scheme_name, self.clamp
+        if isinstance(x, Quantized):
+            codes = self._as_codes(x, self.hidden_size, gate_up[0])
+            out = layers.mlp_of_codes(*codes, *gate_up[:3], *down, *options, self.hidden_size, result_dtype(dtype))
+            return out.view(*x.data.shape[:-1], self.hidden_size)
+        refuse_dtype(dtype)
         rows = self._as_rows(x, self.hidden_size, gate_up[0])
-        biases = self._bias("gate_up_bias"), self._bias("down_bias")
-        out = layers.mlp(rows, *gate_up, *self._tensors("down"), *biases, self._scheme_name, self.clamp)
+        out = layers.mlp(rows, *gate_up, *down, *options)
         return out if rows is x else out.view_as(x)

@@ -1,10 +1,10 @@
-"""Modules that cast activations, for a `QuantLinear` or another GEMM to read."""
+"""Modules that cast activations, for a quantized layer or another GEMM to read."""
 
 import torch
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels.formats import FLOAT_DTYPES, LEAST_TENSOR_SCALE, MXFP4, MXFP8, NVFP4, Format, Quantized
+from fusequant.kernels.formats import FLOAT_DTYPES, MXFP4, MXFP8, NVFP4, Format, Quantized
 from fusequant.kernels.ops import checks
 from fusequant.kernels.ops.prologue import prologue
 from fusequant.kernels.options import Prologue
@@ -12,7 +12,6 @@ from fusequant.runtime.modules.base import checked_clamp
 from fusequant.runtime.recipes import Scheme, as_scheme, checked_format
 
 _NAMED = {"nvfp4": NVFP4, "nvfp4-a4": NVFP4, "mxfp4": MXFP4, "mxfp8": MXFP8}
-_LARGEST = torch.finfo(torch.float32).max
 
 
 def _activation_format(format: Format | Scheme | str, module: str) -> Format:
@@ -33,7 +32,7 @@ def _cast(x: Tensor, fmt: Format, name: str, swizzled: bool, options: Prologue[T
         result if swizzled and i == 1 else result.view(*x.shape[:-1], result.shape[-1])
         for i, result in enumerate(results)
     )
-    return Quantized(data, sf, fmt, tensor_scale[0] if tensor_scale else None, swizzled)
+    return Quantized(data, sf, fmt, tensor_scale[0] if tensor_scale else None, swizzled, ends)
 
 
 class SwiGLUCast(nn.Module):
@@ -89,8 +88,8 @@ class FP4Prologue(nn.Module):
             checks.tensor("weight", weight, FLOAT_DTYPES)
         if tensor_scale is not None and self.format.scale != "e4m3":
             raise FuseQuantError(f"tensor_scale goes with NVFP4, not with {self.format}")
-        if tensor_scale is not None and checks.number("tensor_scale", tensor_scale, LEAST_TENSOR_SCALE) > _LARGEST:
-            raise FuseQuantError(f"tensor_scale must be finite in FP32, not {tensor_scale!r}")
+        if tensor_scale is not None:
+            checks.tensor_scale(tensor_scale)
         self.fused, self.swizzled, self.tensor_scale = fused, bool(swizzled), tensor_scale
         self.clamp, self.eps = checked_clamp(clamp), checks.number("eps", eps, 0)
         self.register_parameter("weight", None if weight is None else nn.Parameter(weight.detach().clone(), False))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusequant.kernels import layouts, samples
 from fusequant.kernels.backend import Matrix
-from fusequant.kernels.cuda.backend import Gemm, plan_sort
+from fusequant.kernels.cuda.backend import Gemm, as_routed, plan_sort
 from fusequant.kernels.cuda.gemm.backends.base import GemmBackend, Job, Problem, multiply, tensors_of
 from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted
 from fusequant.kernels.cuda.moe.routes import combine
@@ -65,7 +65,8 @@ def _grouped_results(gemm: Gemm, problems: Sequence[Problem], generator: torch.G
         actual = plan(x, indices, weights, tensors_of(gate_up), tensors_of(down))
         return [(actual, reference.experts(x, indices, weights, gate_up, down, fmt, None))]
     sorted_routes = plan_sort(gemm, first, spec_of(indices))(indices)
-    hidden = multiply(gemm, first, x, gate_up, None, sorted_routes)
+    tokens = x if first.source == "plain" or fmt is None else _codes(x, fmt, False)
+    hidden = multiply(gemm, first, as_routed(tokens, sorted_routes), gate_up, None, sorted_routes)
     rows = multiply(gemm, second, hidden, down, None, sorted_routes)
     row_of, experts = sorted_routes.route_rows.long(), indices.flatten()
     hidden, by_route = hidden[row_of.flatten()], rows[row_of]

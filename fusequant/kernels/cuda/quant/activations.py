@@ -120,11 +120,14 @@ def plan_prologue(x: TensorSpec, options: Prologue[TensorSpec], out: QuantizedSp
     cut = None if ends is None else routes.plan_tiles(ends, rows, SWIZZLED_ROWS)
     target = "swizzled" if out.swizzled else "linear"
     spec = Quantizer(x.dtype, options.fused or "plain", out.format, target, tiled=ends is not None)
+    if isinstance(options.tensor_scale, TensorSpec):  # the kernel reads it as it does a layer's input scale
+        spec, options = spec._replace(input_scales="layer"), options._replace(tensor_scale=None)
     quantize = plan_quantizer(spec, x, options, out.data, out.sf, width)
 
     def prologue(x: Tensor, options: Prologue[Tensor], out: Quantized) -> None:
         weight = None if options.norm_weight is None else options.norm_weight.view(1, -1)
         tiles = None if cut is None or options.expert_ends is None else cut(options.expert_ends)
-        quantize(x, None, weight, None, tiles, None, None, *out, out.tensor_scale)
+        given = options.tensor_scale if spec.input_scales else None
+        quantize(x, None, weight, None, tiles, given, None, *out, out.tensor_scale)
 
     return prologue

@@ -85,7 +85,12 @@ class Unsorted:
     @staticmethod
     def fits(problem: Problem) -> bool:
         casts = problem.activations is None or problem.activations.element == "e4m3"
-        return casts and problem.width % 32 == 0 and problem.dtype != torch.float32
+        return (
+            casts
+            and problem.source in ("plain", "swiglu")
+            and problem.width % 32 == 0
+            and problem.dtype != torch.float32
+        )
 
     def plan_experts(self, first: Job, second: Job, indices: TensorSpec, weights: TensorSpec) -> ExpertsPlan:
         problem, (x, as_aligned) = first.problem, plans.aligned(first.values)
