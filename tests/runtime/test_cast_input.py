@@ -90,7 +90,7 @@ def test_a_block_compiles_as_one_graph(device):
         assert_same_bytes(compiled(*inputs), block(*inputs))
 
 
-def assert_as_the_reference(device, backend, recipe, counts, tolerance=TWO_PRODUCTS):
+def assert_as_the_reference(device, backend, recipe, counts, for_many_routes=TWO_PRODUCTS):
     layers = small_mlp(recipe, 384, 128), small_experts(recipe, 384, 128)
     mlp, experts = (copy.deepcopy(layer).to(device) for layer in layers)
     for tokens in counts:
@@ -103,7 +103,8 @@ def assert_as_the_reference(device, backend, recipe, counts, tolerance=TWO_PRODU
                 actual.append(experts(cast(experts, x.to(device), True, ENDS.to(device))))
         if len(actual) == 3:
             expected.append(layers[1](x, *one_route_each(tokens)))
-        assert max(map(relative_error, actual, expected)) < tolerance
+        dense, *routed = map(relative_error, actual, expected)
+        assert dense < TWO_PRODUCTS and all(e < (for_many_routes if tokens > 150 else TWO_PRODUCTS) for e in routed)
 
 
 @pytest.mark.parametrize("recipe", CASTING)
