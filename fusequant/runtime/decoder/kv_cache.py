@@ -7,7 +7,7 @@ window moves on. So pages come in groups, one for each window. Page 0 is nobody'
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -161,6 +161,18 @@ class BlockTables:
 
     def swap(self, other: Self) -> None:
         self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+
+    def assign(self, row: int, length: int, pages: Mapping[Window, Sequence[int]]) -> None:
+        """Make `row` another sequence, which shares these last pages of its `length` tokens. They fill them."""
+        end = length // PAGE_SIZE
+        for window, table in self.tables.items():
+            if end > table.shape[1]:
+                table = self.tables[window] = np.pad(table, ((0, 0), (0, end - table.shape[1])))
+            own = pages.get(window, ())
+            self.pool.count(window, table[row], -1)
+            table[row], table[row, end - len(own) : end] = 0, own
+            self.pool.count(window, table[row], 1)
+        self.lengths[row] = self.least_lengths[row] = length
 
     def _release(self, window: Window, where: NDArray[np.bool_]) -> None:
         self.pool.count(window, self.tables[window][where], -1)

@@ -65,6 +65,14 @@ class ModelRunner:
         pages = _at_least(ceil_div(keys + wanted.room, PAGE_SIZE), _LEAST_PAGES[self.in_place])
         return Shape(padded_tokens(tokens), pages, wanted.hidden_states)
 
+    def takes_graph(self, tokens: int, keys: int) -> bool:
+        """Whether so many tokens run as a decode step even if some share a sequence. None sees more than `keys`."""
+        return self._is_short(tokens, keys, self._shape(tokens, keys, Wanted()))
+
+    def _is_short(self, tokens: int, keys: int, shape: Shape) -> bool:
+        reads = shape.tokens * (keys if self.in_place else shape.pages * PAGE_SIZE)
+        return tokens <= GRAPH_TOKENS and reads <= _GRAPH_KEYS[self.in_place]
+
     def _decode(
         self,
         tables: BlockTables,
@@ -112,8 +120,7 @@ class ModelRunner:
         lengths = tables.lengths + counts
         keys = int(lengths[counts > 0].max())
         shape = self._shape(len(inputs), keys, wanted)
-        reads = shape.tokens * (keys if self.in_place else shape.pages * PAGE_SIZE)
-        if counts.max() == 1 or (len(inputs) <= GRAPH_TOKENS and reads <= _GRAPH_KEYS[self.in_place]):
+        if counts.max() == 1 or self._is_short(len(inputs), keys, shape):
             rows, tokens = flatten(counts, tables.lengths)
             states = self._decode(tables, inputs, rows, tokens + 1, positions, shape, True)
         else:

@@ -89,6 +89,13 @@ class Ranks:
             raise self._lost(error) from error
         return copy.to(tensor.device)
 
+    def broadcast_bytes(self, data: bytes) -> bytes:
+        """The first rank's, of any length."""
+        if not (size := int(self.broadcast(torch.tensor(len(data), device="cpu")))):
+            return b""
+        buffer = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
+        return self.broadcast(buffer).numpy().tobytes()
+
     def _meet(self, number: Tensor | int, failure: str | None) -> tuple[bool, str | None]:
         """Whether all ranks gave one number, and any rank's failure. Every meeting has this shape, so any two match."""
         own = torch.as_tensor(number, dtype=torch.int64, device=self.device)
