@@ -11,7 +11,7 @@ from tokenizers import processors
 
 import fusequant as fq
 from fusequant.models import progress, texts
-from fusequant.models.generation.prompts import prepare_prompt
+from fusequant.models.generation.prompts import Prompter
 from tests.models.published import edit_config, read_tensors, write_tensors
 from tests.models.tiny import byte_tokenizer, tiny_model
 from tests.support import run
@@ -38,8 +38,8 @@ def edit(path, **changes):
 
 
 def sent(folder, prompt, system=None, raw=False):
-    tokenizer, inputs, _ = prepare_prompt(folder, prompt, system, raw, (notes := []).append)
-    return tokenizer.decode(inputs["input_ids"][0]), "".join(notes)
+    prompter = Prompter(folder)
+    return prompter.tokenizer.decode(prompter.ask(prompt, system, raw)), "" if raw else prompter.remark or ""
 
 
 def test_bos_comes_once(tmp_path):

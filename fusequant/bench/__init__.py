@@ -34,7 +34,7 @@ _GPU_SUITES = (
     "modes",
     "recipes",
 )
-_SUITES = (*_GPU_SUITES, "cpu", "memory")
+_SUITES = (*_GPU_SUITES, "cpu", "memory", "serve")
 
 
 def _cell(value: object) -> str:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import fusequant as fq
-from fusequant.cli import generate, machine, quantize  # noqa: F401  (each adds its commands)
+from fusequant.cli import chat, generate, machine, plan, quantize, serve  # noqa: F401  (each adds its commands)
 from fusequant.cli.shared import app, note
 from fusequant.errors import printable
 

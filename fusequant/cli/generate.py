@@ -1,97 +1,133 @@
-"""Commands that run a model."""
+"""The command that answers prompts: one as a stream, or many in a batch."""
 
+import itertools
 import json
-from typing import Annotated, Any, Literal
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import fusequant as fq
-from fusequant.cli.placement import (
-    TIMEOUT_SECONDS,
-    DeviceMap,
-    MaxMemory,
-    OffloadFolder,
-    Timeout,
-    placement,
-    size_in_bytes,
+from fusequant.cli.options import (
+    TRANSFORMERS_TOP_K,
+    CacheTokens,
+    MaxRunning,
+    ModelOptions,
+    PrefillTokens,
+    SamplingOptions,
+    System,
+    with_option_groups,
 )
-from fusequant.cli.shared import RECIPES, Device, Experts, Model, Skip, app, chosen_recipe, declares_formats, note
+from fusequant.cli.placement import has_other_ranks, is_first_rank
+from fusequant.cli.shared import app, note, path, show
+from fusequant.errors import FuseQuantError, printable
+
+if TYPE_CHECKING:
+    from fusequant.models.serving.batch import Answer
+    from fusequant.models.serving.prompt_file import Entry
+
+
+def _entries(prompts: list[str], file: Path | None) -> list["Entry"]:
+    from fusequant.models.serving import prompt_file
+
+    if prompts and file is not None:
+        raise FuseQuantError("give --prompt or --prompts, not both")
+    if prompts:
+        return [prompt_file.Entry(f"prompt {number}", text) for number, text in enumerate(prompts, 1)]
+    if not is_first_rank():  # the first alone reads, and hands out the requests
+        return []
+    return [prompt_file.piped_prompt()] if file is None else prompt_file.read_prompts(file)
+
+
+def _complain(answer: "Answer") -> None:
+    print(printable(f"error: {answer.entry.where}: {answer.error}"), file=sys.stderr, flush=True)
+
+
+def _with_one_good(answers: Iterator["Answer"]) -> Iterator["Answer"]:
+    """So that no weights are read for nothing."""
+    bad: list[Answer] = []
+    for answer in answers:
+        if not answer.error:
+            return itertools.chain(bad, [answer], answers)
+        bad.append(answer)
+    for answer in bad:
+        _complain(answer)
+    raise FuseQuantError("there is no prompt that can be run")
+
+
+def _write(answers: Iterable["Answer"], as_json: bool) -> bool:
+    """Whether all were answered."""
+    start, done, failed, tokens = time.perf_counter(), 0, 0, 0
+    for index, answer in enumerate(answers):
+        if answer.error:
+            _complain(answer)
+        if as_json:
+            print(json.dumps({"index": index, **answer.as_json()}), flush=True)
+        elif not answer.error:
+            show("\n" * bool(done) + answer.text + "\n")
+        done, failed, tokens = done + (not answer.error), failed + bool(answer.error), tokens + len(answer.pieces)
+    seconds = time.perf_counter() - start
+    note(f"{done} answered, {failed} failed: {tokens} new tokens in {seconds:.2f} s, {tokens / seconds:.1f} tokens/s")
+    return not failed
 
 
 @app.command()
+@with_option_groups
 def generate(
-    model: Model,
-    prompt: Annotated[str, typer.Option(help="What to ask.")],
-    recipe: Annotated[str, typer.Option(help=f"{RECIPES} none quantizes nothing.")] = "auto",
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
-    system: Annotated[str | None, typer.Option(help="A system message for the chat template.")] = None,
+    options: ModelOptions,
+    sampling: SamplingOptions,
+    prompt: Annotated[
+        list[str] | None, typer.Option(help="What to ask. Repeatable. Without it, standard input is the prompt.")
+    ] = None,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(
+            parser=path,
+            metavar="PATH",
+            help="A prompt on each line, or JSON Lines with prompt or messages. - is standard input.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt, in order.")] = False,
+    max_new_tokens: Annotated[int, typer.Option(min=1, max=2**31 - 1)] = 256,
+    system: System = None,
     raw: Annotated[bool, typer.Option("--raw", help="Send the prompt without the chat template.")] = False,
-    temperature: Annotated[float, typer.Option(help="0 picks the likeliest token.")] = 0.0,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
-    device: Device = "auto",
-    device_map: DeviceMap = None,
-    max_memory: MaxMemory = None,
-    offload_folder: OffloadFolder = None,
-    timeout: Timeout = TIMEOUT_SECONDS,
+    max_running: MaxRunning = 64,
+    cache_tokens: CacheTokens = None,
+    prefill_tokens: PrefillTokens = None,
 ) -> None:
-    """Load a model in FP8 or FP4, and stream its answer to a prompt."""
-    import torch
+    """Load a model in FP8 or FP4, and answer prompts. The exit status is 1 if any of them fails."""
+    sampling.check()
+    entries = _entries(prompt or [], prompts)
+    # Under torchrun, only a --prompt reaches every rank.
+    is_alone = len(entries) == 1 and prompts is None and not as_json and (bool(prompt) or not has_other_ranks())
 
-    from fusequant.runtime.recipes import as_recipe
+    from fusequant.models.serving import batch, single
+    from fusequant.models.serving.engine import Engine
+    from fusequant.models.serving.runner import Limits
 
-    chosen = None if recipe in ("none", "auto") else as_recipe(recipe)
-    if not (temperature == 0 or 1e-3 <= temperature <= 1e3):
-        raise fq.FuseQuantError(f"--temperature must be 0, or from 0.001 to 1000; not {temperature}")
-
-    from fusequant.models import load
-    from fusequant.models.generation import prompts
-    from fusequant.models.quantization import plan
-
-    with placement(device, device_map, max_memory, offload_folder, timeout) as options:
-        tokenizer, inputs, room = prompts.prepare_prompt(model, prompt, system, raw, note)
-        loaded = fq.load(model, load.usual_recipe(model) if recipe == "auto" else chosen, **options)
-        if hasattr(loaded, plan.PLAN_ATTRIBUTE):
-            note(fq.report(loaded))
-        if room < max_new_tokens:
-            note(f"the model's window leaves room for {room} new tokens")
-        if seed is not None:
-            torch.manual_seed(seed)
-        sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        stops = prompts.stop_tokens(loaded, tokenizer)
-        ending: dict[str, Any] = {"max_new_tokens": min(max_new_tokens, room), "eos_token_id": stops or None}
-        if loaded.generation_config.stop_strings:
-            ending["tokenizer"] = tokenizer
-        streamer = prompts.TimedStreamer(tokenizer, stops)
-        fq.generate(loaded, **inputs, **sampling, **ending, num_beams=1, streamer=streamer)
-        note(streamer.summary())
-
-
-@app.command()
-def plan(
-    model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config is read.")],
-    memory: Annotated[str, typer.Option(help="Each device's memory, such as 80GiB.")],
-    recipe: Annotated[str, typer.Option(help=f"{RECIPES} none quantizes nothing.")] = "auto",
-    experts: Experts = "same",
-    skip: Skip = None,
-    devices: Annotated[int, typer.Option(min=1, max=4096)] = 1,
-    split: Annotated[
-        Literal["experts", "layers"] | None,
-        typer.Option(help="As torchrun does, or as --device-map auto does. By default, the experts if there are any."),
-    ] = None,
-    tokens: Annotated[
-        int | None, typer.Option(min=0, max=2**40, help="Cached for each sequence. By default 8192, or the window.")
-    ] = None,
-    batch: Annotated[int, typer.Option(min=1, max=2**30, help="The number of sequences.")] = 1,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
-    """Work out the weights and cache on each device. The exit status is 1 if they don't fit."""
-    if not (size := size_in_bytes(memory, "--memory")):
-        raise fq.FuseQuantError("--memory must be more than zero")
-    chosen = chosen_recipe(recipe, experts, skip, lambda: declares_formats(model))
-
-    from fusequant.models.placement.forecast import forecast
-
-    result = forecast(model, chosen if chosen.linears or chosen.experts else None, devices, size, split, tokens, batch)
-    print(json.dumps(result.to_dict()) if as_json else result)
-    if not result.fits:
+    with options.opened() as (prompter, load):
+        if prompter.remark and not raw:
+            note(prompter.remark)
+        answers = batch.encoded(entries, prompter, system, raw)
+        if not is_alone:
+            answers = _with_one_good(answers) if is_first_rank() else answers
+        elif (only := next(answers)).error:
+            raise FuseQuantError(only.error)
+        model = load()
+        params = sampling.in_force(model.generation_config, top_k=TRANSFORMERS_TOP_K, max_tokens=max_new_tokens)
+        if is_alone:
+            if (room := prompter.window - len(only.prompt)) < max_new_tokens:
+                note(f"the model's window leaves room for {room} new tokens")
+            summary = single.stream(model, prompter.tokenizer, only.prompt, params, min(room, max_new_tokens), show)
+            show("\n")
+            note(summary)
+            return
+        engine = Engine(model, prompter.tokenizer, Limits(max_running, cache_tokens, prefill_tokens))
+        if not is_first_rank():
+            return engine.follow()
+        with engine:
+            is_whole = _write(batch.answered(engine, answers, params), as_json)
+    if not is_whole:
         raise typer.Exit(1)

@@ -1,7 +1,6 @@
 """The options that spread a model over devices, for every command that loads one."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,9 +29,13 @@ Timeout = Annotated[int, typer.Option(min=1, max=86400, help="Under torchrun, se
 TIMEOUT_SECONDS = 300  # as in runtime.ranks, which would bring torch into --help
 
 
+def has_other_ranks() -> bool:
+    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 def is_first_rank() -> bool:
     """Also true without torchrun."""
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    return not has_other_ranks() or os.environ["RANK"] == "0"
 
 
 def size_in_bytes(text: str, option: str) -> int:
@@ -101,18 +104,8 @@ def _in_one_process(name: str, device_map: str | None, max_memory: list[str], fo
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    from transformers.utils import logging as transformers_logging
-
-    had_bars, level = transformers_logging.is_progress_bar_enabled(), logging.root.manager.disable
-    transformers_logging.disable_progress_bar()
-    logging.disable(logging.WARNING)
-    try:
-        with open(os.devnull, "w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere), shared.no_notes():
-            yield
-    finally:
-        logging.disable(level)
-        if had_bars:
-            transformers_logging.enable_progress_bar()
+    with open(os.devnull, "w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere), shared.no_notes():
+        yield
 
 
 @contextlib.contextmanager
@@ -146,7 +139,7 @@ def placement(
     timeout: int = TIMEOUT_SECONDS,
 ) -> Iterator[dict[str, Any]]:
     """The options for `fq.load`. Under torchrun they share out the experts, and only rank 0 prints within the block."""
-    if "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+    if not has_other_ranks():
         yield _in_one_process(device, device_map, max_memory or [], offload_folder)
         return
     if device_map is not None or offload_folder is not None:

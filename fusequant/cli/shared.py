@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -17,7 +18,13 @@ from fusequant.errors import printable
 if TYPE_CHECKING:
     from fusequant.runtime.recipes import Recipe
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 
 RECIPES = "fp8, mxfp8, mxfp4, nvfp4 or nvfp4-a4. auto keeps a quantized checkpoint's own, and else is fp8."
@@ -59,10 +66,24 @@ def note(text: object) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
 
+def show(text: str) -> None:
+    """A model's words. A file or a pipe gets them exactly, and a terminal no control characters."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
 @contextlib.contextmanager
 def no_notes() -> Iterator[None]:
+    """Nor warnings, nor progress bars."""
+    from transformers.utils import logging as transformers_logging
+
+    had_bars, level = transformers_logging.is_progress_bar_enabled(), logging.root.manager.disable
+    transformers_logging.disable_progress_bar()
+    logging.disable(logging.WARNING)
     token = _takes_notes.set(False)
     try:
         yield
     finally:
         _takes_notes.reset(token)
+        logging.disable(level)
+        if had_bars:
+            transformers_logging.enable_progress_bar()

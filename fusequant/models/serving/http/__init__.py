@@ -1,0 +1,1 @@
+"""OpenAI's API over the engine. Only this package needs the `serve` extra."""
