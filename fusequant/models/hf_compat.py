@@ -22,10 +22,13 @@ _INDEXED_LAYERS = ("deepseek_sparse_attention", "indexed_attention")
 
 
 def portable(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Releases name DeepSeek-V3.2's one kind of layer differently, and each fills its own name in."""
+    """Releases name an indexer's layers differently, and each fills its own name in. Older ones ignore `rotary_dim`."""
     kinds = settings.get("layer_types")
     is_usual = isinstance(kinds, list) and bool(kinds) and all(kind in _INDEXED_LAYERS for kind in kinds)
-    is_implied = is_usual and settings.get("model_type") == "deepseek_v32"
+    is_implied = is_usual and settings.get("model_type") in ("deepseek_v32", "glm_moe_dsa")
+    rotated, width = settings.get("rotary_dim"), settings.get("head_dim", 128)
+    if settings.get("model_type") == "minimax_m2" and isinstance(rotated, int) and isinstance(width, int) and width:
+        settings = {"partial_rotary_factor": rotated / width, **settings}
     return {key: value for key, value in settings.items() if key != "layer_types" or not is_implied}
 
 

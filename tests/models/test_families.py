@@ -1,5 +1,7 @@
 """What is special to a family, and families that users register."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import fusequant as fq
 from fusequant.models import families
-from tests.models.tiny import logits, tiny_model
+from tests.models.generation.support import layer_errors, patched
+from tests.models.tiny import IDS, logits, tiny_model
 from tests.support import RECIPES, relative_error
 
 
@@ -61,6 +64,31 @@ def test_a_patched_kimi_k25_saves_and_loads_as_its_text_model(tmp_path):
     assert torch.equal(logits(fq.load(tmp_path)), logits(model))
 
 
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "minimax_m2", "mixtral", "qwen2_moe"])
+@torch.no_grad()
+def test_the_decoder_rounds_as_the_modules_do_in_bf16(family):
+    with fq.set_decoder("fused"):
+        errors = layer_errors(patched("cpu", family, dtype=torch.bfloat16, index_topk=64), IDS, [9, 1, 1])
+    assert errors.flatten(1).quantile(0.9, 1).max() < 0.02
+
+
+def test_minimax_m2_rotates_the_rotary_dim_of_its_release(tmp_path):
+    (model := tiny_model("minimax_m2")).save_pretrained(tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())
+    settings.pop("partial_rotary_factor", None)
+    theta = settings.pop("rope_parameters")["rope_theta"]
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"rotary_dim": 8, "rope_theta": theta}))
+    assert torch.equal(fq.load(tmp_path).model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq)
+    model.config.rotary_dim = 4
+    with pytest.raises(fq.FuseQuantError, match="rotary_dim 4"):
+        fq.patch(model)
+
+
+def test_jitter_is_left_to_the_modules():
+    fq.patch(model := tiny_model("mixtral", router_jitter_noise=0.1).train())
+    assert "jitter" in fq.report(model).decoder
+
+
 @pytest.fixture
 def registry():
     before = dict(families.FAMILIES)
@@ -100,11 +128,21 @@ def test_a_wrong_registration_is_refused(message, model_type, options):
 
 
 def test_a_save_carries_its_family(registry, tmp_path):
-    fq.register_family("mixtral", linears={"MixtralAttention": ["q_proj"]}, experts="MixtralExperts")
-    fq.patch(model := tiny_model("mixtral", num_local_experts=4))
+    fq.register_family("olmoe", linears={"OlmoeAttention": ["q_proj"]}, experts="OlmoeExperts")
+    fq.patch(model := tiny_model("olmoe", num_experts=8))
     fq.save(model, tmp_path)
-    family = families.FAMILIES.pop("mixtral")
-    assert torch.equal(logits(fq.load(tmp_path)), logits(model)) and families.FAMILIES["mixtral"] == family
+    family = families.FAMILIES.pop("olmoe")
+    assert torch.equal(logits(fq.load(tmp_path)), logits(model)) and families.FAMILIES["olmoe"] == family
+
+
+def test_a_save_of_a_family_that_is_listed_by_now_opens(registry, tmp_path):
+    listed = families.FAMILIES["mixtral"]
+    fq.register_family("mixtral", linears={"MixtralAttention": ["q_proj"]}, experts="MixtralExperts")
+    fq.patch(model := tiny_model("mixtral"))
+    fq.save(model, tmp_path)
+    families.FAMILIES["mixtral"] = listed
+    with fq.set_decoder("modules"):
+        assert torch.equal(logits(fq.load(tmp_path)), logits(model))
 
 
 def test_a_misspelt_class_or_attribute_is_named(registry):

@@ -29,10 +29,13 @@ _DEEPSEEK = {
     "qk_rope_head_dim": 8,
     "v_head_dim": 16,
 }
+_INDEXED = {**_DEEPSEEK, "q_lora_rank": 32, "index_n_heads": 32, "index_head_dim": 16, "index_topk": 96}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_QWEN_MOE = {"moe_intermediate_size": 144, "num_experts": 4, "num_experts_per_tok": 2}
 CONFIGS = {
     "deepseek_v2": {**_DEEPSEEK, "q_lora_rank": None},
     "deepseek_v3": {**_DEEPSEEK, "q_lora_rank": 32},
-    "deepseek_v32": {**_DEEPSEEK, "q_lora_rank": 32, "index_n_heads": 32, "index_head_dim": 16, "index_topk": 96},
+    "deepseek_v32": _INDEXED,
     "deepseek_v4": {
         "intermediate_size": 160,
         "moe_intermediate_size": 160,
@@ -51,11 +54,15 @@ CONFIGS = {
         "mlp_layer_types": ["hash_moe", "moe"],
     },
     "glm4_moe": {name: _DEEPSEEK[name] for name in list(_DEEPSEEK)[:7]} | {"head_dim": 16, "attention_bias": True},
-    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": True},
+    "glm_moe_dsa": _INDEXED,
+    "granitemoe": _EXPERTS | {"tie_word_embeddings": True},
     "llama": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 2},
+    "minimax_m2": _EXPERTS | {"head_dim": 16, "partial_rotary_factor": 0.5},
+    "mixtral": _EXPERTS,
     "qwen2": {},
+    "qwen2_moe": _QWEN_MOE | {"shared_expert_intermediate_size": 224},
     "qwen3": {"head_dim": 16},
-    "qwen3_moe": {"moe_intermediate_size": 144, "num_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},
+    "qwen3_moe": _QWEN_MOE | {"head_dim": 16},
 }
 # Widths that the FP4 and MX kernels take.
 WHOLE_RUNS = {"intermediate_size": 224, "moe_intermediate_size": 160, "kv_lora_rank": 64}

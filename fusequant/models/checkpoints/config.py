@@ -25,10 +25,18 @@ _SIZES = {
         "index_topk", "o_groups", "o_lora_rank", "hc_mult", "decoder_sparse_step",
     ), 1),
     **dict.fromkeys(
-        (*_EXPERTS, "intermediate_size", "moe_intermediate_size", "n_shared_experts", "head_dim", "qk_nope_head_dim"), 0
+        (*_EXPERTS, "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size",
+         "n_shared_experts", "head_dim", "qk_nope_head_dim"), 0
     ),
 }  # fmt: skip
-_NOT_NULL = ("first_k_dense_replace", "v_head_dim", "embedding_multiplier", "residual_multiplier", "logits_scaling")
+_NOT_NULL = (
+    "first_k_dense_replace",
+    "num_key_value_heads",
+    "v_head_dim",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
+)
 _POSITIVE = (
     "rope_theta",
     "compress_rope_theta",
@@ -39,7 +47,11 @@ _POSITIVE = (
     "attention_multiplier",
 )
 _NOT_NEGATIVE = ("rms_norm_eps", "hc_eps", "initializer_range")
-_LATENT = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2")
+_LATENT = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k2")
+_PARTLY_ROTATED = ("deepseek_v4", "glm4_moe", "minimax_m2")
+_INDEXED = ("deepseek_v32", "glm_moe_dsa")
+_QWEN_MOE = ("qwen2_moe", "qwen3_moe")
+_ONLY_EXPERTS = ("granitemoe", "minimax_m2", "mixtral")  # they have no dense layers, and no groups
 _V3: dict[str, tuple[object, ...]] = {
     "scoring_func": ("sigmoid", "softmax"),
     "topk_method": ("noaux_tc",),
@@ -53,18 +65,24 @@ _FOLLOWED: dict[str, dict[str, tuple[object, ...]]] = {
     "deepseek_v32": _V3 | {"rope_interleave": (True,)},
     "deepseek_v4": {"topk_method": ("noaux_tc",), "norm_topk_prob": (True,), "n_shared_experts": (1,)},
     "glm4_moe": _V3,
-    "qwen3_moe": {"scoring_func": ("softmax",)},
-    "granitemoe": {"scoring_func": ("softmax",), "norm_topk_prob": (True,)},
+    "glm_moe_dsa": _V3 | {"scoring_func": ("sigmoid",), "rope_interleave": (True,), "indexer_rope_interleave": (True,)},
+    **{kind: {"scoring_func": ("softmax",)} for kind in _QWEN_MOE},
+    **{kind: {"scoring_func": ("softmax",), "norm_topk_prob": (True,)} for kind in ("granitemoe", "mixtral")},
+    "minimax_m2": {
+        "scoring_func": ("sigmoid",),
+        "qk_norm_type": ("per_layer",),
+        **dict.fromkeys(("norm_topk_prob", "use_qk_norm", "use_routing_bias"), (True,)),
+    },
 }
 # The fields that decide whether a tensor exists, and its shape.
 _SHAPED_BY = {
     r"embed_tokens|lm_head": "vocab_size tie_word_embeddings",
     r"tid2eid": "vocab_size num_experts_per_tok num_hash_layers mlp_layer_types",
     r"compressor": "layer_types compress_rates head_dim",
-    r"indexer": "index_n_heads index_head_dim q_lora_rank",
+    r"indexer": "index_n_heads index_head_dim q_lora_rank indexer_types",
     r"self_attn\.(?!indexer|compressor)": "num_attention_heads num_key_value_heads head_dim q_lora_rank kv_lora_rank "
-    "qk_nope_head_dim qk_rope_head_dim v_head_dim o_groups o_lora_rank attention_bias use_qk_norm",
-    r"shared_experts": "n_shared_experts",
+    "qk_nope_head_dim qk_rope_head_dim v_head_dim o_groups o_lora_rank attention_bias qkv_bias use_qk_norm",
+    r"shared_expert": "n_shared_experts shared_expert_intermediate_size",
     r"mlp\.|moe\.": f"{' '.join(_EXPERTS)} intermediate_size moe_intermediate_size first_k_dense_replace mlp_bias "
     "mlp_layer_types decoder_sparse_step mlp_only_layers",
     r"_hc\.|hc_head": "hc_mult",
@@ -122,11 +140,13 @@ def _ropes(config: PreTrainedConfig) -> list[Mapping]:
 
 def _attention_faults(config: PreTrainedConfig) -> Iterator[_Fault]:
     heads, key_heads, kind = config.num_attention_heads, config.num_key_value_heads, config.model_type
-    is_latent, is_partial = kind in _LATENT, kind in ("glm4_moe", "deepseek_v4")
+    is_latent, is_partial = kind in _LATENT, kind in _PARTLY_ROTATED
     if heads // key_heads > 1 if is_latent else heads % key_heads and kind != "deepseek_v4":
         relation = "equal" if is_latent else "divide"
         yield "num_key_value_heads", key_heads, f"it must {relation} num_attention_heads, {heads}"
     width = getattr(config, "head_dim", config.hidden_size // heads)
+    if kind == "mixtral":
+        width = width or config.hidden_size // heads
     if is_latent and (width := width or config.hidden_size // heads) != config.qk_rope_head_dim:
         yield "head_dim", width, f"transformers takes it for qk_rope_head_dim, which is {config.qk_rope_head_dim}"
     if not isinstance(width, int) or width < 2 or width % 2:
@@ -139,24 +159,36 @@ def _attention_faults(config: PreTrainedConfig) -> Iterator[_Fault]:
             is_needed = name == "rope_theta" or (name == "factor" and rope["rope_type"] in ("linear", "dynamic"))
             if not name.endswith("type") and not isinstance(value, int | float) and (is_needed or value is not None):
                 yield name, value, "rope_scaling and rope_parameters need a number there"
+        if kind == "mixtral" and config.head_dim is None and rope["rope_type"] in ("dynamic", "yarn", "longrope"):
+            yield "head_dim", None, "transformers needs it for these rope_parameters"
         share = rope.get("partial_rotary_factor") or 1
         if share > 1 or (share < 1 and not is_partial and rope.get("rope_type") != "proportional"):
             yield "partial_rotary_factor", share, "this model can't rotate that part of a head"
-    if (window := getattr(config, "sliding_window", None)) is not None and (not isinstance(window, int) or window < 1):
+        if kind == "minimax_m2" and getattr(config, "rotary_dim", None) not in (None, int(share * width)):
+            yield (
+                "rotary_dim",
+                config.rotary_dim,
+                f"transformers would rotate {share:.0%} of each head; use fusequant.load",
+            )
+    window, layer_types = getattr(config, "sliding_window", None), getattr(config, "layer_types", None) or ()
+    is_unused = kind == "qwen2_moe" and "sliding_attention" not in layer_types  # it then holds 0
+    if window is not None and not is_unused and (not isinstance(window, int) or window < 1):
         yield "sliding_window", window, "it must be at least 1"
     if kind == "deepseek_v4" and heads * width % config.o_groups:
         yield "o_groups", config.o_groups, "it must divide num_attention_heads times head_dim"
     if kind == "deepseek_v4" and not {*config.layer_types} <= {"sliding_attention", *config.compress_rates}:
         yield "compress_rates", config.compress_rates, "it must have a rate for each of the layer_types"
-    if kind in ("deepseek_v32", "deepseek_v4") and config.index_head_dim < config.qk_rope_head_dim:
+    if kind == "glm_moe_dsa" and (len(config.indexer_types) < len(layer_types) or config.indexer_types[0] == "shared"):
+        yield "indexer_types", config.indexer_types, "it needs one for each layer, and the first can't be shared"
+    if kind in (*_INDEXED, "deepseek_v4") and config.index_head_dim < config.qk_rope_head_dim:
         yield "index_head_dim", config.index_head_dim, f"it is less than qk_rope_head_dim, {config.qk_rope_head_dim}"
 
 
 def _has_experts(config: PreTrainedConfig) -> bool:
     layers = range(config.num_hidden_layers)
-    if config.model_type in ("deepseek_v32", "deepseek_v4", "granitemoe"):
-        return config.model_type != "deepseek_v32" or set(config.mlp_layer_types) != {"dense"}
-    if config.model_type == "qwen3_moe":
+    if config.model_type in (*_INDEXED, *_ONLY_EXPERTS, "deepseek_v4"):
+        return config.model_type not in _INDEXED or set(config.mlp_layer_types) != {"dense"}
+    if config.model_type in _QWEN_MOE:
         sparse = (i for i in layers if i not in config.mlp_only_layers and (i + 1) % config.decoder_sparse_step == 0)
         return config.num_experts != 0 and next(sparse, None) is not None
     return config.model_type in _FOLLOWED and getattr(config, "first_k_dense_replace", 0) < len(layers)
@@ -164,12 +196,12 @@ def _has_experts(config: PreTrainedConfig) -> bool:
 
 def _routing_faults(config: PreTrainedConfig) -> Iterator[_Fault]:
     kind, top_k = config.model_type, config.num_experts_per_tok
-    name = {"qwen3_moe": "num_experts", "granitemoe": "num_local_experts"}.get(kind, "n_routed_experts")
+    name = "num_experts" if kind in _QWEN_MOE else "num_local_experts" if kind in _ONLY_EXPERTS else "n_routed_experts"
     experts, name = getattr(config, name), name.replace("num_experts", "num_experts or num_local_experts")
     if not isinstance(experts, int) or not experts:
         yield name, experts, "its layers need experts"
-    if getattr(config, "moe_intermediate_size", None) == 0:
-        yield "moe_intermediate_size", 0, "its experts need a width"
+    if getattr(config, width := "intermediate_size" if kind in _ONLY_EXPERTS else "moe_intermediate_size", None) == 0:
+        yield width, 0, "its experts need a width"
     if not top_k or not 0 < top_k <= experts:
         yield "num_experts_per_tok", top_k, f"it must be from 1 to {name}, {experts}"
     if kind == "deepseek_v4" and config.scoring_func not in ACT2FN:
@@ -177,7 +209,7 @@ def _routing_faults(config: PreTrainedConfig) -> Iterator[_Fault]:
     if kind == "deepseek_v2" and config.norm_topk_prob and (top_k == 1 or config.routed_scaling_factor != 1):
         dispute = "DeepSeek's code and vLLM differ on that with one expert a token, or with a routed_scaling_factor"
         yield "norm_topk_prob", True, dispute
-    if kind in ("deepseek_v4", "qwen3_moe", "granitemoe") or getattr(config, "topk_method", None) == "greedy":
+    if kind in ("deepseek_v4", *_QWEN_MOE, *_ONLY_EXPERTS) or getattr(config, "topk_method", None) == "greedy":
         return
     groups, kept, least = config.n_group, config.topk_group, 1 if kind == "deepseek_v2" else 2
     if not groups or groups < 0 or experts % groups or experts // groups < least:
@@ -203,7 +235,7 @@ def _faults(config: PreTrainedConfig) -> Iterator[_Fault]:
     for name, values in _FOLLOWED.get(config.model_type, {}).items():
         value = getattr(config, name, None)
         is_stated = value is not None or (config.model_type, name) == ("deepseek_v2", "topk_method")
-        if is_stated and value not in values and (has_experts or name == "rope_interleave"):
+        if is_stated and value not in values and (has_experts or name.endswith("rope_interleave")):
             yield name, value, f"for {config.model_type}, fusequant computes only {' or '.join(map(repr, values))}"
     if has_experts:
         yield from _routing_faults(config)

@@ -16,12 +16,22 @@ from fusequant.models.families import (
     deepseek_v4,
     deepseek_v32,
     glm4_moe,
+    glm_moe_dsa,
     granitemoe,
     llama,
+    minimax_m2,
+    mixtral,
     qwen,
 )
 from fusequant.models.families.family import Family
 
+# Programs may register these, since earlier releases lacked them. Their choice of modules then holds.
+_REPLACEABLE = {
+    "glm_moe_dsa": glm_moe_dsa.FAMILY,
+    "minimax_m2": minimax_m2.FAMILY,
+    "mixtral": mixtral.FAMILY,
+    "qwen2_moe": qwen.QWEN2_MOE,
+}
 FAMILIES = {
     "deepseek_v2": deepseek_v2.FAMILY,
     **dict.fromkeys(("deepseek_v3", "kimi_k2", "kimi_k25"), deepseek_v3.FAMILY),
@@ -33,6 +43,7 @@ FAMILIES = {
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3_moe": qwen.QWEN3_MOE,
+    **_REPLACEABLE,
 }
 BUILT_IN = tuple(FAMILIES)
 
@@ -104,7 +115,7 @@ def register_family(
             raise FuseQuantError(f"give classes and attributes by name, not as {name!r}")
     if not (family.linears or mlp or experts):
         raise FuseQuantError("give at least one of linears, mlp and experts")
-    if FAMILIES.get(model_type, family) != family:
+    if FAMILIES.get(model_type) not in (None, family, _REPLACEABLE.get(model_type)):
         raise FuseQuantError(f"the model type {model_type!r} is registered already")
     _check_classes(model_type, family)
     FAMILIES[model_type] = family

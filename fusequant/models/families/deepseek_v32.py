@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32DecoderLayer
 
 
+def indexer(stock: layers.Stock) -> TokenIndexer:
+    return TokenIndexer(stock.wq_b, stock.wk, stock.k_norm, stock.weights_proj, stock.index_topk)
+
+
 def _layer(layer: "DeepseekV32DecoderLayer", rotated: int) -> Layer:
-    stock = layer.self_attn.indexer
-    indexer = TokenIndexer(stock.wq_b, stock.wk, stock.k_norm, stock.weights_proj, stock.index_topk)
-    attention = layers.latent_attention(layer.self_attn, rotated, "pairs_to_halves", indexer)
+    attention = layers.latent_attention(layer.self_attn, rotated, "pairs_to_halves", indexer(layer.self_attn.indexer))
     return layers.layer(layer, attention, layers.feed_forward(layer.mlp, deepseek_v3.routing))
 
 

@@ -32,7 +32,7 @@ class Family:
     linears: Mapping[str, tuple[str, ...]]  # the linears to quantize, by the class that holds them
     mlp: str | None = None  # has gate_proj, up_proj and down_proj
     experts: str | None = None  # has the stacked parameters gate_up_proj and down_proj
-    routers: tuple[str, ...] = ()
+    routers: tuple[str, ...] = ()  # a plain linear is known by its attribute
     clamp: str | None = None  # the attribute of `mlp` and `experts` that limits their SwiGLU's inputs
     block_diagonal: str | None = None  # a linear with `n_groups`
     fp32_norm: str | None = None  # keeps its weight in FP32, and in some releases of transformers its result too

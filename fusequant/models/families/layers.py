@@ -12,7 +12,7 @@ from fusequant.kernels.steps import Head, Rotary, Routing
 from fusequant.models.shadows import shadow
 from fusequant.runtime.decoder.attention import Attention, GroupedAttention, LatentAttention, Norm
 from fusequant.runtime.decoder.decoder import Decoder, Layer, Rope
-from fusequant.runtime.decoder.indexer import TokenIndexer
+from fusequant.runtime.decoder.indexer import EarlierChoice, TokenIndexer
 from fusequant.runtime.decoder.moe import FeedForward, Router
 from fusequant.runtime.modules.experts import QuantExperts
 from fusequant.runtime.modules.linear import QuantLinear, is_plain_linear
@@ -53,7 +53,9 @@ def _cos_sin(rotary_embedding: Stock, like: Tensor, count: int) -> Tensor:
     return torch.cat([cos[0], sin[0]], -1).float()
 
 
-def latent_attention(module: Stock, rotated: int, pairing: str, indexer: TokenIndexer | None = None) -> LatentAttention:
+def latent_attention(
+    module: Stock, rotated: int, pairing: str, indexer: TokenIndexer | EarlierChoice | None = None
+) -> LatentAttention:
     rank, own, expansion = module.kv_lora_rank, module.qk_nope_head_dim, module.kv_b_proj
     require(isinstance(expansion, QuantLinear) or is_plain_linear(expansion), "kv_b_proj was replaced")
     require(rotated == module.qk_rope_head_dim, "its rope doesn't match its heads")
@@ -74,20 +76,24 @@ def latent_attention(module: Stock, rotated: int, pairing: str, indexer: TokenIn
 
 def grouped_attention(module: Stock, rotated: int) -> GroupedAttention:
     norms = (norm_of(module.q_norm), norm_of(module.k_norm)) if hasattr(module, "q_norm") else None
+    spans_heads = norms and len(norms[0].weight) != module.head_dim
+    norms, row_norms = (None, norms) if spans_heads else (norms, None)
     head = Head(module.head_dim, module.head_dim if norms else 0, 0)
     projections, key_heads = (module.q_proj, module.k_proj, module.v_proj), module.config.num_key_value_heads
     rotary, window = Rotary(head, head, rotated, "halves"), getattr(module, "sliding_window", None)
-    return GroupedAttention(projections, module.o_proj, norms, rotary, key_heads, module.scaling, window)
+    return GroupedAttention(projections, module.o_proj, norms, rotary, key_heads, module.scaling, window, row_norms)
 
 
 def feed_forward(block: Stock, routing: Callable[[Stock], Routing] | None, router: str = "gate") -> FeedForward:
     if routing is None or not hasattr(block, "experts"):
         return FeedForward(block)
     require(isinstance(block.experts, QuantExperts), "its experts are not quantized")
+    require(not (block.training and getattr(block, "jitter_noise", 0)), "its experts are training, with jitter")
     gate = getattr(block, router)
-    bias, table = getattr(gate, "e_score_correction_bias", None), getattr(gate, "tid2eid", None)
-    shared = getattr(block, "shared_experts", None)
-    return FeedForward(shared, block.experts, Router(gate.weight, bias, routing(gate), table))
+    bias = getattr(gate, "e_score_correction_bias", getattr(block, "e_score_correction_bias", None))
+    shared = getattr(block, "shared_experts", getattr(block, "shared_expert", None))
+    chooser = Router(gate.weight, bias, routing(gate), getattr(gate, "tid2eid", None))
+    return FeedForward(shared, block.experts, chooser, getattr(block, "shared_expert_gate", None))
 
 
 def layer(stock: Stock, attention: Attention, block: FeedForward) -> Layer:

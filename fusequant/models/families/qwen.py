@@ -1,4 +1,4 @@
-"""Qwen2, Qwen3 and Qwen3 MoE: grouped attention, in some layers over a sliding window."""
+"""Qwen2 and Qwen3, dense and MoE: grouped attention, in some layers over a sliding window."""
 
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,13 @@ def _routing(gate: "Qwen3MoeTopKRouter") -> Routing:
 
 
 QWEN2 = Family({"Qwen2Attention": ATTENTION}, "Qwen2MLP", decoder=layers.grouped_decoder())
+QWEN2_MOE = Family(
+    {"Qwen2MoeAttention": ATTENTION},
+    "Qwen2MoeMLP",
+    "Qwen2MoeExperts",
+    ("Qwen2MoeTopKRouter", "shared_expert_gate"),
+    decoder=layers.grouped_decoder(_routing),
+)
 QWEN3 = Family({"Qwen3Attention": ATTENTION}, "Qwen3MLP", decoder=layers.grouped_decoder())
 QWEN3_MOE = Family(
     {"Qwen3MoeAttention": ATTENTION},

@@ -106,7 +106,7 @@ class _Planner:
             if kind == family.block_diagonal and module.bias is None:
                 return BlockDiagonalTarget(name, module)
             return LinearTarget(name, module) if is_plain_linear(module) else f"{kind} is not a plain nn.Linear"
-        if kind in family.routers:
+        if kind in family.routers or attribute in family.routers:
             return "router"
         return "embedding" if isinstance(module, nn.Embedding) else "not a layer that this family quantizes"
 

@@ -14,7 +14,7 @@ from fusequant.kernels.formats import Quantized
 from fusequant.kernels.reference.layers import as_activations
 from fusequant.kernels.steps import PAGE_SIZE, Limits, Pages, Rotary, Steps, Update
 from fusequant.runtime.decoder.forward_batch import ForwardBatch
-from fusequant.runtime.decoder.indexer import TokenIndexer
+from fusequant.runtime.decoder.indexer import EarlierChoice, TokenIndexer, latest_choice
 from fusequant.runtime.decoder.kv_cache import CacheSpec, LayerCache, Window
 from fusequant.runtime.decoder.projector import Projector
 from fusequant.runtime.modules.linear import QuantLinear
@@ -72,6 +72,7 @@ class GroupedAttention(NamedTuple):
     key_heads: int
     scale: float
     window: Window
+    row_norms: tuple[Norm, Norm] | None = None  # of a token's whole query and key, where `norms` are of each head's
 
     @property
     def key_width(self) -> int:
@@ -93,6 +94,8 @@ class GroupedAttention(NamedTuple):
 
     def __call__(self, x: Tensor, cache: LayerCache, batch: ForwardBatch, projector: Projector) -> Tensor:
         steps, window, projected = projector.steps, self.window, projector.linears(x, *self.projections)
+        for index, norm in enumerate(self.row_norms or ()):
+            projected[index] = steps.add_norm(projected[index], Update(), 1.0, *norm)[1]
         weights, eps = ([norm.weight for norm in self.norms], self.norms[0].eps) if self.norms else ([None, None], 0.0)
         where = batch.positions, batch.cos_sin_cache, batch.slot_mapping[window], cache[0]
         queries = steps.rope_and_store(projected, weights, eps, None, self.rotary, *where)
@@ -117,7 +120,7 @@ class LatentAttention(NamedTuple):
     rotary: Rotary
     value_width: int
     scale: float
-    indexer: TokenIndexer | None = None
+    indexer: TokenIndexer | EarlierChoice | None = None
 
     @property
     def key_width(self) -> int:
@@ -126,7 +129,9 @@ class LatentAttention(NamedTuple):
 
     @property
     def cache_specs(self) -> Sequence[CacheSpec]:
-        return CacheSpec(1, self.rotary.key.width), *([self.indexer.cache_spec] if self.indexer else [])
+        return CacheSpec(1, self.rotary.key.width), *(
+            [self.indexer.cache_spec] if isinstance(self.indexer, TokenIndexer) else []
+        )
 
     @property
     def _input_scale(self) -> Tensor | None:
@@ -165,10 +170,13 @@ class LatentAttention(NamedTuple):
         where = batch.positions, batch.cos_sin_cache, batch.slot_mapping[None], cache[0]
         norms = None, self.norm.weight
         queries = steps.rope_and_store((q, kv), norms, self.norm.eps, self._input_scale, self.rotary, *where)
-        if indexer:
+        if isinstance(indexer, TokenIndexer):
             indexer.store(x, cache[1], batch, projector)
         if indexer and batch.most_keys > indexer.top_k:
-            choices = indexer.choose(x, low_rank, cache[1], batch, projector, self.rotary.key.width)
+            if isinstance(indexer, TokenIndexer):
+                choices = indexer.choose(x, low_rank, cache[1], batch, projector, self.rotary.key.width)
+            else:
+                choices = iter(latest_choice(batch))
             mixed = _joined(
                 [self._sparse(queries[r], cache[0], slots, batch.seq_lens[r], steps) for r, slots in choices]
             )

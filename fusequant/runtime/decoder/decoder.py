@@ -52,9 +52,8 @@ class Decoder:
 
     @functools.cached_property
     def reads_ids(self) -> bool:
-        return any(
-            router and router.table is not None for _, _, router in (layer.feed_forward for layer in self.layers)
-        )
+        routers = (layer.feed_forward.router for layer in self.layers)
+        return any(router and router.table is not None for router in routers)
 
     @property
     def plain_attentions(self) -> list[GroupedAttention | LatentAttention]:

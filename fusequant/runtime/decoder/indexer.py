@@ -22,9 +22,11 @@ def best_keys(queries: Tensor, head_weights: Tensor, keys: Tensor, allowed: Tens
     return indices.masked_fill_(best == -math.inf, -1).sort(descending=True)[0]
 
 
-def _apply_rope(rows: Tensor, cos_sin: Tensor) -> Tensor:
+def _apply_rope(rows: Tensor, cos_sin: Tensor, pairs: bool) -> Tensor:
     (cos, sin), half = cos_sin.chunk(2, -1), cos_sin.shape[-1] // 2
     a, b, rest = rows.tensor_split([half, 2 * half], -1)
+    if pairs:
+        a, b = rows[..., : 2 * half : 2], rows[..., 1 : 2 * half : 2]
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).to(rows.dtype)
 
 
@@ -38,6 +40,17 @@ def _all_keys(batch: ForwardBatch, block: QueryBlock) -> tuple[Tensor, Tensor]:
     return batch.slots(None, block.sequences, tokens), tokens[:, None] < block.seq_lens[..., None]
 
 
+def latest_choice(batch: ForwardBatch) -> list[tuple[slice, Tensor]]:
+    """What the last shared indexer chose for this batch."""
+    return batch.once("choice", list)
+
+
+class EarlierChoice(NamedTuple):
+    """Stands for the indexer of a layer that reuses the `latest_choice`."""
+
+    top_k: int
+
+
 class TokenIndexer(NamedTuple):
     """DeepSeek-V3.2's. It has keys of its own, and lets each token see the `top_k` best."""
 
@@ -46,6 +59,8 @@ class TokenIndexer(NamedTuple):
     key_norm: nn.LayerNorm
     head_weights: nn.Linear
     top_k: int
+    rotates_pairs: bool = False  # and not halves
+    is_shared: bool = False  # later layers reuse its choice
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -53,7 +68,7 @@ class TokenIndexer(NamedTuple):
 
     def store(self, x: Tensor, cache: Tensor, batch: ForwardBatch, projector: Projector) -> None:
         keys = self.key_norm(projector.linears(x, self.keys)[0])
-        cache[batch.slot_mapping[None]] = _apply_rope(keys, _cos_sin(batch))[:, None]
+        cache[batch.slot_mapping[None]] = _apply_rope(keys, _cos_sin(batch), self.rotates_pairs)[:, None]
 
     def choose(
         self, x: Tensor, low_rank: Tensor, cache: Tensor, batch: ForwardBatch, projector: Projector, row_width: int
@@ -61,8 +76,11 @@ class TokenIndexer(NamedTuple):
         """Runs of the batch's rows, with the slots that each chose. A run is short enough to gather them."""
         weights = self.head_weights(x.to(self.head_weights.weight.dtype))
         queries = projector.linears(low_rank, self.queries)[0].view(*weights.shape, -1)
-        queries = _apply_rope(queries, _cos_sin(batch)[:, None])
+        queries = _apply_rope(queries, _cos_sin(batch)[:, None], self.rotates_pairs)
+        (kept := latest_choice(batch)).clear()
         for block in batch.query_blocks(max(weights.shape[1] * batch.most_keys, self.top_k * row_width // 8)):
             slots, allowed = batch.once_a_step("keys", functools.partial(_all_keys, batch, block))
             chosen = best_keys(block.of(queries), block.of(weights), cache[:, 0][slots], allowed, self.top_k)
-            yield block.rows, slots.gather(1, chosen.clamp(min=0).flatten(1)).view(-1, chosen.shape[2])
+            choice = block.rows, slots.gather(1, chosen.clamp(min=0).flatten(1)).view(-1, chosen.shape[2])
+            kept += [choice] * self.is_shared
+            yield choice

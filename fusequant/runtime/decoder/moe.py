@@ -47,26 +47,30 @@ class FeedForward(NamedTuple):
     mlp: nn.Module | None
     experts: QuantExperts | None = None
     router: Router | None = None
+    mlp_gate: nn.Module | None = None  # its sigmoid weighs the shared expert
 
     @property
     def router_weight(self) -> Tensor | None:
         return None if self.router is None else self.router.weight
 
     def __call__(self, x: Tensor, logits: Tensor | None, input_ids: Tensor | None, projector: Projector) -> Update:
-        (mlp, experts, router), steps = self, projector.steps
+        (mlp, experts, router, gate), steps = self, projector.steps
         packed = [module for module in (mlp, experts) if isinstance(module, QuantMLP | QuantExperts)]
         is_gemv = isinstance(mlp, QuantMLP | None) and projector.takes_gemv(x, packed)
         is_gemv = is_gemv and packed[0].clamp == packed[-1].clamp
 
+        def gated(shared: Tensor) -> Tensor:
+            return shared if gate is None else gate(x).sigmoid() * shared
+
         def dense() -> tuple[Tensor, ...]:
-            return () if mlp is None else (mlp(x),)
+            return () if mlp is None else (gated(mlp(x)),)
 
         if experts is None or router is None or logits is None:
             return Update(tuple(_gemv_mlps(x, packed, None, steps)) if is_gemv else dense())
         if is_gemv:
             indices, weights = router(x, logits, input_ids, steps)
             *shared, rows = _gemv_mlps(x, packed, indices, steps)
-            return Update(tuple(shared), rows, weights)
+            return Update(tuple(map(gated, shared)), rows, weights)
 
         def routed() -> tuple[Tensor, ...]:
             return (experts(x, *router(x, logits, input_ids, steps)),)

@@ -25,8 +25,11 @@ SIZES = {
         "index_topk": 6,
     },
     "glm4_moe": _GROUPS | {"norm_topk_prob": False},
+    "glm_moe_dsa": _LATENT | {"index_topk": 24, "num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2},
     "granitemoe": {"residual_multiplier": 0.3, "embedding_multiplier": 3.0, "logits_scaling": 6.0},
+    "mixtral": {"sliding_window": 20},
     "qwen2": WINDOWS,
+    "qwen2_moe": WINDOWS,
     "qwen3_moe": {"norm_topk_prob": True},
 }
 
@@ -86,6 +89,7 @@ def layer_errors(model, ids, sizes):
             hooks.enter_context(layer.register_forward_pre_hook(lambda _, given, state=state: (state, *given[1:])))
             hooks.enter_context(layer.register_forward_hook(lambda *call: outputs.append(call[2])))
         last = on_modules(model.base_model, ids, use_cache=False).last_hidden_state
+    outputs = [output[0] if isinstance(output, tuple) else output for output in outputs]
     added = zip(states[:-2], states[1:-1], outputs, strict=False)
     errors = [token_errors(ours.float() - given, theirs.float() - given) for given, ours, theirs in added]
     return torch.stack([*errors, token_errors(states[-1], last)])
