@@ -17,7 +17,7 @@ from fusequant.models.placement.offload import brought_in, execution_device, is_
 from fusequant.models.progress import progress
 from fusequant.models.quantization.packer import LiveWeights, Packer, fused_with
 from fusequant.models.quantization.patched_model import mark, unmark
-from fusequant.models.quantization.plan import Plan, make_plan, plan_of, quantized_module
+from fusequant.models.quantization.plan import Plan, make_plan, plan_of, quantized_module, refuse_adapters
 from fusequant.models.quantization.repairs import repair
 from fusequant.models.quantization.swapping import swapped_in
 from fusequant.models.quantization.targets import Target, is_transposed
@@ -115,6 +115,7 @@ def report(model: PreTrainedModel) -> PatchReport:
 def dequantize(model: PreTrainedModel) -> None:
     """Put the stock modules back, holding the decoded weights in the model's dtype."""
     plan = plan_of(model, whole=False)
+    refuse_adapters(model, "dequantize")
 
     def restored(target: Target) -> nn.Module:
         module = quantized_module(model, target)

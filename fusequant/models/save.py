@@ -28,7 +28,7 @@ from fusequant.models.checkpoints.wrappers import Wrapper
 from fusequant.models.checkpoints.writer import Item, layers_of, quantization_config, write_weights
 from fusequant.models.families import registration
 from fusequant.models.quantization.packer import Packer, decoded
-from fusequant.models.quantization.plan import Plan, make_plan, plan_of, quantized_module
+from fusequant.models.quantization.plan import Plan, make_plan, plan_of, quantized_module, refuse_adapters
 from fusequant.models.quantization.targets import Matrix, Target, are_stacked_experts
 from fusequant.models.reports import warn
 from fusequant.runtime.modules.experts import QuantExperts
@@ -161,6 +161,7 @@ def save(
 ) -> None:
     """Write a model from `patch` or `load`, packed. Without a `tokenizer`, its source's files are copied."""
     plan, most_bytes = plan_of(model), shard_bytes(max_shard_size)
+    refuse_adapters(model, "save")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise FuseQuantError(f"tokenizer must be a transformers tokenizer, not {type(tokenizer).__name__}")
     items, origin, source = list(_live_items(model, plan)), plan.origin, plan.settings

@@ -85,7 +85,9 @@ class Origin:
         return self.name
 
     @classmethod
-    def checked(cls, name_or_dir: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Self:
+    def checked(
+        cls, name_or_dir: str | os.PathLike[str], options: Mapping[str, Any] | None = None, config: str = CONFIG
+    ) -> Self:
         """transformers would pass over some unreadable text files in silence."""
         if not isinstance(name_or_dir, (str, os.PathLike)) or not os.fspath(name_or_dir):
             raise FuseQuantError(f"the model must be a hub name or a folder, not {name_or_dir!r}")
@@ -95,8 +97,8 @@ class Origin:
             if os.path.isabs(name) or name.startswith(".") or name.count("/") > 1 or os.path.exists(name):
                 raise FuseQuantError(f"there is no folder {name}")
             return origin
-        if not (origin.folder / CONFIG).is_file():
-            raise FuseQuantError(f"{origin.folder} is not a model folder with a {CONFIG}")
+        if not (origin.folder / config).is_file():
+            raise FuseQuantError(f"{origin.folder} is not a model folder: it has no {config}")
         with reading(origin):
             for path in filter(Path.is_file, (origin.folder / name for name in _TEXT_FILES)):
                 check_text(path)

@@ -33,6 +33,7 @@ def _check_untouched(base: PreTrainedModel, prefix: str, fp32_norm: str | None) 
     dtype = base.get_input_embeddings().weight.dtype
     for name, module in itertools.islice(base.named_modules(prefix=base.base_model_prefix), 1, None):
         kind = type(module)
+        require("lora" not in module._modules, f"{name} has an adapter that isn't merged")
         require(not is_hooked(module), f"{name} has a hook")
         require(kind.__module__.startswith(("torch.nn.modules", "transformers.", "fusequant.")), f"{name} is custom")
         require(not (module.training and getattr(module, "attention_dropout", 0)), f"{name} is training, with dropout")

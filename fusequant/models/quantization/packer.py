@@ -51,6 +51,9 @@ class Packer:
         sharing = plan.targets.values() if plan.recipe and plan.recipe.shared_scales else ()
         self._sharing = {m.name: m for target in sharing if target.scheme.weights == NVFP4 for m in target.matrices()}
 
+    def shares_scale(self, name: str) -> bool:
+        return name in self._sharing
+
     def shared_amax(self, matrix: Matrix) -> float:
         others = (self._sharing[name] for name in fused_with(matrix.name) if name in self._sharing)
         sizes = (decoded(self.source.matrix(other), other).abs().amax().nan_to_num(0, 0).item() for other in others)

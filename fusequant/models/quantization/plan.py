@@ -31,6 +31,7 @@ from fusequant.runtime.modules.linear import is_plain_linear
 from fusequant.runtime.recipes import Recipe, Scheme, matches
 
 PLAN_ATTRIBUTE = "_fusequant_plan"
+ADAPTERS_ATTRIBUTE = "_fusequant_adapters"
 # From a matrix's name and the scheme that the recipe wants for it, to the scheme that it gets.
 SchemeOf = Callable[[str, Scheme | None], Scheme | None]
 
@@ -198,6 +199,13 @@ def plan_of(model: nn.Module, whole: bool = True) -> Plan:
     if whole and any_shard(model):
         refuse_saving()
     return plan
+
+
+def refuse_adapters(model: nn.Module, action: str) -> None:
+    if ADAPTERS_ATTRIBUTE in vars(model):
+        raise FuseQuantError(
+            f"can't {action} a model that has an adapter; call merge_and_unload or delete_adapter first"
+        )
 
 
 def quantized_module(model: nn.Module, target: Target) -> QuantModule:

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusequant.models import adapters
 from fusequant.models.methods import Method
 from fusequant.models.placement.offload import brought_in, execution_device, placed_like, release
 from fusequant.models.quantization.packer import LiveWeights, Packer
-from fusequant.models.quantization.plan import plan_of, quantized_module
+from fusequant.models.quantization.plan import plan_of, quantized_module, refuse_adapters
 from fusequant.models.quantization.swapping import swapped_in
 from fusequant.models.quantization.targets import LinearTarget
 from fusequant.runtime.packed_weight import PackedWeight
@@ -27,6 +28,7 @@ def _num_parameters(model: PreTrainedModel, only_trainable: bool = False, exclud
 def _resize_token_embeddings(model: PreTrainedModel, *arguments: Any, **options: Any) -> nn.Embedding:
     """A quantized head is decoded, resized by transformers, and quantized again."""
     plan, resize = plan_of(model, whole=False), type(model).resize_token_embeddings
+    refuse_adapters(model, "resize")
     if plan.head is None:
         return resize(model, *arguments, **options)
     if all(value is None for value in (*arguments, *options.values())):
@@ -56,6 +58,7 @@ _METHODS: dict[str, Callable[..., object]] = {
     "resize_token_embeddings": _resize_token_embeddings,
     "float": nn.Module.float,
     "half": nn.Module.half,
+    **adapters.METHODS,
 }
 
 
