@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 from fusequant.errors import FuseQuantError
 from fusequant.models import hf_compat
 from fusequant.models.checkpoints.files import Origin, reading
+from fusequant.models.kimi_tokenizer import kimi_tokenizer
 
 _DEEPSEEK_MARKS = ("<｜User｜>", "<｜Assistant｜>", "</think>")
 # DeepSeek-V3.2 and V4 ship their format as Python. This is its chat mode, which has no thinking, without tools.
@@ -25,6 +26,8 @@ _DEEPSEEK_TEMPLATE = (
 
 def load_tokenizer(origin: Origin, config: PreTrainedConfig) -> PreTrainedTokenizerBase:
     with reading(f"the tokenizer of {origin}"):
+        if (kimi := kimi_tokenizer(origin)) is not None:
+            return kimi
         tokenizer = AutoTokenizer.from_pretrained(origin.name, config=config, trust_remote_code=False, **origin.options)
         if hf_compat.misreads_tokenizer(tokenizer, lambda: origin.json("tokenizer.json") or {}):
             tokenizer = PreTrainedTokenizerFast.from_pretrained(origin.name, **origin.options)

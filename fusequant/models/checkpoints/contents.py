@@ -137,9 +137,7 @@ class Contents:
             key, suffix = names.key_and_suffix(name)
             if key is None or suffix == "bias":
                 self._leave_out(entry)
-            elif suffix not in ROLES:
-                raise FuseQuantError(f"{name} belongs to a format that fusequant doesn't read")
-            elif (role := ROLES[suffix]) and (first := found[key].setdefault(role, entry)) is not entry:
+            elif (role := ROLES.get(suffix, suffix)) and (first := found[key].setdefault(role, entry)) is not entry:
                 raise FuseQuantError(f"{self.where} has both {first.name} and {name}; remove the stale one")
         for first_key, (operations, sources) in converted.items():
             for key, derived in converter.derive(operations, first_key, sources):
@@ -153,7 +151,7 @@ class Contents:
     def _fitting(self, key: str, found: Mapping[str, dict[str, Entry]]) -> Iterator[dict[str, Entry]]:
         """The key's tensors, by role."""
         try:
-            if "weight" not in (tensors := found.get(self.tied.get(key, key), {})):
+            if not {"weight", "qweight"} & (tensors := found.get(self.tied.get(key, key), {})).keys():
                 raise Misfit(f"{self.where} lacks {key}; its files are incomplete or don't fit its config")
             yield tensors
         except Misfit as error:

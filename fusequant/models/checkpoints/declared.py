@@ -8,6 +8,7 @@ import regex
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.formats import MXFP4, MXFP8, NVFP4, Format, parse_format
+from fusequant.models.checkpoints import unread
 from fusequant.runtime.recipes import SCHEMES, Scheme
 
 FORMAT_VERSION = 1
@@ -107,10 +108,11 @@ def _groups(config: Mapping[str, Any], where: str) -> Iterator[Group]:
 def _unreadable(config: Mapping[str, Any]) -> Iterator[str]:
     for group in (config.get("config_groups") or {}).values():
         if (weights := group.get("weights")) and SECTION not in config and not _format(weights):
-            yield f"{weights['num_bits']}-bit {weights.get('type', 'int')} by {weights.get('strategy') or 'tensor'}"
-    yield from (str(name) for name in _algorithms(config) if name not in (*_MODELOPT, "MIXED_PRECISION", None))
+            yield unread.of_group(weights)
+    known = *_MODELOPT, "MIXED_PRECISION", None
+    yield from (unread.of_algorithm(str(name)) for name in _algorithms(config) if name not in known)
     if config.get("quant_method") == "fp8" and not config.get("weight_block_size"):
-        yield "FP8 without a weight_block_size"
+        yield "FP8 without a weight_block_size, so with a scale for each tensor or channel"
 
 
 def _algorithms(config: Mapping[str, Any]) -> list[str | None]:
@@ -138,9 +140,7 @@ class Declared:
         try:
             method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
             if method not in METHODS:
-                raise FuseQuantError(
-                    f"{where} has the quantization method {method!r}; fusequant reads {', '.join(METHODS[:3])}"
-                )
+                raise unread.refusal(f"{where} has", unread.of_method(method, config))
             if config.get("transform_config"):
                 raise FuseQuantError(f"{where} has a transform_config, whose rotations fusequant doesn't apply")
             self.groups += _groups(config, where)
@@ -175,7 +175,7 @@ class Declared:
     def check_readable(self) -> None:
         """For a command that has only the config's word. `load` goes by the tensors."""
         if self.unreadable:
-            raise FuseQuantError(f"the config declares {self.unreadable[0]}, a format that fusequant doesn't read")
+            raise unread.refusal("the config declares", self.unreadable[0])
         for group in self.groups:
             try:
                 Scheme(group.weights)

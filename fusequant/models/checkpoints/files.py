@@ -28,7 +28,7 @@ _TEXT_FILES = (
 _LARGEST_TEXT = 1 << 28
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     if path.stat().st_size > _LARGEST_TEXT:
         raise FuseQuantError(f"{path} is larger than {_LARGEST_TEXT >> 20} MiB, the most that fusequant reads of one")
     raw = path.read_bytes()
@@ -44,7 +44,7 @@ def _text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(_text(path))
+        content = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise FuseQuantError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
@@ -54,7 +54,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def check_text(path: Path) -> None:
     if path.name in _TEXT_FILES:
-        (read_json if path.suffix == ".json" else _text)(path)
+        (read_json if path.suffix == ".json" else read_text)(path)
 
 
 @contextlib.contextmanager

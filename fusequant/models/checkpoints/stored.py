@@ -22,6 +22,7 @@ from fusequant.kernels.formats import (
     Weight,
 )
 from fusequant.kernels.reference import scales
+from fusequant.models.checkpoints import unread
 from fusequant.models.checkpoints.conversions import Readable, sources_of, transposed
 from fusequant.models.checkpoints.declared import Declared
 from fusequant.models.checkpoints.shards import DTYPES, FLOATS, Entry
@@ -164,8 +165,9 @@ def _candidates(name: str, element: str, scale: Entry, has_tensor_scale: bool, d
     return formats
 
 
-def identify(name: str, tensors: Mapping[str, Entry], shape: tuple[int, ...], declared: Declared) -> Stored:
-    """`tensors` are those of a matrix or a stack of them, by role, and `shape` is what the model expects."""
+def _in_our_formats(name: str, tensors: Mapping[str, Entry], shape: tuple[int, ...], declared: Declared) -> Stored:
+    if stray := next((entry for role, entry in tensors.items() if role not in ROLES.values()), None):
+        raise FuseQuantError(f"{stray.name} belongs to a format that fusequant doesn't read")
     weight, scale, tensor_scale = tensors["weight"], tensors.get("scale"), tensors.get("tensor_scale")
     if weight.kind in FLOATS:
         if extra := scale or tensor_scale:
@@ -178,8 +180,9 @@ def identify(name: str, tensors: Mapping[str, Entry], shape: tuple[int, ...], de
         if entry and entry.kind not in kinds:
             raise FuseQuantError(f"{entry.name} has the dtype {entry.kind}, in no format that fusequant reads")
     element, (*stack, rows, width) = _ELEMENTS[weight.kind], shape
-    if element == "e2m1" and weight.shape == shape:
-        raise FuseQuantError(f"{weight.name} holds 8-bit integers, in no format that fusequant reads")
+    # Two integers to a byte look like E2M1, and only their float scales and the config tell them apart.
+    if element == "e2m1" and scale and scale.kind in FLOATS and not tensor_scale and declared.unreadable:
+        raise unread.refusal(f"{weight.name} is, by the config,", declared.unreadable[0])
     check_shape(weight, (*stack, rows, Format(element, (1, 1)).data_columns(width)))
     if scale is None:
         stem = weight.name.rpartition(".")[0]
@@ -208,3 +211,13 @@ def identify(name: str, tensors: Mapping[str, Entry], shape: tuple[int, ...], de
         if entry.kind not in FLOATS or math.prod(entry.shape) not in sizes:
             raise FuseQuantError(f"{entry.name} must be one float, not {DTYPES.get(entry.kind)} of shape {entry.shape}")
     return Stored(weight, fmt, scale, tensor_scale, tensors.get("input_scale"))
+
+
+def identify(name: str, tensors: Mapping[str, Entry], shape: tuple[int, ...], declared: Declared) -> Stored:
+    """`tensors` are those of a matrix or a stack of them, by role, and `shape` is what the model expects."""
+    try:
+        return _in_our_formats(name, tensors, shape, declared)
+    except FuseQuantError:
+        if (other := unread.of_tensors(tensors, shape)) is None:
+            raise
+        raise unread.refusal(f"{(tensors.get('weight') or tensors['qweight']).name} is stored as", other) from None
