@@ -125,6 +125,7 @@ def _check_opens(model: PreTrainedModel, settings: dict[str, object], items: lis
             "model with merge_and_unload(), then patch and save"
         )
     if model.config.model_type not in CONFIG_MAPPING:
+        warn(f"transformers lacks the model type {model.config.model_type!r}, so `load` needs it registered there")
         return
     origin, held = Origin("this model"), {item.name.removesuffix(".weight"): item.like for item in items}
     kind = next((kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")), None)

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 import fusequant as fq
 from fusequant.runtime.packed_weight import PackedWeight
 from tests.models.mixtures import tiny_mixture
-from tests.models.tiny import IDS, logits, snapshot, tiny_model
+from tests.models.published import FORMATS, publish
+from tests.models.tiny import IDS, WHOLE_RUNS, logits, snapshot, tiny_model
 from tests.support import assert_same_bytes, relative_error
 
 peft = pytest.importorskip("peft")
@@ -171,6 +172,17 @@ def test_a_merge_keeps_scales_shared_and_other_matrices_bytes(tmp_path):
     model.merge_and_unload()
     assert attention.q_proj.weight.tensor_scale == attention.k_proj.weight.tensor_scale > old
     assert_same_bytes(attention.o_proj.weight.part(), output)
+
+
+def test_a_merge_leaves_a_checkpoint_s_bytes_where_the_adapter_is_zero(tmp_path):
+    model = fq.load(
+        publish(tmp_path / "model", *FORMATS["modelopt nvfp4"][:2], "qwen3", **WHOLE_RUNS), dtype=torch.float32
+    )
+    before, expected = snapshot(model), logits(model)
+    tuned(model, tmp_path / "adapter", 0)
+    model.load_adapter(tmp_path / "adapter")
+    assert relative_error(logits(model), expected) < 1e-5  # unfused, under the same input scales
+    assert snapshot(model.merge_and_unload()) == before
 
 
 def test_an_interrupted_merge_leaves_the_adapter_on(tmp_path, monkeypatch):

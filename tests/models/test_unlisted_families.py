@@ -65,7 +65,7 @@ def test_every_other_mixture_of_experts(model_type, tmp_path):
     assert relative_error(exact, logits(model)) < 1e-4
 
 
-@pytest.mark.parametrize("model_type", ["gpt_neox", "mamba", "phi3"])
+@pytest.mark.parametrize("model_type", ["gpt_neox", "hrm_text", "mamba", "phi3"])
 def test_dense_families_with_other_layers(model_type, tmp_path):
     tiny_mixture(model_type).save_pretrained(tmp_path)
     stock, model = logits(fq.load(tmp_path)), fq.load(tmp_path, "fp8")

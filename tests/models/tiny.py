@@ -97,5 +97,5 @@ def logits(model):
 def snapshot(model):
     """Enough to tell whether anything about a model changed."""
     modules = [(name, id(module)) for name, module in model.named_modules()]
-    tensors = {name: value.clone().view(torch.uint8).numpy().tobytes() for name, value in model.state_dict().items()}
+    tensors = {name: value.flatten().view(torch.uint8).numpy().tobytes() for name, value in model.state_dict().items()}
     return modules, tensors, sorted(vars(model))

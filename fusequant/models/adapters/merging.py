@@ -23,7 +23,8 @@ class _Merged(LiveWeights):
 
     def __init__(self, model: PreTrainedModel, plan: Plan, adapter: Adapter) -> None:
         super().__init__(model)
-        self.factors = {matrix.name: low_rank for matrix, low_rank in adapter.factors}
+        # An expert that training never reached still has its zeros, and needs no new rounding.
+        self.factors = {matrix.name: low_rank for matrix, low_rank in adapter.factors if all(map(torch.any, low_rank))}
         self.packed: dict[str, tuple[Matrix, PackedWeight]] = {}
         for target in plan.targets.values():
             module = quantized_module(model, target)

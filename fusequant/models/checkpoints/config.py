@@ -16,7 +16,7 @@ from fusequant.models.families import BUILT_IN
 _Fault = tuple[str, object, str]  # a field, its value, and what is wrong with that
 _LARGEST_SIZE, _LARGEST_FLOAT = 1 << 40, torch.finfo(torch.float32).max
 # A config's own lists, and a model with no weights, grow with these.
-_COUNTS = {"num_hidden_layers": (1, 4096), "num_labels": (0, 1 << 20)}
+_COUNTS = {"num_hidden_layers": (1, 4096), "num_layers": (1, 4096), "num_labels": (0, 1 << 20)}
 _EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts")
 _SIZES = {
     **dict.fromkeys((

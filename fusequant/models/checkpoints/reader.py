@@ -147,7 +147,7 @@ class Checkpoint:
                 f"{self.origin} has layers that would be dropped: its config has num_hidden_layers {depth}, and its "
                 f"files hold layer {max(layers)}, counted from 0"
             )
-        if depth > len(layers):
+        if depth > len(layers) and config.model_type in FAMILIES:  # some others run each layer several times
             raise FuseQuantError(
                 f"{self.origin} lacks layers: its config has num_hidden_layers {depth}, its files {len(layers)}"
             )

@@ -21,7 +21,7 @@ _NARROW = 32  # a linear with this many inputs for each output gives gates or de
 def _attribute_pairs(code: CodeType) -> Iterator[tuple[str, str]]:
     steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
     for first, second in itertools.pairwise(steps):
-        if first.opname == second.opname == "LOAD_ATTR":
+        if first.opname == "LOAD_ATTR" and second.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             yield first.argval, second.argval
     for inner in code.co_consts:
         yield from _attribute_pairs(inner) if isinstance(inner, CodeType) else ()
