@@ -108,7 +108,9 @@ def feed(cast, width=64, recipe="nvfp4-a4", **options):
         ("expert_ends must have dtype", lambda: fq.nn.FP4Prologue(swizzled=True)(X, ENDS.long())),
         ("layer's own scheme", lambda: feed(fq.nn.FP4Prologue("mxfp4")(X), recipe="mxfp4")),
         ("x.data must have shape", lambda: feed(fq.nn.FP4Prologue()(X), 32)),
-        ("x.sf must have shape", lambda: feed(fq.nn.FP4Prologue(swizzled=True)(X, ENDS - 2))),
+        ("for QuantExperts", lambda: feed(fq.nn.FP4Prologue(swizzled=True)(X, ENDS - 2))),
+        # Here the scales have the shape that they would have without ends.
+        ("for QuantExperts", lambda: feed(fq.nn.FP4Prologue(swizzled=True)(torch.ones(129, 64), ENDS - 3))),
         ("dtype goes with quantized input", lambda: feed(X, dtype=torch.float16)),
     ],
 )

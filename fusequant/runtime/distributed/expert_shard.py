@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels.formats import Quantized
 from fusequant.runtime.distributed.ranks import Ranks
 from fusequant.runtime.modules.base import QuantModule
 
@@ -57,6 +58,8 @@ def _own_routes(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
 
 
 def _before(experts: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if isinstance(arguments[0] if arguments else named.get("hidden_states"), Quantized):
+        raise FuseQuantError("experts that are shared out over ranks take a plain tensor, not one that is cast already")
     return _own_routes(experts, *arguments, **named), {}
 
 
