@@ -47,6 +47,13 @@ def _fresh_state():
     fq.ops.reset_runtime_config()
 
 
+@pytest.fixture
+def modules_alone():
+    """For a model that must equal, bit for bit, one that the decoder doesn't take: split, offloaded or with a tower."""
+    with fq.set_decoder("modules"):
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)

@@ -39,7 +39,7 @@ def test_the_answer_alone_goes_to_standard_output(capsys, device, folder, flags,
     flags = *flags, "--max-new-tokens", "9", "--device", str(device)
     code, output, notes = run(capsys, "generate", folder, "--recipe", "fp8", "--prompt", PROMPT, *flags)
     assert (code, output) == (0, tokenizer.decode(answer) + "\n")
-    assert f"fp8 on the {'hopper' if device.type == 'cuda' else 'reference'} back end" in notes
+    assert f"fp8 on the {'hopper' if device.type == 'cuda' else 'cpu'} back end" in notes
     assert re.search(r"9 new tokens: .* [\d.]+ tokens/s", notes)
 
 

@@ -17,11 +17,11 @@ from fusequant.bench.operator_cases import CASES
 from fusequant.doctor import ascend
 from fusequant.doctor.conversions import PROBES, conversion
 from fusequant.doctor.decoder import decoder
+from fusequant.kernels import dispatch
 from fusequant.kernels.cuda.backend import Gemm
 from fusequant.kernels.cuda.chips import CHIPS
 from fusequant.kernels.cuda.gemm import samples
 from fusequant.kernels.cuda.gemm.backends.base import Problem
-from fusequant.kernels.dispatch import CUDA_BACKENDS
 from fusequant.kernels.reference.activations import unswizzled
 from fusequant.kernels.reference.casts import dequantize
 from fusequant.runtime.recipes import SCHEMES
@@ -79,7 +79,7 @@ def _gemm_checks(device: str, arch: str) -> Iterator[tuple[str, Callable[[], str
         base = base._replace(shape=(2, 384, 4096)) if recipe == "fp8" else base  # wide enough to split
         layers = {"dense": [base], "grouped": [grouped, grouped._replace(shape=(3, 1024, 384), source="swiglu")]}
         for kind, problems in layers.items():
-            for backend in CUDA_BACKENDS[CHIPS[arch].backend].gemms(problems, arch):
+            for backend in dispatch.CUDA_BACKENDS[CHIPS[arch].backend].gemms(problems, arch):
                 tiling = getattr(backend, "tiling", None)
                 tiles = f", {tiling.weight_rows}×{tiling.tokens} tiles" if tiling else ""
                 split = ", split" * getattr(backend, "split", False)
@@ -121,7 +121,7 @@ def layer(device: str, kind: str, recipe: str) -> str:
         "the reference", expected, unquantized, 0.1 if SCHEMES[recipe].weights.element == "e4m3" else 0.3
     )
     line = f"quantization costs {cost:.1%}"
-    if device == "cpu":
+    if device == "cpu" and dispatch.choose(torch.device(device)).name == "reference":
         return line
     actual = build(*(copy.deepcopy(part).to(device) for part in stock), recipe)(*(x.to(device) for x in inputs))
     tolerance = _ONE_PRODUCT if kind == "QuantLinear" else _TWO_PRODUCTS
@@ -129,13 +129,13 @@ def layer(device: str, kind: str, recipe: str) -> str:
 
 
 def for_device(device: str, arch: str | None) -> dict[str, Callable[[], str]]:
-    """`arch` is a GPU's, or "ascend", or None where no kernel runs."""
+    """`arch` is a GPU's, or "ascend" or "cpu", or None where no kernel runs."""
     chosen: dict[str, Callable[[], str]] = {}
-    if device != "cpu":
+    if device != "cpu" or arch == "cpu":
         chosen |= {case.name: functools.partial(operator, device, case.name) for case in CASES}
     if arch in CHIPS:
         chosen |= {f"{verb} {kind}": functools.partial(conversion, device, verb, kind) for verb, kind in PROBES}
-    if arch is not None:
+    if arch not in (None, "cpu"):
         for format, fused, layout in itertools.product(_QUANTIZED, _FUSED, ("linear", "swizzled")):
             name = f"{format} cast{f' after {fused}' if fused else ''}, {layout} scales"
             chosen[name] = functools.partial(prologue, device, format, fused, layout == "swizzled")
@@ -143,7 +143,7 @@ def for_device(device: str, arch: str | None) -> dict[str, Callable[[], str]]:
     for recipe in SCHEMES:
         for kind in ("QuantLinear", "QuantMLP", "QuantExperts"):
             chosen[f"{kind} in {recipe}"] = functools.partial(layer, device, kind, recipe)
-    if arch in CHIPS:
+    if arch in (*CHIPS, "cpu"):
         for recipe, tolerance in (("fp8", 0.08), ("nvfp4", 0.02)):
             chosen[f"the fused decoder in {recipe}"] = functools.partial(decoder, device, recipe, tolerance)
     return chosen

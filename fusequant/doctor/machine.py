@@ -44,6 +44,7 @@ def survey() -> dict[str, Any]:
         facts["compiler"] = npu_support.missing_toolchain() or "TileLang and bisheng found"
     else:
         facts["compiler"] = compiler.missing_toolchain() or "TileLang and nvcc found"
+        facts["CPU kernels"] = dispatch.CPU.unsupported_reason or dispatch.CPU.instruction_set
         if os.path.exists(NPU_DRIVER):
             facts["unused NPU"] = npu_support.missing_torch_npu() or "torch_npu finds no device; check `npu-smi info`"
     for recipe, scheme in SCHEMES.items():
@@ -52,5 +53,5 @@ def survey() -> dict[str, Any]:
         )
         facts[f"back end for {recipe}"] = f"{name} ({fallback})" if fallback else name
     name = dispatch.choose(device).name
-    arch = None if name == "reference" else name if name == "ascend" else compiler.architecture(device)
+    arch = compiler.architecture(device) if name in dispatch.CUDA_BACKENDS else None if name == "reference" else name
     return {"facts": facts, "device": str(device), "arch": arch}

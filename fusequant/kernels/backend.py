@@ -128,5 +128,8 @@ class Layers(Protocol):
 
 
 class Backend(Operators, Layers, Steps, Protocol):
+    def quantize_nvfp4(self, x: Tensor, fmt: Format, tensor_scale: Tensor) -> Quantized:
+        """Rows of a weight, under its one tensor scale."""
+
     def failures(self) -> str | None:
         """The kernels that failed their first-use checks, and how."""

@@ -9,6 +9,7 @@ from fusequant.kernels import forcing, npu
 from fusequant.kernels.ascend import Ascend, ReferenceOnNpu
 from fusequant.kernels.ascend import support as npu_support
 from fusequant.kernels.backend import Backend
+from fusequant.kernels.cpu import Cpu
 from fusequant.kernels.cuda.backend import ReferenceOnCuda
 from fusequant.kernels.cuda.blackwell import Blackwell
 from fusequant.kernels.cuda.chips import CHIPS
@@ -18,7 +19,8 @@ from fusequant.kernels.cuda.support import device_unsupported_reason
 from fusequant.kernels.reference import Reference
 
 CUDA_BACKENDS = {"hopper": Hopper(), "blackwell": Blackwell()}
-BACKENDS: dict[str, Backend] = {"reference": Reference(), **CUDA_BACKENDS, "ascend": Ascend()}
+CPU = Cpu()
+BACKENDS: dict[str, Backend] = {"reference": Reference(), "cpu": CPU, **CUDA_BACKENDS, "ascend": Ascend()}
 REFERENCE_ON_CUDA = ReferenceOnCuda()  # the steps of a model that a CUDA back end has none for
 _REFERENCE_ON_NPU = ReferenceOnNpu()
 
@@ -34,8 +36,12 @@ def _choose(wanted: str, device: torch.device, unsupported_reason: str | None) -
         unsupported_reason = npu_support.device_unsupported_reason(device)  # the CUDA kernels' limits don't apply
         if unsupported_reason is None:
             return Choice("ascend")
-    elif wanted == "reference" or (wanted == "auto" and device.type in ("cpu", "meta")):
+    elif wanted == "reference" or (wanted in ("auto", "cpu") and device.type == "meta"):
         return Choice("reference")
+    elif wanted == "cpu" or (wanted == "auto" and device.type == "cpu"):
+        unsupported_reason = CPU.unsupported_reason if device.type == "cpu" else f"the tensors are on {device}"
+        if unsupported_reason is None:
+            return Choice("cpu")
     elif (unsupported_reason := device_unsupported_reason(device) or unsupported_reason) is None:
         family = CHIPS[compiler.architecture(device)].backend
         if wanted in ("auto", family):

@@ -8,7 +8,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.kernels import settings
 
 ENVIRONMENT_VARIABLE = "FUSEQUANT_BACKEND"
-_NAMES = ("auto", "reference", "hopper", "blackwell", "ascend")
+_NAMES = ("auto", "reference", "cpu", "hopper", "blackwell", "ascend")
 _log = logging.getLogger("fusequant")
 
 
@@ -28,9 +28,9 @@ def wanted() -> str:
 
 
 class set_backend:
-    """Force "reference", "hopper", "blackwell" or "ascend" for the process, or go back to "auto". Also a `with` block.
+    """Force "reference", "cpu", "hopper", "blackwell" or "ascend" for the process, or go back to "auto".
 
-    A forced back end runs or raises: it never falls back.
+    Also a `with` block. A forced back end runs or raises: it never falls back.
     """
 
     def __init__(self, name: str) -> None:
@@ -49,7 +49,7 @@ def say_once(message: str) -> None:
 
 
 def fall_back(unsupported_reason: str) -> None:
-    """Call this before using the reference on an accelerator."""
+    """Call this before using the reference in place of kernels."""
     if wanted() != "auto":
         raise FuseQuantError(
             f"the {wanted()} back end was forced, but {unsupported_reason}. Choose the back end 'auto'."

@@ -141,12 +141,13 @@ class PackedWeight(nn.Module):
             self.tensor_scale[at] = scales.tensor_scale_for(amax.float().clamp(min=least_amax))
         for matrix, rows, scale_rows in self._slabs(at):
             slab, codes, sf = values[rows[len(at) :]].to(self.codes.device), self.codes[rows], self.scales[scale_rows]
+            backend = dispatch.select(slab.device)
             if self.tensor_scale is not None:
-                codes[:], sf[:] = casts.quantize(slab, self.format, self.tensor_scale[matrix])
+                codes[:], sf[:] = backend.quantize_nvfp4(slab, self.format, self.tensor_scale[matrix])
             else:
                 floor = AMAX_FLOORS[self.format.element]
                 values_of_slab = plans.realigned(slab.as_subclass(Tensor))
-                plans.run(dispatch.select(slab.device).plan_cast, values_of_slab, self.format, floor, codes, sf, None)
+                plans.run(backend.plan_cast, values_of_slab, self.format, floor, codes, sf, None)
 
     def dequantize(self, dtype: torch.dtype = torch.float32, at: tuple[int, ...] = ()) -> Tensor:
         """The decoded values of the whole stack, or of its part `at`."""

@@ -43,7 +43,7 @@ def unsupported_reason_of(recipe, width=128, dtype=torch.bfloat16):
 )
 def test_the_device_picks(pretend, caplog, capability, name, other):
     pretend(capability)
-    assert dispatch.choose(torch.device("cpu")) == ("reference", None)
+    assert dispatch.choose(torch.device("cpu")) == ("cpu", None)
     assert {dispatch.choose(GPU, unsupported_reason_of(recipe)) for recipe in SCHEMES} == {(name, None)}
     assert not caplog.records
     with fq.set_backend(other), pytest.raises(fq.FuseQuantError, match=f"not a {other.capitalize()} GPU"):

@@ -224,7 +224,8 @@ def test_a_prologue_feeds_a_linear(kernel_device, recipe, swizzled):
     for tokens in (3, 150):
         x = activations(2 * tokens, 416).view(2, tokens, 416)
         actual, expected = on_both(kernel_device, chain, x)
-        assert torch.equal(expected, linear(x))
+        with fq.set_backend("reference"):
+            assert torch.equal(expected, linear(x))
         assert_rows_close(actual, expected.double(), ONE_PRODUCT)
 
 

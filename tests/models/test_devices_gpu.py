@@ -13,7 +13,7 @@ from tests.models.devices import expert_bytes, on_ranks
 from tests.models.tiny import IDS, WHOLE_RUNS, logits, tiny_model
 from tests.support import poisoned, relative_error
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("modules_alone")]
 
 RECIPES = ("fp8", "nvfp4", "mxfp4")
 EXPERTS = "model.layers.1.mlp.experts"
@@ -29,13 +29,6 @@ def folder(tmp_path_factory):
     torch.manual_seed(0)
     tiny_model("deepseek_v3", num_hidden_layers=4, **WHOLE_RUNS).save_pretrained(folder)
     return folder
-
-
-@pytest.fixture(autouse=True)
-def _on_the_modules():
-    """A split model runs on them, so the whole one that it must equal bit for bit does too."""
-    with fq.set_decoder("modules"):
-        yield
 
 
 def devices_of(module):

@@ -70,7 +70,7 @@ def _measure(rank, folder, recipe, options):
         ),
     ],
 )
-def test_ranks_give_one_process_s_logits_from_their_share(tmp_path, write, recipe, options, counts):
+def test_ranks_give_one_process_s_logits_from_their_share(tmp_path, write, recipe, options, counts, modules_alone):
     write(tmp_path)
     whole = fq.load(tmp_path, recipe, **options)
     whole_bytes, expected, exact = expert_bytes(whole), logits(whole), logits(whole.float())
@@ -166,7 +166,7 @@ def _evaluate(rank, folder, text, options):
     return [result.perplexity, result.baseline_perplexity, result.kl, result.layers[1]["snr_db"], len(stacks)]
 
 
-def test_ranks_evaluate_as_one_process_does(folder, tmp_path):
+def test_ranks_evaluate_as_one_process_does(folder, tmp_path, modules_alone):
     (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 3)
     on_disk = {"device_map": {"": "disk"}, "offload_folder": tmp_path}
     (expected,) = on_ranks(1, _evaluate, folder, text, {})

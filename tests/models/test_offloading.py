@@ -14,6 +14,7 @@ from tests.models.devices import families
 from tests.models.tiny import IDS, WHOLE_RUNS, byte_tokenizer, logits, tiny_model
 from tests.support import run
 
+pytestmark = pytest.mark.usefixtures("modules_alone")
 ON_DISK = {"": "disk"}
 GREEDY = {"max_new_tokens": 2, "do_sample": False}
 

@@ -47,7 +47,7 @@ def test_weight_only_layers_compute_what_the_stock_modules_do(family):
 def test_the_gpu_agrees_with_the_cpu(family):
     on_cpu = tiny_model(family, num_experts_per_tok=4)
     on_gpu, unquantized = copy.deepcopy(on_cpu).cuda(), logits(on_cpu)
-    assert (fq.patch(on_cpu).backend, fq.patch(on_gpu).backend) == ("reference", "hopper")
+    assert (fq.patch(on_cpu).backend, fq.patch(on_gpu).backend) == ("cpu", "hopper")
     assert_same_bytes([value.cpu() for value in on_gpu.state_dict().values()], list(on_cpu.state_dict().values()))
     # Each cast turns a last-bit difference into a code step, so layers are compared on equal input, and logits by what
     # quantization cost them.
@@ -73,7 +73,7 @@ def test_the_report():
     size = lambda: sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))  # noqa: E731
     before = size()
     report = fq.patch(model, fq.Recipe("fp8", experts="mxfp4", skip=["kv_b_proj", "layers.0.mlp.down_proj"]))
-    assert (report.bytes_before, report.bytes_after, report.backend) == (before, size(), "reference")
+    assert (report.bytes_before, report.bytes_after, report.backend) == (before, size(), "cpu")
     assert report.swapped["model.layers.1.mlp.experts"][:2] == ("QuantExperts", "mxfp4")
     assert report.swapped["model.layers.1.mlp.shared_experts"][:2] == ("QuantMLP", "fp8")
     assert report.swapped["model.layers.0.mlp.gate_proj"].module == "QuantLinear"

@@ -225,7 +225,7 @@ def tower_of(model):
 
 @pytest.mark.usefixtures("registered")
 @pytest.mark.parametrize("model_type", WRAPPERS)
-def test_a_vision_tower_stays_as_it_is_and_is_saved_with_the_rest(model_type, tmp_path, capsys):
+def test_a_vision_tower_stays_as_it_is_and_is_saved_with_the_rest(model_type, tmp_path, capsys, modules_alone):
     """The tower has more layers than the text model, and transformers renames and splits some of its tensors."""
     model = whole_model(source := wrapped(model_type, tmp_path / "source"))
     tower = [value.clone() for value in tower_of(model)]

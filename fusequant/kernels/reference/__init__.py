@@ -1,4 +1,4 @@
-"""The PyTorch back end. It defines every kernel's result, and is what runs on a CPU."""
+"""The PyTorch back end. It defines every kernel's result."""
 
 import torch
 from torch import Tensor
@@ -35,6 +35,9 @@ class Reference:
 
     def failures(self) -> str | None:
         return None
+
+    def quantize_nvfp4(self, x: Tensor, fmt: Format, tensor_scale: Tensor) -> Quantized:
+        return casts.quantize(x, fmt, tensor_scale)
 
     def weight(self, tensors: WeightTensors, layer: LinearSpec) -> Quantized:
         return Weight.of(*tensors, layer.weights)

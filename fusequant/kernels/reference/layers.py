@@ -96,12 +96,13 @@ def linear(x: Tensor, weight: Quantized, bias: Tensor | None, activations: Forma
     return affine(as_activations(x, activations, x.dtype, given_scales(weight)), weight, bias, x.dtype)
 
 
-def _decoded(x: Quantized, weight: Quantized) -> Tensor:
-    return casts.dequantize(unswizzled(x))[:, : row_width(weight.data)]
+def decoded(x: Quantized, codes: Tensor) -> Tensor:
+    """The FP32 input of a weight with these `codes`."""
+    return casts.dequantize(unswizzled(x))[:, : row_width(codes)]
 
 
 def linear_of_codes(x: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return affine(_decoded(x, weight), weight, bias, dtype)
+    return affine(decoded(x, weight.data), weight, bias, dtype)
 
 
 def activated_linear(
@@ -190,7 +191,7 @@ def experts_of_codes(
     clamp: float | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    tokens = _decoded(x, gate_up)
+    tokens = decoded(x, gate_up.data)
     return _routed(
         lambda token_of_row, _: tokens[token_of_row], indices, weights, gate_up, down, x.format, clamp, dtype
     )

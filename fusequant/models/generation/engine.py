@@ -18,7 +18,7 @@ from fusequant.models.methods import Method
 from fusequant.runtime.decoder.decoder import Decoder
 from fusequant.runtime.decoder.kv_cache import PagePool
 from fusequant.runtime.decoder.model_runner import ModelRunner, rehearse
-from fusequant.runtime.decoder.projector import Projector
+from fusequant.runtime.decoder.projector import CpuProjector, Projector
 from fusequant.runtime.modules.base import QuantModule
 
 _ATTRIBUTE = "_fusequant_engine"
@@ -67,6 +67,8 @@ def projector_for(decoder: Decoder, backends: set[str]) -> Projector:
     backend = dispatch.BACKENDS[min(backends)]
     if len(backends) == 1 and backend.step_limits and decoder.fits(backend.step_limits):
         return Projector(backend, True)
+    if backends == {"cpu"}:
+        return CpuProjector(backend, False)
     if backends <= dispatch.CUDA_BACKENDS.keys() and decoder.embedding.is_cuda:
         return Projector(dispatch.REFERENCE_ON_CUDA, False)
     return Projector(dispatch.BACKENDS["reference"], backends == {"reference"})
@@ -82,8 +84,8 @@ def kernels_of(decoder: Decoder, projector: Projector, arch: str, *heads: nn.Mod
 
 
 def _is_faster(decoder: Decoder, backends: set[str]) -> bool:
-    """Graphs pay where all layers have kernels."""
-    return decoder.embedding.is_cuda and backends in ({"hopper"}, {"blackwell"})
+    """It pays where all layers have kernels."""
+    return backends == {"cpu"} or (decoder.embedding.is_cuda and backends <= dispatch.CUDA_BACKENDS.keys())
 
 
 def _read(base: PreTrainedModel) -> tuple[Decoder, Projector]:
@@ -104,7 +106,8 @@ def _new_runner(base: PreTrainedModel, pool: PagePool | None) -> ModelRunner:
             compiler.prepare(kernels_of(decoder, projector, arch), arch)
         except FuseQuantError as error:
             raise Unsupported(str(error)) from error
-    return ModelRunner(decoder, projector, has_kernels and bool(decoder.plain_attentions), pool)
+    in_place = (has_kernels or projector.steps is dispatch.CPU) and bool(decoder.plain_attentions)
+    return ModelRunner(decoder, projector, in_place, pool)
 
 
 def runner_for(base: PreTrainedModel) -> ModelRunner:

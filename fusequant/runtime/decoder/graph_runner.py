@@ -1,4 +1,4 @@
-"""Runs a decode step from a CUDA graph, captured once for each size. Off a GPU, the same step runs eagerly."""
+"""Runs a decode step from a graph, captured once for each size. On a device without graphs, it runs eagerly."""
 
 import threading
 from collections import OrderedDict
@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusequant.kernels.cpu import Cpu
+from fusequant.kernels.cpu.graph import CpuGraph
 from fusequant.kernels.formats import ceil_div
 from fusequant.runtime.decoder.decoder import Decoder
 from fusequant.runtime.decoder.forward_batch import ForwardBatch
@@ -17,6 +19,7 @@ from fusequant.runtime.decoder.projector import Projector
 # During a capture, PyTorch refuses any other thread a random number from that GPU.
 CAPTURE_LOCK = threading.Lock()
 _MOST_GRAPHS = 48
+_MOST_CPU_TOKENS = 4  # a CPU's graph holds every layer's tensors, and more tokens hide Python's time anyway
 
 
 class Shape(NamedTuple):
@@ -34,11 +37,6 @@ class DecodeStep(NamedTuple):
     seq_lens: Ints
     slot_mapping: dict[Window, Ints]
     block_tables: dict[Window, Ints]
-
-
-def padded_tokens(tokens: int) -> int:
-    multiple = 1 if tokens <= 8 else 8 if tokens <= 64 else 32
-    return ceil_div(tokens, multiple) * multiple
 
 
 class _Graph:
@@ -64,7 +62,7 @@ class _Graph:
         self.batch = ForwardBatch(
             like.new_zeros(shape.tokens, like.shape[1]), self.input_ids, *views(self.numbers), cos_sin_cache
         )
-        self.captured: tuple[torch.cuda.CUDAGraph, list[Tensor]] | None = None
+        self.captured: tuple[torch.cuda.CUDAGraph | CpuGraph, list[Tensor]] | None = None
 
     def load(self, step: DecodeStep) -> None:
         own, count = self.step, len(step.positions)
@@ -86,13 +84,19 @@ class GraphRunner:
         self._addresses: tuple[int, int] | None = None
         self._streams: list[torch.cuda.Stream] = []
 
+    def padded_tokens(self, tokens: int) -> int:
+        """A GPU trades a little work for fewer graphs."""
+        multiple = 1 if tokens <= 8 or self.pool.device.type == "cpu" else 8 if tokens <= 64 else 32
+        return ceil_div(tokens, multiple) * multiple
+
     def _capture(self, batch: ForwardBatch, hidden_states: bool) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
         self._streams = self._streams or [torch.cuda.Stream(self.pool.device) for _ in range(2)]
         graph, projector = (
             torch.cuda.CUDAGraph(),
             Projector(self.projector.steps, self.projector.uses_gemv, self._streams[1]),
         )
-        memory = next((other.captured[0].pool() for other in self.graphs.values() if other.captured), None)
+        others = (other.captured[0] for other in self.graphs.values() if other.captured)
+        memory = next((other.pool() for other in others if not isinstance(other, CpuGraph)), None)
         with CAPTURE_LOCK, torch.cuda.stream(self._streams[0]):
             graph.capture_begin(memory, capture_error_mode="thread_local")
             try:
@@ -111,6 +115,22 @@ class GraphRunner:
             self.graphs.popitem(last=False)
         return self.graphs[shape]
 
+    def _run(self, graph: _Graph, shape: Shape) -> list[Tensor]:
+        def step() -> list[Tensor]:
+            return self.decoder(replace(graph.batch), self.pool.layers, self.projector, shape.hidden_states)
+
+        if not graph.captured:
+            is_native = isinstance(self.projector.steps, Cpu) and self.decoder.plain_attentions
+            if is_native and shape.tokens <= _MOST_CPU_TOKENS:
+                graph.captured = (recorded := CpuGraph()), recorded.capture(step)
+                return graph.captured[1]
+            if not self.captures:
+                return step()
+            step()  # an eager run compiles and sets up what a capture can't
+            graph.captured = self._capture(graph.batch, shape.hidden_states)
+        graph.captured[0].replay()  # the first time too: the reference sums in another order in a graph
+        return graph.captured[1]
+
     def __call__(self, inputs: Tensor, step: DecodeStep, shape: Shape, cos_sin_cache: Tensor) -> list[Tensor]:
         """`inputs` are ids, or their embeddings."""
         graph, count = self._graph(shape, cos_sin_cache), len(inputs)
@@ -124,10 +144,4 @@ class GraphRunner:
                 graph.input_ids[:count] = inputs
         if count < shape.tokens:
             embedded[count:] = 0  # so that all padding takes the same experts
-        if not graph.captured:  # an eager run compiles and sets up what a capture can't
-            states = self.decoder(replace(graph.batch), self.pool.layers, self.projector, shape.hidden_states)
-            graph.captured = self._capture(graph.batch, shape.hidden_states) if self.captures else None
-        if graph.captured:  # the first time too: the reference sums in another order in a graph
-            graph.captured[0].replay()
-            states = graph.captured[1]
-        return [state[:count].clone() for state in states]
+        return [state[:count].clone() for state in self._run(graph, shape)]

@@ -12,7 +12,7 @@ from fusequant.kernels.formats import ceil_div
 from fusequant.kernels.steps import PAGE_SIZE
 from fusequant.runtime.decoder.decoder import Decoder
 from fusequant.runtime.decoder.forward_batch import ForwardBatch, Request
-from fusequant.runtime.decoder.graph_runner import DecodeStep, GraphRunner, Shape, padded_tokens
+from fusequant.runtime.decoder.graph_runner import DecodeStep, GraphRunner, Shape
 from fusequant.runtime.decoder.kv_cache import BlockTables, Ints, PagePool, flatten
 from fusequant.runtime.decoder.projector import GEMV_TOKENS, Projector
 
@@ -63,7 +63,7 @@ class ModelRunner:
 
     def _shape(self, tokens: int, keys: int, wanted: Wanted) -> Shape:
         pages = _at_least(ceil_div(keys + wanted.room, PAGE_SIZE), _LEAST_PAGES[self.in_place])
-        return Shape(padded_tokens(tokens), pages, wanted.hidden_states)
+        return Shape(self.graphs.padded_tokens(tokens), pages, wanted.hidden_states)
 
     def takes_graph(self, tokens: int, keys: int) -> bool:
         """Whether so many tokens run as a decode step even if some share a sequence. None sees more than `keys`."""

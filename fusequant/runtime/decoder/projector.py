@@ -6,11 +6,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from fusequant.kernels.cpu import Cpu
 from fusequant.kernels.steps import Projection, Steps
 from fusequant.runtime.modules.base import QuantModule
-from fusequant.runtime.modules.linear import QuantLinear
+from fusequant.runtime.modules.linear import QuantLinear, is_plain_linear
 
 GEMV_TOKENS = 2
+_FEW_CPU_TOKENS = 16
 _First = TypeVar("_First")
 _Second = TypeVar("_Second")
 
@@ -53,3 +55,17 @@ class Projector:
             return [modules[0](x)]
         first, others = self.together(lambda: modules[0](x), lambda: [module(x) for module in modules[1:]])
         return [first, *others]
+
+
+class CpuProjector(Projector):
+    """Its modules' kernels serve any token count. For few tokens they also read an unquantized head faster."""
+
+    steps: Cpu
+
+    def linears(self, x: Tensor, *modules: nn.Module) -> list[Tensor]:
+        return [
+            self.steps.product(x, m.weight, m.bias, None, x.dtype)
+            if isinstance(m, nn.Linear) and is_plain_linear(m) and len(x) <= _FEW_CPU_TOKENS
+            else m(x)
+            for m in modules
+        ]

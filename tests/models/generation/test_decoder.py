@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import fusequant as fq
-from fusequant.kernels.dispatch import BACKENDS
-from fusequant.kernels.reference import steps
+from fusequant.kernels.dispatch import CPU
 from fusequant.runtime.decoder.kv_cache import BlockTables
 from tests.models.generation.support import assert_same, in_pieces, layer_errors, on_modules, patched, tokens
 from tests.models.tiny import FAMILIES
@@ -34,6 +33,12 @@ def assert_layers_agree(model, tolerance, batch=2):
 def test_every_layer_is_the_modules_in_fp32(device, family):
     """On a GPU these are the reference's steps and layers, replayed from graphs."""
     assert_exact(patched(device, family))
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32", "qwen3_moe"])
+def test_every_layer_is_the_modules_on_the_reference_s_steps(family):
+    with fq.set_backend("reference"):
+        assert_exact(patched("cpu", family))
 
 
 @pytest.mark.parametrize(
@@ -108,14 +113,12 @@ def test_every_rope_type(device, kind):
         assert_same(in_pieces(model, ids, PIECES)[-1], expected)
 
 
-def route_without_bias(monkeypatch, route=steps.route):
-    monkeypatch.setattr(BACKENDS["reference"], "route", lambda logits, _, *rest: route(logits, None, *rest))
+def route_without_bias(monkeypatch, route=CPU.route):
+    monkeypatch.setattr(CPU, "route", lambda logits, _, *rest: route(logits, None, *rest))
 
 
-def rotate_single_steps_one_too_little(monkeypatch, rope=steps.rope_and_store):
-    monkeypatch.setattr(
-        BACKENDS["reference"], "rope_and_store", lambda *a: rope(*a[:5], a[5] - int(len(a[5]) == 2), *a[6:])
-    )
+def rotate_single_steps_one_too_little(monkeypatch, rope=CPU.rope_and_store):
+    monkeypatch.setattr(CPU, "rope_and_store", lambda *a: rope(*a[:5], a[5] - int(len(a[5]) == 2), *a[6:]))
 
 
 def give_two_sequences_one_page(monkeypatch, make_room=BlockTables.make_room):

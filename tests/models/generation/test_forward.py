@@ -104,10 +104,15 @@ def test_the_report_names_a_kernel_that_did_not_compile(monkeypatch):
 
 def test_the_choice_of_decoder(monkeypatch):
     model = patched()
-    for name, status in (("auto", "reference back end"), ("modules", "chosen"), ("fused", "fused")):
-        with fq.set_decoder(name):
+    for name, backend, status in (
+        ("auto", "auto", "fused"),
+        ("auto", "reference", "reference back end"),
+        ("modules", "auto", "chosen"),
+        ("fused", "reference", "fused"),
+    ):
+        with fq.set_decoder(name), fq.set_backend(backend):
             assert status in fq.report(model).decoder
-            assert (type(model(tokens("cpu", 1, 3)).past_key_values) is DynamicCache) == (name != "fused")
+            assert (type(model(tokens("cpu", 1, 3)).past_key_values) is DynamicCache) == (status != "fused")
     with pytest.raises(fq.FuseQuantError, match="auto, fused, modules"):
         fq.set_decoder("fast")
     monkeypatch.setattr("fusequant.models.generation.choice._forced", None)

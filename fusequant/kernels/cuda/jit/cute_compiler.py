@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels.cache import CACHE_VARIABLE, cache_folder
 from fusequant.kernels.tilelang_jit import KernelId
 
-CACHE_VARIABLE = "FUSEQUANT_CACHE_DIR"
 _PREFIX = "cuda.quant.cute."
 
 
@@ -70,7 +70,7 @@ def library(kernel_id: KernelId, arch: str) -> Path:
     """Needs no GPU. A library is published by an atomic rename, so processes can share the cache."""
     function = str(kernel_id[0]).split(":")[1]
     key = hashlib.sha256(repr((_source_digest(), kernel_id, arch, os.uname().machine)).encode()).hexdigest()[:32]
-    path = Path(os.environ.get(CACHE_VARIABLE) or "~/.cache/fusequant").expanduser() / f"{function}-{key}.so"
+    path = cache_folder() / f"{function}-{key}.so"
     if path.exists():
         return path
     try:

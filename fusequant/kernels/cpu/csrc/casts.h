@@ -1,0 +1,141 @@
+// Casts to block-scaled formats, bit for bit as in `reference.casts`.
+#pragma once
+
+#include "rows.h"
+
+enum Element : Int { E4M3, E2M1, UNQUANTIZED };
+enum ScaleKind : Int { FP32_SCALE, POW2_SCALE, E8M0_SCALE, E4M3_SCALE };
+
+struct Format {
+  Element element;
+  Int block_rows, block;
+  ScaleKind scale;
+};
+
+struct Limits {
+  float largest, smallest_normal, amax_floor;
+  int mantissa_bits;
+};
+
+constexpr Limits LIMITS[] = {{448, 0x1p-6f, 1e-4f, 3}, {6, 1, 6 * 0x1p-126f, 1}};
+
+// To the nearest code's value, with ties to even, and saturating.
+INLINE float nearest(float value, const Limits limits) {
+  float magnitude = std::min(std::fabs(value), limits.largest);
+  uint32_t power = bits_as<uint32_t>(std::max(magnitude, limits.smallest_normal)) & 0x7F800000;
+  float magic = bits_as<float>(power + ((23 - limits.mantissa_bits) << 23));
+  return std::copysign(magnitude + magic - magic, value);
+}
+
+// Magnitudes order as their bits do, and NaN's are the largest.
+INLINE float amax_of(const float* values, Int count) {
+  int32_t most = 0;
+  for (Int i = 0; i < count; i++) most = std::max(most, bits_as<int32_t>(values[i]) & 0x7FFFFFFF);
+  return bits_as<float>(most);
+}
+
+struct BlockScale {
+  float scale, multiplier;
+
+  // A block without a finite multiplier gets zero codes.
+  float scaled(float value) const { return std::fabs(multiplier) < INFINITY ? value * multiplier : 0.0f; }
+};
+
+INLINE BlockScale choose_scale(float amax, const Format& format, float floor, float tensor_scale) {
+  float largest = LIMITS[format.element].largest;
+  if (!std::isfinite(amax)) return {NAN, NAN};
+  if (format.scale == E4M3_SCALE) {
+    float scale = nearest(amax / largest / tensor_scale, LIMITS[E4M3]);
+    return {scale, 1 / tensor_scale / scale};
+  }
+  amax = std::max(amax, floor);
+  if (format.scale == FP32_SCALE) return {amax / largest, largest / amax};
+  float scale = bits_as<float>((bits_as<uint32_t>(amax / largest) + 0x007FFFFF) & 0x7F800000);
+  return {scale, 1 / scale};
+}
+
+template <int BLOCK>
+void cast_blocks_and_back(float* row, Int width, const Format format, float tensor_scale) {
+  const Limits limits = LIMITS[format.element];
+  for (float* x = row; x < row + width; x += BLOCK) {
+    BlockScale block = choose_scale(amax_of(x, BLOCK), format, limits.amax_floor, tensor_scale);
+#pragma omp simd
+    for (int i = 0; i < BLOCK; i++) x[i] = nearest(block.scaled(x[i]), limits) * block.scale * tensor_scale;
+  }
+}
+
+// Calls body(std::integral_constant<int, block>).
+template <class Body>
+INLINE void with_block(Int block, const Body& body) {
+  if (block == 16) body(std::integral_constant<int, 16>());
+  if (block == 32) body(std::integral_constant<int, 32>());
+  if (block == 64) body(std::integral_constant<int, 64>());
+  if (block == 128) body(std::integral_constant<int, 128>());
+}
+
+// As `reference.layers.as_activations`, in place, for a padded row. A `given` tensor scale of 0 asks for the row's own.
+static void as_activations(float* row, Int width, const Format& format, DType dtype, float given) {
+  if (format.element == UNQUANTIZED) return round_to(dtype, row, width);
+  float tensor_scale = 1;
+  if (format.scale == E4M3_SCALE) tensor_scale = given > 0 ? given : std::max(amax_of(row, width) / 2688, 0x1p-117f);
+  with_block(format.block, [&](auto block) { cast_blocks_and_back<block>(row, width, format, tensor_scale); });
+}
+
+INLINE uint8_t code_of(float value, Element element) {
+  const Limits limits = LIMITS[element];
+  int mantissa = limits.mantissa_bits;
+  float magnitude = std::fabs(nearest(value, limits));
+  int32_t above = bits_as<int32_t>(magnitude) - bits_as<int32_t>(limits.smallest_normal);
+  int32_t subnormal = int32_t(std::min(magnitude, limits.smallest_normal) * ((1 << mantissa) / limits.smallest_normal));
+  int32_t sign = bits_as<uint32_t>(value) >> 31 << (element == E4M3 ? 7 : 3);
+  return sign | (subnormal + (std::max(above, 0) >> (23 - mantissa)));
+}
+
+// A matrix to codes and scales, all contiguous.
+struct Cast {
+  Values x;
+  Int rows, width;
+  Format format;
+  double floor;
+  const float* tensor_scale;
+  uint8_t* codes;
+  void* scales;
+
+  void store_scale(Int at, float scale) const {
+    uint8_t* bytes = static_cast<uint8_t*>(scales);
+    if (format.scale == E4M3_SCALE) bytes[at] = scale != scale ? 0x7F : code_of(scale, E4M3);
+    else if (format.scale == E8M0_SCALE) bytes[at] = bits_as<uint32_t>(scale) >> 23;
+    else static_cast<float*>(scales)[at] = scale;
+  }
+
+  void block(Int down, Int across) const {
+    Int top = down * format.block_rows, bottom = std::min(rows, top + format.block_rows);
+    Int left = across * format.block, count = std::min(format.block, width - left);
+    float values[CHUNK], amax[2] = {};
+    for (Int row = top; row < bottom; row++) {
+      (x + (row * width + left)).read(values, count);
+      amax[1] = amax_of(values, count), amax[0] = amax_of(amax, 2);
+    }
+    BlockScale chosen = choose_scale(amax[0], format, floor, tensor_scale ? *tensor_scale : 1);
+    store_scale(down * ceil_div(width, format.block) + across, chosen.scale);
+    for (Int row = top; row < bottom; row++) {
+      if (bottom - top > 1) (x + (row * width + left)).read(values, count);
+      if (format.element == E4M3) {
+        uint8_t* out = codes + row * width + left;
+        for (Int i = 0; i < count; i++) out[i] = code_of(chosen.scaled(values[i]), E4M3);
+        continue;
+      }
+      int32_t nibbles[CHUNK + 1];
+      for (Int i = 0; i < count; i++) nibbles[i] = code_of(chosen.scaled(values[i]), E2M1);
+      nibbles[count] = 0;
+      uint8_t* out = codes + row * ceil_div(width, 2) + left / 2;
+      for (Int i = 0; i < ceil_div(count, 2); i++) out[i] = nibbles[2 * i] | nibbles[2 * i + 1] << 4;
+    }
+  }
+
+  void run(Int threads) const {
+    parallel(ceil_div(rows, format.block_rows), threads_for(8 * rows * width, threads), [&](Int down, int) {
+      for (Int across = 0; across < ceil_div(width, format.block); across++) block(down, across);
+    });
+  }
+};

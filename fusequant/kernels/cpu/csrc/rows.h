@@ -1,0 +1,142 @@
+// Rows of BF16, FP16 or FP32 values, which every kernel works on in FP32, and the memory and threads that it uses.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <new>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "simd.h"
+
+enum DType : Int { BF16, FP16, FP32 };
+
+// Working rows are padded with zeros to a multiple of this, which every block and every decoding step divides.
+constexpr Int CHUNK = 128;
+
+constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
+constexpr Int padded(Int count, Int multiple = CHUNK) { return ceil_div(count, multiple) * multiple; }
+constexpr Int size_of(DType dtype) { return dtype == FP32 ? 4 : 2; }
+
+INLINE float from_bf16(uint16_t bits) { return bits_as<float>(uint32_t(bits) << 16); }
+
+INLINE uint16_t to_bf16(float value) {
+  uint32_t bits = bits_as<uint32_t>(value);
+  return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE float from_fp16(uint16_t bits) {
+  int32_t fields = bits & 0x7FFF;
+  float normal = bits_as<float>((fields << 13) + (fields >= 0x7C00 ? 224 << 23 : 112 << 23));
+  return bits_as<float>(bits_as<uint32_t>(fields < 0x400 ? fields * 0x1p-24f : normal) | uint32_t(bits & 0x8000) << 16);
+}
+
+INLINE uint16_t to_fp16(float value) {
+  float magnitude = std::fabs(value);
+  uint32_t fields = bits_as<uint32_t>(magnitude), sign = bits_as<uint32_t>(value) >> 16 & 0x8000;
+  uint32_t normal = (fields - (112 << 23) + 0xFFF + (fields >> 13 & 1)) >> 13;
+  uint32_t subnormal = bits_as<uint32_t>(magnitude + 0.5f) & 0x7FF;  // 0.5's last place is FP16's
+  return sign | (value != value ? 0x7E00 : magnitude < 0x1p-14f ? subnormal : std::min(normal, 0x7C00u));
+}
+
+// A tensor's address, as its dtype reads it.
+struct Values {
+  void* data;
+  DType dtype;
+
+  explicit operator bool() const { return data; }
+  Values operator+(Int count) const { return {static_cast<char*>(data) + count * size_of(dtype), dtype}; }
+
+  // The rest of `out`, up to `room`, becomes zero.
+  void read(float* __restrict out, Int count, Int room = 0) const {
+    const uint16_t* halves = static_cast<const uint16_t*>(data);
+    if (dtype == BF16)
+      for (Int i = 0; i < count; i++) out[i] = from_bf16(halves[i]);
+    if (dtype == FP16)
+      for (Int i = 0; i < count; i++) out[i] = from_fp16(halves[i]);
+    if (dtype == FP32) std::memcpy(out, data, 4 * count);
+    if (room > count) std::fill(out + count, out + room, 0.0f);
+  }
+
+  void write(const float* __restrict values, Int count) const {
+    uint16_t* halves = static_cast<uint16_t*>(data);
+    if (dtype == BF16)
+      for (Int i = 0; i < count; i++) halves[i] = to_bf16(values[i]);
+    if (dtype == FP16)
+      for (Int i = 0; i < count; i++) halves[i] = to_fp16(values[i]);
+    if (dtype == FP32) std::memcpy(data, values, 4 * count);
+  }
+};
+
+static void round_to(DType dtype, float* values, Int count) {
+  if (dtype == BF16)
+    for (Int i = 0; i < count; i++) values[i] = from_bf16(to_bf16(values[i]));
+  if (dtype == FP16)
+    for (Int i = 0; i < count; i++) values[i] = from_fp16(to_fp16(values[i]));
+}
+
+// Within an ulp or so, and in a form that loops can vectorize. Results below 2^-125 are zero.
+INLINE float exponential(float x) {
+  float clamped = std::min(std::max(x, -87.0f), 89.0f), shifted = clamped * 1.44269504f + 0x1.8p23f;
+  float n = shifted - 0x1.8p23f, r = clamped - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
+  float series = 1 / 2.0f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)))));
+  float half_power = bits_as<float>((bits_as<uint32_t>(shifted) + 126) << 23);
+  return x < -86.5f ? 0.0f : (1 + (r + r * r * series)) * half_power * 2;
+}
+
+// As `reference.fused.rms_norm`, in place. `weights` is room for `count` values.
+static void rms_norm(float* x, Int count, Values weight, float eps, float* weights) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (Int i = 0; i < count; i++) sum += double(x[i]) * x[i];
+  float factor = 1 / std::sqrt(float(sum / count) + eps);
+  for (Int i = 0; i < count; i++) x[i] *= factor;
+  round_to(weight.dtype, x, count);
+  weight.read(weights, count);
+  for (Int i = 0; i < count; i++) x[i] *= weights[i];
+  round_to(weight.dtype, x, count);
+}
+
+// Uninitialized rows that start on cache lines. Their stride is no power of two, so they don't share a cache's sets.
+// Make them before threads start: an exception can't leave a parallel region.
+class Scratch {
+  struct Free {
+    void operator()(float* data) const { ::operator delete(data, std::align_val_t(64)); }
+  };
+  std::unique_ptr<float, Free> data;
+
+ public:
+  const Int stride;
+
+  Scratch(Int rows, Int width) : stride(padded(width) + 16) {
+    data.reset(static_cast<float*>(::operator new(4 * rows * stride, std::align_val_t(64))));
+  }
+
+  float* operator[](Int row) const { return data.get() + row * stride; }
+};
+
+// Waking a thread costs about as much as this many multiplications.
+constexpr Int LEAST_WORK = 1 << 16;
+
+INLINE int threads_for(Int work, Int most) { return std::clamp<Int>(work / LEAST_WORK, 1, most); }
+
+// Calls body(index, thread) for each index, on PyTorch's own pool where that is OpenMP's.
+template <class Body>
+void parallel(Int count, int threads, const Body& body) {
+#ifdef _OPENMP
+  if (threads > 1 && count > 1) {
+#pragma omp parallel num_threads(threads)
+    {
+      KeepSubnormals keep;
+#pragma omp for schedule(guided) nowait
+      for (Int index = 0; index < count; index++) body(index, omp_get_thread_num());
+    }
+    return;
+  }
+#endif
+  KeepSubnormals keep;
+  for (Int index = 0; index < count; index++) body(index, 0);
+}
