@@ -69,7 +69,8 @@ def test_a_quantized_checkpoint_goes_to_disk_packed(tmp_path):
     assert on_disk == pytest.approx(resident_bytes(whole.model.layers[1]), rel=0.03)
     with pytest.raises(fq.FuseQuantError, match="offloaded"):
         fq.save(model, tmp_path / "saved")
-    assert "has a hook" in fq.report(model).decoder
+    with fq.set_decoder("auto"):
+        assert "has a hook" in fq.report(model).decoder
     del model
     gc.collect()
     assert not any(offload.iterdir()) and not (tmp_path / "saved").exists()
