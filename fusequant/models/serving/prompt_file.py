@@ -97,5 +97,7 @@ def read_prompts(path: Path) -> list[Entry]:
     is_like_json = 2 * sum(bool(re.match(r'\s*\{\s*"', line)) for _, line in lines) >= len(lines)
     suffix = path.suffix.lower()
     is_json = suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".txt" and is_like_json)
+    if suffix != ".txt" and re.match(r"\s*\[\s*\{", "".join(line for _, line in lines[:2])):
+        raise FuseQuantError(f"{name} is one JSON array; write an object on each line, as `jq -c '.[]'` does")
     entries = ((Entry(f"line {number} of {name}", labels={"line": number}), line) for number, line in lines)
     return [_from_json(entry, line) if is_json else entry._replace(prompt=line) for entry, line in entries]

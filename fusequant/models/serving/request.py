@@ -75,6 +75,9 @@ class SamplingParams:
     def updated(self, settings: Mapping[str, object]) -> Self:
         """With those of `settings` that are fields and have a value, as JSON gives them."""
         changes = {name: settings[name] for name in vars(self) if settings.get(name) is not None}
+        for name, value in changes.items():
+            if name in _RANGES and _RANGES[name][0] and isinstance(value, float) and value.is_integer():
+                changes[name] = int(value)  # as a table with gaps is exported
         if isinstance(stop := changes.get("stop"), str | list):
             changes["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]

@@ -60,7 +60,7 @@ def test_a_bad_line_is_reported_by_its_number_and_the_rest_run_in_order(ask, tmp
         b'{"prompt": "a", "top_p": 7}': "top_p must be",
         b'{"messages": [{"role": "user"}]}': "has no content",
     }
-    first = b'{"prompt": "a", "id": "x", "max_tokens": 9}'
+    first = b'{"prompt": "a", "id": "x", "max_tokens": 9.0}'
     last = b'{"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}'
     (path := tmp_path / "a.jsonl").write_bytes(b"\n".join([first, *bad, last]))
     code, output, notes = ask("--prompts", path, "--json", "--quiet", "--cache-tokens=128")
@@ -78,6 +78,7 @@ def test_a_bad_line_is_reported_by_its_number_and_the_rest_run_in_order(ask, tmp
         (["--prompts=-"], b"\xef\xbb\xbf\r\n", "standard input is empty"),
         (["--prompts=-"], b"PK\3\4\0\0", "is binary"),
         (["--prompts=-"], b'{"a": 1}', "no prompt that can be run"),
+        (["--prompts=-"], b'[\n {"prompt": "a"}\n]', "one JSON array"),
         (["--prompts=-", "--prompt=a"], b"", "not both"),
         ([], b"\n", "there is no prompt"),
         (["--prompt=a", "--top-k=-1"], b"", "--top-k must be"),
