@@ -152,21 +152,39 @@ class PagedRunner:
             return inputs
         return inputs.where(inputs >= 0, previous[(~inputs).clamp_(min=0)])
 
-    def _hidden(self, chunks: Sequence[Chunk], previous: Tensor | None) -> Tensor:
+    def _hidden(self, chunks: Sequence[Chunk], previous: Tensor | None, as_prefill: bool) -> Tensor:
         """A row for each chunk."""
         counts = np.zeros(self._slots, np.int64)
         counts[[chunk.slot for chunk in chunks]] = [len(chunk.tokens) for chunk in chunks]
         self._free_pages_for(counts)
         inputs, positions = self._inputs(chunks, previous), flatten(counts, self.tables.lengths)[1]
-        return self.runner.extend(self.tables, inputs, counts, positions, Wanted(last_only=True))[0]
+        return self.runner.extend(self.tables, inputs, counts, positions, Wanted(True, as_prefill=as_prefill))[0]
+
+    def _takes_graph(self, chunks: Sequence[Chunk]) -> bool:
+        keys = max(int(self.tables.lengths[chunk.slot]) + len(chunk.tokens) for chunk in chunks)
+        return self.runner.takes_graph(sum(len(chunk.tokens) for chunk in chunks), keys)
+
+    def _calls(self, chunks: Sequence[Chunk]) -> list[tuple[list[Chunk], bool]]:
+        """Each with whether it must be a prefill. Decoding requests stay out of one, which would gather their keys."""
+        steps, prompts = [[c for c in chunks if not c.prompt_tokens]], [c for c in chunks if c.prompt_tokens]
+        if self.runner.graphs.captures:
+            is_one = not prompts or self._takes_graph(chunks)
+            return [(list(chunks), False)] if is_one else [(steps[0], False), (prompts, False)]
+        # The two forms round differently. With no graph to gain, a prompt takes the one that it would take alone.
+        long = []
+        for chunk in prompts:
+            if not self.runner.takes_graph(chunk.prompt_tokens, chunk.prompt_tokens):
+                long.append(chunk)
+            elif self._takes_graph([*steps[-1], chunk]):
+                steps[-1].append(chunk)
+            else:
+                steps.append([chunk])
+        return [*((step, False) for step in steps), (long, True)]
 
     def run(self, chunks: Sequence[Chunk], previous: Tensor | None) -> tuple[list[int], Tensor | None]:
-        calls, lengths = [sorted(chunks)], self.tables.lengths
-        if (tokens := sum(len(chunk.tokens) for chunk in chunks)) > len(chunks):
-            keys = max(int(lengths[chunk.slot]) + len(chunk.tokens) for chunk in chunks)
-            if not self.runner.takes_graph(tokens, keys):  # a prefill would gather the decoding requests' keys too
-                calls = [[chunk for chunk in calls[0] if (len(chunk.tokens) > 1) == is_long] for is_long in (0, 1)]
-        states, chunks = [self._hidden(call, previous) for call in calls if call], list(itertools.chain(*calls))
+        calls = [(sorted(call), as_prefill) for call, as_prefill in self._calls(chunks) if call]
+        states = [self._hidden(call, previous, as_prefill) for call, as_prefill in calls]
+        chunks = [chunk for call, _ in calls for chunk in call]
         hidden = states[0] if len(states) == 1 else torch.cat(states)
         if not (rows := [row for row, chunk in enumerate(chunks) if chunk.is_last]):
             return [], None

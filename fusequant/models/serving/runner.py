@@ -26,6 +26,7 @@ class Chunk(NamedTuple):
     slot: int
     tokens: list[int]
     is_last: bool  # and so its logits are wanted
+    prompt_tokens: int = 0  # of the whole prompt, if this is part of it
 
 
 class Runner(Protocol):

@@ -63,6 +63,10 @@ class _Sequence:
         return self.length - self.computed if self.length < self.end else 0
 
     @property
+    def is_prefilling(self) -> bool:
+        return self.computed < max(len(self.request.prompt), len(self.tokens) - 1)
+
+    @property
     def owed_pages(self) -> int:
         return ceil_div(self.computed + self.pending, PAGE_SIZE) - ceil_div(self.computed, PAGE_SIZE)
 
@@ -213,15 +217,15 @@ class Scheduler:
             while len(self.running) > 1 and self._spare_pages() < 0:
                 self._preempt_newest()
         running = self.running.values()
-        chunks = [Chunk(s.slot, [~s.row if s.unread else s.tokens[-1]], True) for s in running if s.pending == 1]
-        if prompts := [sequence for sequence in running if sequence.pending > 1]:
+        decoding = (each for each in running if each.pending and not each.is_prefilling)
+        chunks = [Chunk(each.slot, [~each.row if each.unread else each.tokens[-1]], True) for each in decoding]
+        if prompts := [sequence for sequence in running if sequence.is_prefilling]:
             backlog, keys = sum(each.pending for each in prompts), max(each.length for each in running)
-            budget = self.runner.prefill_budget(
-                max(self.prefill_tokens >> self._halvings, 1), len(chunks), backlog, keys
-            )
-            for sequence in prompts:
-                if tokens := sequence.tokens[sequence.computed : sequence.computed + budget]:
-                    chunks.append(Chunk(sequence.slot, tokens, len(tokens) == sequence.pending))
+            most = max(self.prefill_tokens >> self._halvings, 1)
+            budget = self.runner.prefill_budget(most, len(chunks), backlog, keys)
+            for each in prompts:
+                if tokens := each.tokens[each.computed : each.computed + budget]:
+                    chunks.append(Chunk(each.slot, tokens, len(tokens) == each.pending, len(each.tokens)))
                     budget -= len(tokens)
         return chunks
 

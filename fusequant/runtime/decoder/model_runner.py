@@ -36,6 +36,7 @@ class Wanted(NamedTuple):
     hidden_states: bool = False
     room: int = 0
     chunk_tokens: int | None = None
+    as_prefill: bool = False  # however few the tokens, so that the end of a long prompt rounds like the rest
 
 
 def _at_least(count: int, least: int) -> int:
@@ -120,7 +121,7 @@ class ModelRunner:
         lengths = tables.lengths + counts
         keys = int(lengths[counts > 0].max())
         shape = self._shape(len(inputs), keys, wanted)
-        if counts.max() == 1 or self._is_short(len(inputs), keys, shape):
+        if not wanted.as_prefill and (counts.max() == 1 or self._is_short(len(inputs), keys, shape)):
             rows, tokens = flatten(counts, tables.lengths)
             states = self._decode(tables, inputs, rows, tokens + 1, positions, shape, True)
         else:

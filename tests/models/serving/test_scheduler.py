@@ -14,11 +14,12 @@ from fusequant.models.serving.paged_runner import PagedRunner
 from fusequant.models.serving.request import Request, SamplingParams
 from fusequant.models.serving.runner import Limits
 from fusequant.models.serving.scheduler import Scheduler
+from fusequant.runtime.decoder.graph_runner import GraphRunner
 from fusequant.runtime.decoder.model_runner import ModelRunner
 from tests.models.devices import families
 from tests.models.generation.support import patched
 from tests.models.serving.support import alone
-from tests.models.tiny import tiny_model
+from tests.models.tiny import CONFIGS, tiny_model
 
 DECODERS = ("fused", "modules")
 
@@ -28,7 +29,7 @@ def prompt_of(length, seed=0):
 
 
 def model_of(family, device="cpu", **sizes):
-    latent = {} if family.startswith("deepseek") else {"kv_lora_rank": None}
+    latent = {} if "kv_lora_rank" in CONFIGS[family] else {"kv_lora_rank": None}
     return patched(device, family, **{"max_position_embeddings": 512} | latent | sizes)
 
 
@@ -171,6 +172,18 @@ def test_prompts_ride_in_the_decode_graph_unless_they_are_many(model, monkeypatc
     assert {runner.prefill_budget(4096, *step) for step in ((0, 500, 500), (63, 5000, 900), (63, 500, 30_000))} == {
         4096
     }
+
+
+@pytest.mark.parametrize(("captures", "prefilled"), [(False, [240, 17]), (True, [290])])
+def test_only_a_graph_is_worth_another_form_than_a_prompt_takes_alone(model, monkeypatch, captures, prefilled):
+    sizes, prefill, prompts = [], ModelRunner._prefill, [prompt_of(20), prompt_of(30), prompt_of(257)]
+    with fq.set_decoder("fused"):
+        expected, scheduler = [alone(model, prompt, 3) for prompt in prompts], scheduler_for(model, prefill_tokens=290)
+    monkeypatch.setattr(ModelRunner, "_prefill", lambda *call: sizes.append(len(call[2])) or prefill(*call))
+    monkeypatch.setattr(GraphRunner, "_capture", lambda *call: None)
+    scheduler.runner.runner.graphs.captures = captures
+    found = finish(scheduler, asking(prompts, 3))
+    assert sizes == prefilled and [ids(found[id]) for id in range(3)] == expected
 
 
 def test_running_out_of_memory_shrinks_the_steps_and_fails_only_what_never_fits(model, monkeypatch):
