@@ -83,6 +83,8 @@ def _converse(engine: "Engine", prompter: "Prompter", params: "SamplingParams", 
             try:
                 answer = _answer(engine, Request(turn, prompter.ask(asked, system), params))
                 messages = [*asked, {"role": "assistant", "content": answer}]
+            except KeyboardInterrupt:  # before the answer began, or a second one
+                engine.abort(turn)
             except FuseQuantError as error:
                 if engine.failure:
                     return

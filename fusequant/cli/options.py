@@ -30,6 +30,11 @@ PrefillTokens = Annotated[
     typer.Option(min=1, max=8192, help="The most tokens of prompts in one step. [default: 4096; 512 on a CPU]"),
 ]
 TRANSFORMERS_TOP_K = 50
+# Settings of a generation config that transformers' loop follows, and the scheduler doesn't.
+_ONLY_ALONE = (
+    *("typical_p", "top_h", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "min_length", "min_new_tokens"),
+    *("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id"),
+)
 _MODEL_S = "By default the model's own, if it has one."
 
 
@@ -105,6 +110,8 @@ class SamplingOptions:
         params = SamplingParams().updated(defaults).following(config)
         params = params.updated(vars(self) | {"stop": [*params.stop, *(self.stop or ())]})
         note(f"sampling: {params}")
+        if others := [name for name in _ONLY_ALONE if getattr(config, name, None) not in (None, 0, 1.0, [])]:
+            note(f"the model also sets {', '.join(others)}, which only generate follows, for a single streamed prompt")
         return params
 
 

@@ -55,8 +55,8 @@ _TOOL_FORMATS = {
     ),
     # Qwen2 and Qwen3
     "<tool_call>": _calls("<tool_call>", "</tool_call>", "{content}"),
-    # Granite writes one list, to the end of its answer.
-    "<|tool_call|>": _calls(r"<\|tool_call\|>", r"\Z", "{content}"),
+    # Granite writes one list, to the end of its answer, and often leaves out the bars that its template asks for.
+    "<|tool_call|>": _calls(r"(?:<\|tool_call\|>|<tool_call>)", r"\Z", "{content}"),
     # Llama 3 answers with nothing but the call.
     '"parameters": ': _calls(r'(?:<\|python_tag\|>)?\{\s*"name":\s*"(?P<name>[\w.-]+)",\s*"parameters":', r"\}\s*\Z"),
 }

@@ -101,6 +101,8 @@ def test_the_settings_in_force_are_said_and_mean_the_same_in_a_batch(ask, folder
     _, output, notes = ask(*flags, model=model)
     assert "temperature 1.0, top-k 9, top-p 0.9, min-p 0.1, seed 1, repetition-penalty 2.0\n" in notes
     assert lines(ask(*flags, "--json", model=model)[1])[0]["text"] + "\n" == output
+    (model / "generation_config.json").write_text('{"no_repeat_ngram_size": 2}')
+    assert "also sets no_repeat_ngram_size" in ask("--prompt=a", "--json", model=model)[2]
 
 
 def test_another_tokenizer_offloading_quiet_and_help(ask, folder, tmp_path):

@@ -86,6 +86,10 @@ def test_each_family_s_tool_calls(calls, count):
     assert parsed(tokenizer, answer, tools=[]) == ("Hm.", f"One moment.{calls}", [])
 
 
+def test_granite_s_call_without_its_bars():
+    assert parsed(byte_tokenizer("<|tool_call|>"), f"<tool_call>[{NAMED}]") == ("", "", [("f", json.loads(ARGUMENTS))])
+
+
 def test_reasoning_may_begin_in_the_prompt_but_not_within_the_content():
     tokenizer = byte_tokenizer("</think>")
     assert parsed(tokenizer, "a</think>b", "<assistant><think>\n") == ("a", "b", [])

@@ -112,7 +112,9 @@ class ChatChoice(Choice):
         calls = list(enumerate(map(_as_json, self._calls)))[self._sent_calls :]
         self._reasoning, self._content, self._logprobs, self._sent_calls = [], [], [], len(self._calls)
         message: Json = {} if self._has_begun else {"role": "assistant", "content": None if calls else ""}
-        message |= {"content": content} if content.strip() or (content and not self._calls) else {}
+        if self._calls and not content.strip():  # what only parts two calls is no content
+            self._content, content = [content], ""
+        message |= {"content": content} if content else {}
         message |= {"reasoning_content": reasoning} if reasoning else {}
         message |= {"tool_calls": [call | {"index": at} if is_chunk else call for at, call in calls]} if calls else {}
         self._has_begun = True
