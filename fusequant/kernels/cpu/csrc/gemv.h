@@ -3,13 +3,11 @@
 
 #include <cstddef>
 
-#include "weights.h"
+#include "gemm.h"
 
 // A padded, interleaved token in the form that its weights take. It lies over a power of two, so that the products
 // with shifted codes neither overflow nor vanish.
 class GemvInput {
-  static constexpr int ROWS = 2;  // share the loads of the token
-
   float* const data;
   const Int width;  // padded
 
@@ -47,7 +45,7 @@ class GemvInput {
     }
   }
 
-  template <int BLOCK>
+  template <int BLOCK, int ROWS>
   METHOD void dot(Decoding<E2M1, BLOCK> (&rows)[ROWS], Int first, Int count, Floats* totals) const {
     const __m256i table = byte_table(0x181412100F0E0D0C, 0x00040608090A0B0C);
     const char* x = reinterpret_cast<const char*>(data + first);
@@ -79,8 +77,8 @@ class GemvInput {
 #endif
 
   // A group is the steps whose lanes keep their scales.
-  template <class Row> METHOD void dot(Row (&rows)[ROWS], Int first, Int count, Floats* totals) const {
-    constexpr int GROUP = std::max(Row::VALUES, Row::BLOCK), CHAINS = GROUP > 4 * LANES ? 2 : 1;
+  template <class Row, int ROWS> METHOD void dot(Row (&rows)[ROWS], Int first, Int count, Floats* totals) const {
+    constexpr int GROUP = std::max(Row::VALUES, Row::BLOCK), CHAINS = std::clamp(GROUP / LANES / 4, 1, 4);
     for (const float *x = data + first, *end = x + count; x < end; x += CHUNK) {
       UNROLL for (int group = 0; group < CHUNK; group += GROUP) {
         Floats sums[ROWS][CHAINS] = {};
@@ -94,8 +92,9 @@ class GemvInput {
             }
           }
         UNROLL for (int row = 0; row < ROWS; row++) {
-          Floats sum = CHAINS == 2 ? sums[row][0] + sums[row][CHAINS - 1] : sums[row][0];
-          totals[row] = multiply_add(sum, rows[row].scale(group), totals[row]);
+          UNROLL for (int half = CHAINS / 2; half; half /= 2)
+            UNROLL for (int i = 0; i < half; i++) sums[row][i] += sums[row][i + half];
+          totals[row] = multiply_add(sums[row][0], rows[row].scale(group), totals[row]);
         }
       }
       UNROLL for (auto& row : rows) row.next_chunk();
@@ -112,6 +111,31 @@ class GemvInput {
       }
     }
     return sums[0] + sums[1] + (sums[2] + sums[3]);
+  }
+
+  // Rows of E2M1 go in pairs, which share the loads of the token. E4M3 waits for memory, where one stream is faster.
+  template <class Row>
+  __attribute__((noinline)) void add_rows(const Weights& weights, Int top, Int rows, float* totals) const {
+    constexpr int ROWS = Row::PER_BYTE;
+    Floats partials[TASK_ROWS];
+    std::fill_n(partials, padded(rows, 4), Floats{});
+    for (Int first = 0; first < weights.width; first += GEMV_SEGMENT) {
+      Int count = std::min(GEMV_SEGMENT, weights.width - first);
+      Segments segments[] = {{weights, first, count}, {weights, first, count}};
+      for (Int row = 0; row < rows; row += ROWS) {
+        Row own[ROWS];
+        UNROLL for (int i = 0; i < ROWS; i++) {
+          segments[i].go_to(top + std::min(row + i, rows - 1));
+          own[i] = {segments[i].codes, segments[i].scales};
+        }
+        Floats sums[ROWS];
+        UNROLL for (int i = 0; i < ROWS; i++) sums[i] = partials[row + i];
+        dot(own, first, count, sums);
+        UNROLL for (int i = 0; i < ROWS; i++) partials[row + i] = sums[i];
+      }
+    }
+    for (Int row = 0; row < rows; row += 4)
+      store(totals + row, sums_of(partials[row], partials[row + 1], partials[row + 2], partials[row + 3]));
   }
 
  public:
@@ -132,27 +156,13 @@ class GemvInput {
 #endif
   }
 
-  // totals[row] = this · weights[top + row]. It must start as zeros.
+  // totals[row] = this · weights[top + row], for up to TASK_ROWS rows. It may write the rest of those too.
   void multiply(const Weights& weights, Int top, Int rows, float* totals) const {
     if (weights.format.element == UNQUANTIZED) {
       const uint16_t* values = reinterpret_cast<const uint16_t*>(weights.codes);
       for (Int row = 0; row < rows; row++) totals[row] = sum_of(dot(values + (top + row) * width));
     } else {
-      with_decoding(weights.format, [&](auto decoding) __attribute__((noinline)) {
-        for (Int first = 0; first < weights.width; first += GEMV_SEGMENT) {
-          Int count = std::min(GEMV_SEGMENT, weights.width - first);
-          Segments upper(weights, first, count), lower(weights, first, count);
-          for (Int row = 0; row < rows; row += ROWS) {
-            Int other = std::min(row + 1, rows - 1);
-            upper.go_to(top + row), lower.go_to(top + other);
-            decltype(decoding) pair[] = {{upper.codes, upper.scales}, {lower.codes, lower.scales}};
-            Floats sums[ROWS] = {};
-            dot(pair, first, count, sums);
-            totals[row] += sum_of(sums[0]);
-            if (other > row) totals[other] += sum_of(sums[1]);
-          }
-        }
-      });
+      with_decoding(weights.format, [&](auto decoding) { add_rows<decltype(decoding)>(weights, top, rows, totals); });
     }
     for (Int row = 0; row < rows; row++) totals[row] = totals[row] * factor() * weights.factor();
   }

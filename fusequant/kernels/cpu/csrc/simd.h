@@ -6,6 +6,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define METHOD inline __attribute__((always_inline))
@@ -134,7 +136,11 @@ INLINE void decode_e2m1(const uint8_t* codes, Floats* out) {
 constexpr int E4M3_VECTORS = 4;
 constexpr float E4M3_SHIFT = 0x1p120f;
 
+#ifdef __aarch64__
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+#else
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+#endif
 
 INLINE Quad folded(Floats v) { return v; }
 
