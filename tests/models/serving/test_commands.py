@@ -13,6 +13,7 @@ from fusequant.cli import chat, main
 from tests.models.devices import on_ranks
 from tests.models.serving.support import EXACT, reciting, saved
 from tests.support import run
+from tests.test_package import ROOT, imported_names
 
 ESCAPE = "\x1b]0;title\x07"
 
@@ -171,11 +172,15 @@ def test_two_ranks_answer_as_one_process_does(ask, folder):
     assert second == [(0, "")] * 3
 
 
-def test_bench_serve_needs_no_web_server(capsys, monkeypatch):
+def test_only_the_http_package_needs_the_serve_extra():
+    extra = "starlette", "uvicorn", "pydantic", "prometheus_client", "fusequant.models.serving.http"
+    paths = [path for path in ROOT.rglob("*.py") if any(name.startswith(extra) for name in imported_names(path))]
+    assert [path for path in paths if path.parent.name != "http"] == [ROOT / "cli" / "serve.py"]
+
+
+def test_bench_serve(capsys, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr(serve, "ON_A_CPU", serve.Workload(3, 2, (4, 16), (2, 4)))
-    for name in ("starlette", "uvicorn", "prometheus_client"):
-        monkeypatch.setitem(sys.modules, name, None)
     code, output, notes = run(capsys, "bench", "serve", "--json")
     rows = json.loads(output)["serve"]
     assert code == 0 and [row["way"] for row in rows[2:5]] == ["scheduler", "fq.generate, padded", "stock BF16, padded"]
