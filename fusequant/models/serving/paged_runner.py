@@ -60,7 +60,8 @@ class _KeptPages:
 class PagedRunner:
     def __init__(self, runner: ModelRunner, head: nn.Module, slots: int, prefill_tokens: int) -> None:
         self.runner, self.head, self.pool, self.device = runner, head, runner.pool, runner.pool.device
-        self.tables, self.pages, self.overlaps = BlockTables(self.pool, slots), 0, runner.graphs.captures
+        self.tables, self.pages = BlockTables(self.pool, slots), 0
+        self.captures = self.overlaps = runner.graphs.captures
         self.kept = {window: _KeptPages(self.pool, window) for window in self.pool.ref_counts}
         self._slots, self._prefill_pages = slots, ceil_div(prefill_tokens, PAGE_SIZE)
         self._used: int | None = None
@@ -129,7 +130,7 @@ class PagedRunner:
     def prefill_budget(self, most: int, decoding: int, backlog: int, keys: int) -> int:
         """A decode step reads most weights anyway, so a few prompt tokens in its graph cost little."""
         room = min(GRAPH_TOKENS - decoding, most)
-        rides = self.runner.graphs.captures and decoding and backlog <= _RIDING_STEPS * room
+        rides = self.captures and decoding and backlog <= _RIDING_STEPS * room
         return room if rides and self.runner.takes_graph(decoding + min(room, backlog), keys) else most
 
     def _free_pages_for(self, counts: Ints) -> None:
@@ -167,7 +168,7 @@ class PagedRunner:
     def _calls(self, chunks: Sequence[Chunk]) -> list[tuple[list[Chunk], bool]]:
         """Each with whether it must be a prefill. Decoding requests stay out of one, which would gather their keys."""
         steps, prompts = [[c for c in chunks if not c.prompt_tokens]], [c for c in chunks if c.prompt_tokens]
-        if self.runner.graphs.captures:
+        if self.captures:
             is_one = not prompts or self._takes_graph(chunks)
             return [(list(chunks), False)] if is_one else [(steps[0], False), (prompts, False)]
         # The two forms round differently. With no graph to gain, a prompt takes the one that it would take alone.

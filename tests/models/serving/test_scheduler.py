@@ -14,7 +14,6 @@ from fusequant.models.serving.paged_runner import PagedRunner
 from fusequant.models.serving.request import Request, SamplingParams
 from fusequant.models.serving.runner import Limits
 from fusequant.models.serving.scheduler import Scheduler
-from fusequant.runtime.decoder.graph_runner import GraphRunner
 from fusequant.runtime.decoder.model_runner import ModelRunner
 from tests.models.devices import families
 from tests.models.generation.support import patched
@@ -166,7 +165,7 @@ def test_prompts_ride_in_the_decode_graph_unless_they_are_many(model, monkeypatc
     """The choice that a GPU makes."""
     with fq.set_decoder("fused"):
         runner = scheduler_for(model).runner
-    monkeypatch.setattr(runner.runner.graphs, "captures", True)
+    runner.captures = True
     monkeypatch.setattr(runner.runner, "in_place", True)
     assert runner.prefill_budget(4096, 63, 500, 1000) == 256 - 63
     assert {runner.prefill_budget(4096, *step) for step in ((0, 500, 500), (63, 5000, 900), (63, 500, 30_000))} == {
@@ -180,8 +179,7 @@ def test_only_a_graph_is_worth_another_form_than_a_prompt_takes_alone(model, mon
     with fq.set_decoder("fused"):
         expected, scheduler = [alone(model, prompt, 3) for prompt in prompts], scheduler_for(model, prefill_tokens=290)
     monkeypatch.setattr(ModelRunner, "_prefill", lambda *call: sizes.append(len(call[2])) or prefill(*call))
-    monkeypatch.setattr(GraphRunner, "_capture", lambda *call: None)
-    scheduler.runner.runner.graphs.captures = captures
+    scheduler.runner.captures = captures
     found = finish(scheduler, asking(prompts, 3))
     assert sizes == prefilled and [ids(found[id]) for id in range(3)] == expected
 
