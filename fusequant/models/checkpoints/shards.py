@@ -9,6 +9,7 @@ import functools
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -28,6 +29,8 @@ DTYPES = {
 FLOATS = ("BF16", "F16", "F32", "F64")
 _KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
 NOTE_LENGTH = 17
+_CACHE_LINE = 64
+_IN_STACK = re.compile(r"(?:\.\d+)?\.(?:gate|up|(down))_proj(?=\.\w+$)")
 _compact = functools.partial(json.dumps, separators=(",", ":"))
 
 
@@ -97,14 +100,22 @@ def read_entries(paths: Sequence[Path], index: Mapping[str, str]) -> dict[str, E
     return entries
 
 
+def _place(name: str, like: Tensor) -> tuple[int, str]:
+    """Codes come first, on cache lines, and a stack's together, so that it can be mapped. The rest stays aligned."""
+    if like.itemsize == 1 and like.nbytes % _CACHE_LINE == 0 and name.endswith((".weight", ".weight_packed")):
+        return -_CACHE_LINE, _IN_STACK.sub(lambda match: match[1] or "", name)
+    return -like.itemsize, ""
+
+
 class _Shard:
     def __init__(self, path: Path, tensors: dict[str, Tensor]) -> None:
         self.path, self.tensors, self.notes, self.size = path, tensors, {"format": "pt"}, 0
         self.starts: dict[str, int] = {}
-        for name in sorted(tensors, key=lambda name: -tensors[name].itemsize):  # which keeps each aligned
+        for name in sorted(tensors, key=lambda name: _place(name, tensors[name])):
             self.starts[name], self.size = self.size, self.size + tensors[name].nbytes
         room = {name: " " * NOTE_LENGTH for name, tensor in tensors.items() if tensor.numel() == 1}
-        self.length = -(-sum(map(len, self._header(self.notes | room))) // 8) * 8
+        length = sum(map(len, self._header(self.notes | room)))
+        self.length = length + -(8 + length) % _CACHE_LINE
 
     def _header(self, notes: Mapping[str, str]) -> Iterator[str]:
         """In ASCII pieces."""

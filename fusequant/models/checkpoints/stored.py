@@ -38,6 +38,7 @@ ROLES = {
     **dict.fromkeys(("k_scale", "v_scale", "q_scale", "k_bias", "v_bias", "output_scale"), None),
 }
 _ELEMENTS = {"F8_E4M3": "e4m3", "U8": "e2m1", "I8": "e2m1"}
+_NAN_BYTES = {"e4m3": 0x7F, "e8m0": 0xFF}  # every byte below is a valid scale
 _EXPONENTS = ("U8", "F8_E8M0")
 
 
@@ -100,6 +101,8 @@ class Stored:
         raw = entry.read()
         if entry.kind in _EXPONENTS:
             raw = raw.view(torch.float8_e4m3fn if fmt.scale == "e4m3" else torch.uint8)
+        if raw.dtype == SCALE_DTYPES[fmt.scale] and raw.view(torch.uint8).amax() < _NAN_BYTES.get(fmt.scale, 0):
+            return raw  # converting them all would take most of a load's time
         values = scales.read(raw, (1, 32), (len(raw), raw.shape[1]))
         if not (values.isfinite() & (values >= 0)).all():
             raise FuseQuantError(f"{entry.name} holds NaN, infinity or a negative scale; check the checkpoint")

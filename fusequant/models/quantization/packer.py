@@ -1,5 +1,7 @@
 """Fills a target's quantized module, from a live model's weights or a checkpoint's."""
 
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -15,6 +17,7 @@ from fusequant.runtime.packed_weight import PackedWeight
 
 # Projections that serving engines multiply as one matrix.
 _FUSED = (("gate_proj", "up_proj"), ("q_proj", "k_proj", "v_proj"), ("q_a_proj", "kv_a_proj_with_mqa", "kv_proj"))
+MappedCodes = Callable[[PackedWeight, Sequence[Matrix]], Tensor | None]
 
 
 class Source(Protocol):
@@ -80,9 +83,18 @@ class Packer:
         for key, bias in target.biases(module).items():
             bias.copy_(self.bias(key))
 
-    def filled(self, target: Target, device: torch.device, dtype: torch.dtype) -> QuantModule:
-        module = self.empty(target, device, dtype)
+    def filled(
+        self, target: Target, device: torch.device, dtype: torch.dtype, mapped: MappedCodes | None = None
+    ) -> QuantModule:
+        """Where `mapped` gives a stack's codes, the source's are still read, and so checked, but not kept."""
+        module, stacks = self.empty(target, device, dtype), defaultdict(list)
         for matrix in target.matrices():
-            self.pack(matrix, getattr(module, matrix.attribute), matrix.at)
+            stacks[getattr(module, matrix.attribute)].append(matrix)
+        for weight, stack in stacks.items():
+            if (codes := mapped(weight, stack) if mapped else None) is not None:
+                weight.codes = weight.codes.to("meta")
+            for matrix in stack:
+                self.pack(matrix, weight, matrix.at)
+            weight.codes = weight.codes if codes is None else codes
         self.copy_biases(target, module)
         return module

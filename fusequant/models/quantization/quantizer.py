@@ -9,7 +9,7 @@ import functools
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from fusequant.models.checkpoints.config import check_config
 from fusequant.models.checkpoints.contents import Contents, check_values, stock_matrices
 from fusequant.models.checkpoints.conversions import Derived, sources_of
 from fusequant.models.checkpoints.files import CONFIG, INDEX, Origin
+from fusequant.models.checkpoints.mapping import FileMaps
 from fusequant.models.checkpoints.reader import Checkpoint, meta_model, read_declared, read_settings, read_wrapper
 from fusequant.models.checkpoints.shards import Entry, read_entries
 from fusequant.models.checkpoints.stored import check_finite
@@ -42,6 +43,7 @@ from fusequant.models.quantization.repairs import repair
 from fusequant.models.quantization.targets import Matrix, Target, skeleton
 from fusequant.models.reports import tensor_bytes
 from fusequant.runtime.distributed.ranks import Ranks
+from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import Recipe, Scheme, as_recipe
 
 _METHOD, _UNUSED = "fusequant", "unused_by_fusequant"
@@ -176,8 +178,12 @@ class _Quantizer(HfQuantizer):
         device = self._device(key)
         # An offloaded layer is packed where it will run, which is much faster.
         is_offloaded = self.device_map and get_device(self.device_map, key) in ("cpu", "disk")
-        module = self.packer.filled(target, main_device(self.device_map) if is_offloaded else device, self.dtype)
+        where, mapped = main_device(self.device_map) if is_offloaded else device, self._mapped_codes
+        module = self.packer.filled(target, where, self.dtype, mapped if where.type == "cpu" else None)
         return module.to(device).state_dict(prefix=f"{target.name}.")
+
+    def _mapped_codes(self, weight: PackedWeight, stack: Sequence[Matrix]) -> Tensor | None:
+        return self.maps.codes([self.contents.matrices[matrix.name] for matrix in stack], weight.format, weight.codes)
 
     def _assembled(self, matrices: list[Matrix], like: Tensor) -> Mapping[str, Tensor]:
         values = torch.empty_like(like, device=self._device(matrices[0].key))
@@ -259,7 +265,7 @@ class _Quantizer(HfQuantizer):
             self.options._key_mapping,
         )
         self.plan = plan = make_plan(model, self.options.recipe, self.contents.scheme_of)
-        self.packer = Packer(plan, self.contents)
+        self.packer, self.maps = Packer(plan, self.contents), FileMaps()
         # transformers ties a head after loading, and needs the stock module for it.
         self.tied_head = plan.targets[plan.head] if plan.head and model.all_tied_weights_keys else None
         self.is_distributed = bool(getattr(model.config, "distributed_config", None))
