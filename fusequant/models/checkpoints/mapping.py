@@ -18,7 +18,7 @@ class FileMaps:
     """Private ones, so a write to a weight never reaches its file."""
 
     def __init__(self) -> None:
-        self._maps: dict[Path, torch.UntypedStorage] = {}
+        self._maps: dict[Path, Tensor] = {}
 
     def codes(self, stack: Sequence[Stored], fmt: Format, like: Tensor) -> Tensor | None:
         """Those of a stack whose matrices lie in one file, end to end and in this format already."""
@@ -31,6 +31,8 @@ class FileMaps:
         path, start = entries[0].path, entries[0].offset
         if path not in self._maps:
             with reading(path):
-                self._maps[path] = torch.UntypedStorage.from_file(str(path), False, path.stat().st_size)
+                size = path.stat().st_size
+                self._maps[path] = torch.from_file(str(path), False, size, dtype=torch.uint8, device="cpu")
         # A storage of its own, or pickling one weight would write the whole file.
-        return like.new_empty(0, device="cpu").set_(self._maps[path][start : start + like.nbytes]).view(like.shape)
+        storage = self._maps[path].untyped_storage()[start : start + like.nbytes]
+        return like.new_empty(0, device="cpu").set_(storage).view(like.shape)
