@@ -7,21 +7,30 @@
 constexpr Int PAGE_SIZE = 64;
 static_assert(PAGE_SIZE == TASK_ROWS, "a page's scores are a task's totals");
 
-// sums[0, width) = sums × rescale + Σ factors[i] × rows[i], where `width` is a multiple of VECTORS × LANES.
-template <int VECTORS = 4>
-void accumulate(float* sums, Int width, float rescale, const float* factors, const float* rows, Int stride, Int count) {
-  for (Int column = 0; column < width; column += VECTORS * LANES) {
-    Floats own[2][VECTORS] = {};
-    for (Int i = 0; i < count; i += 2)  // two chains hide the latency; `count` is even
-  UNROLL for (int j = 0; j < 2; j++)
-        UNROLL for (int v = 0; v < VECTORS; v++)
-          own[j][v] = multiply_add(splat(factors[i + j]),
-                                   load<Floats>(rows + (i + j) * stride + column + v * LANES), own[j][v]);
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-      float* at = sums + column + v * LANES;
-      store(at, multiply_add(load<Floats>(at), splat(rescale), own[0][v] + own[1][v]));
+constexpr int COLUMNS = 4 * LANES;  // of a weighted sum, at a time
+
+// sums[t][first, first + width) += Σ factors[t][i] × rows[i], where rows of `factors` are PAGE_SIZE apart.
+template <int TOKENS = TILE_TOKENS>
+void accumulate(float* const* sums, Int tokens, Int first, Int width, const float* factors, const float* rows,
+                Int stride, Int count) {
+  for (; tokens >= TOKENS; tokens -= TOKENS, sums += TOKENS, factors += TOKENS * PAGE_SIZE)
+    for (Int column = 0; column < width; column += COLUMNS) {
+      Floats own[TOKENS][4] = {};
+      for (Int i = 0; i < count; i++) {
+        Floats factor[TOKENS];
+        UNROLL for (int t = 0; t < TOKENS; t++) factor[t] = splat(factors[t * PAGE_SIZE + i]);
+        UNROLL for (int v = 0; v < 4; v++) {
+          Floats value = load<Floats>(rows + i * stride + column + v * LANES);
+          UNROLL for (int t = 0; t < TOKENS; t++) own[t][v] = multiply_add(factor[t], value, own[t][v]);
+        }
+      }
+      UNROLL for (int t = 0; t < TOKENS; t++)
+        UNROLL for (int v = 0; v < 4; v++) {
+          float* at = sums[t] + first + column + v * LANES;
+          store(at, load<Floats>(at) + own[t][v]);
+        }
     }
-  }
+  if constexpr (TOKENS > 1) accumulate<TOKENS - 1>(sums, tokens, first, width, factors, rows, stride, count);
 }
 
 struct AbsorbQueries {
@@ -35,19 +44,18 @@ struct AbsorbQueries {
   void task(Int head, Int first_token, const Scratch& scratch, Int base) const {
     Int count = std::min(TOKENS, tokens - first_token), latent = weights.width, rest = width - key_width;
     auto at = [&](Int t) { return (first_token + t) * heads + head; };
-    for (Int t = 0; t < count; t++) std::fill_n(scratch[base + t], padded(latent), 0.0f);
-    alignas(64) float panel[TILE_ROWS * PANEL_STRIDE], factors[TILE_ROWS];
+    float* sums[TOKENS];
+    for (Int t = 0; t < count; t++) std::fill_n(sums[t] = scratch[base + t], padded(latent), 0.0f);
+    alignas(64) float panel[TILE_ROWS * PANEL_STRIDE], factors[TOKENS * PAGE_SIZE];
     for (Int first = 0; first < latent; first += SEGMENT)
       for (Int row = 0; row < key_width; row += TILE_ROWS) {
         Int rows = std::min<Int>(TILE_ROWS, key_width - row), values = std::min(SEGMENT, latent - first);
         decode_panel(weights, head * (weights.rows / heads) + row, rows, first, values, panel);
-        for (Int t = 0; t < count; t++) {
-          (queries + (at(t) * width + row)).read(factors, rows, TILE_ROWS);
-          accumulate(scratch[base + t] + first, padded(values), 1, factors, panel, PANEL_STRIDE, TILE_ROWS);
-        }
+        for (Int t = 0; t < count; t++) (queries + (at(t) * width + row)).read(factors + t * PAGE_SIZE, rows);
+        accumulate(sums, count, first, padded(values), factors, panel, PANEL_STRIDE, rows);
       }
     for (Int t = 0; t < count; t++) {
-      float *x = scratch[base + t], factor = weights.factor();
+      float *x = sums[t], factor = weights.factor();
       interleave<true>(x, latent, weights);
       for (Int i = 0; i < latent; i++) x[i] *= factor;
       (queries + (at(t) * width + key_width)).read(x + latent, rest);
@@ -71,12 +79,12 @@ class Softmax {
 
  public:
   static constexpr Int ROWS = PAGE_SIZE + 2 * TASK_TOKENS;  // of scratch
-  static Int room(Int key_width, Int value_width) { return padded(key_width, LANES) + padded(value_width, 4 * LANES); }
+  static Int room(Int key_width, Int value_width) { return padded(key_width, LANES) + padded(value_width, COLUMNS); }
 
   // A `latent` key begins with its own value.
   Softmax(const Scratch& scratch, int thread, Int count, Int key_width, Int value_width, bool latent)
       : key_width(key_width), value_width(value_width), keys_end(padded(key_width, LANES)),
-        values_at(latent ? 0 : keys_end), columns(padded(value_width, 4 * LANES)), stride(scratch.stride),
+        values_at(latent ? 0 : keys_end), columns(padded(value_width, COLUMNS)), stride(scratch.stride),
         count(count), page(scratch[thread * ROWS]) {
     for (Int q = 0; q < count; q++) {
       queries[q] = page + (PAGE_SIZE + 2 * q) * stride, mixed[q] = queries[q] + stride;
@@ -105,17 +113,26 @@ class Softmax {
       tiles(page + k * stride, stride, queries, count, 0, keys_end, scores + k);
     for (Int q = 0; q < count; q++) {
       auto [first, end] = seen(q);
-      if (first >= end) continue;
-      float *s = scores + q * PAGE_SIZE, most = row_max[q], sum = 0;
-#pragma omp simd reduction(max : most)
-      for (Int k = first; k < end; k++) most = most > s[k] * scale ? most : s[k] * scale;
-#pragma omp simd reduction(+ : sum)
-      for (Int k = first; k < end; k++) sum += s[k] = exponential(s[k] * scale - most);
-      std::fill(s, s + first, 0.0f), std::fill(s + end, s + padded(end, 2), 0.0f);
-      float rescale = exponential(row_max[q] - most);
-      row_max[q] = most, row_sum[q] = row_sum[q] * rescale + sum;
-      accumulate(mixed[q], columns, rescale, s, page + values_at, stride, padded(end, 2));
+      Floats own[PAGE_SIZE / LANES], most = splat(row_max[q]), sum = {};
+      UNROLL for (int v = 0; v < PAGE_SIZE / LANES; v++) {
+        Ints key = lane_numbers() + v * LANES;
+        own[v] = load<Floats>(scores + q * PAGE_SIZE + v * LANES) * scale;
+        own[v] = (key >= int32_t(first)) & (key < int32_t(end)) ? own[v] : splat(-INFINITY);
+        most = own[v] > most ? own[v] : most;
+      }
+      float new_max = max_of(most);
+      UNROLL for (int v = 0; v < PAGE_SIZE / LANES; v++) {
+        sum += own[v] = exponential(own[v] - new_max);
+        store(scores + q * PAGE_SIZE + v * LANES, own[v]);
+      }
+      if (new_max > row_max[q]) {
+        float rescale = std::exp(row_max[q] - new_max);
+        for (Int i = 0; i < columns; i += LANES) store(mixed[q] + i, load<Floats>(mixed[q] + i) * rescale);
+        row_max[q] = new_max, row_sum[q] *= rescale;
+      }
+      row_sum[q] += sum_of(sum);
     }
+    accumulate(mixed, count, 0, columns, scores, page + values_at, stride, keys);
   }
 
   // Rows that are free once all keys are in.
@@ -134,6 +151,8 @@ class Softmax {
 
 // A task is some of a token's heads that share a key.
 struct DecodeAttention {
+  static constexpr Int AHEAD = 24;  // keys; one head's lie too far apart for the hardware's prefetcher
+
   Values queries, cache;
   Int tokens, heads, key_heads, key_width, width, window;
   const int32_t *block_table, *seq_lens;
@@ -161,13 +180,17 @@ struct DecodeAttention {
 
   void task(Int token, Int head, Int count, Softmax softmax) const {
     for (Int q = 0; q < count; q++) softmax.set_query(q, queries + (token * heads + head + q) * key_width);
-    Int end = seq_lens[token];
+    Int end = seq_lens[token], key_head = head / (heads / key_heads);
+    auto row_of = [&](uint64_t at) {
+      Int slot = block_table[token * pages + at / PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE;
+      return cache + (slot * key_heads + key_head) * row_width();
+    };
     for (Int start = window ? std::max<Int>(0, end - window) : 0, keys; start < end; start += keys) {
       keys = std::min(end, padded(start + 1, PAGE_SIZE)) - start;
-      Int slot = block_table[token * pages + start / PAGE_SIZE] * PAGE_SIZE + start % PAGE_SIZE;
-      for (Int k = 0, key_head = head / (heads / key_heads); k < keys; k++) {
-        Values row = cache + ((slot + k) * key_heads + key_head) * row_width();
+      for (Int k = 0; k < keys; k++) {
+        Values row = row_of(start + k);
         softmax.set_key(k, row, row + key_width);
+        if (start + k + AHEAD < end) row_of(start + k + AHEAD).prefetch(row_width());
       }
       softmax.attend(keys, scale, [&](Int) { return std::pair<Int, Int>(0, keys); });
     }

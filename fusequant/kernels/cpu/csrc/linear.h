@@ -71,10 +71,11 @@ struct Linear {
       }
       if (gated) round_to(dtype, totals[part], group.count * TASK_ROWS);
     }
-    float limit = clamp;
-    for (Int i = 0; i < gated * group.count * TASK_ROWS; i++) {
-      float gate = std::min(totals[0][i], limit), up = std::min(std::max(totals[1][i], -limit), limit);
-      totals[0][i] = gate / (1 + exponential(-gate)) * up;
+    Floats limit = splat(clamp);
+    for (Int i = 0; i < gated * group.count * TASK_ROWS; i += LANES) {
+      Floats gate = load<Floats>(totals[0] + i), up = load<Floats>(totals[1] + i);
+      gate = gate > limit ? limit : gate, up = up > limit ? limit : up < -limit ? -limit : up;
+      store(totals[0] + i, gate / (1 + exponential(-gate)) * up);
     }
     for (Int i = 0; i < group.count; i++)
       (out + (own_routes[i] * weights.rows + top)).write(totals[0] + i * TASK_ROWS, rows);

@@ -10,7 +10,7 @@ enum Scoring : Int { SOFTMAX, SIGMOID, SQRTSOFTPLUS };
 
 // As `reference.steps.route`.
 struct Route {
-  const float *logits, *bias;
+  float *logits, *bias;
   Int tokens, experts;
   Scoring scoring;
   Int top_k, groups, top_groups, group_top, normalized;
@@ -23,11 +23,11 @@ struct Route {
     round_to(rounding, scores, experts);
     if (scoring == SOFTMAX) {
       float most = *std::max_element(scores, scores + experts);
-      for (Int e = 0; e < experts; e++) scores[e] = exponential(scores[e] - most);
+      map(scores, experts, [&](Floats x) { return exponential(x - most); });
       float sum = std::accumulate(scores, scores + experts, 0.0);
       for (Int e = 0; e < experts; e++) scores[e] /= sum;
     } else if (scoring == SIGMOID) {
-      for (Int e = 0; e < experts; e++) scores[e] = 1 / (1 + exponential(-scores[e]));
+      map(scores, experts, [](Floats x) { return 1 / (1 + exponential(-x)); });
     } else {
       for (Int e = 0; e < experts; e++) scores[e] = scores[e] > 20 ? scores[e] : std::log1p(std::exp(scores[e]));
       round_to(rounding, scores, experts);
@@ -62,7 +62,7 @@ struct Route {
     parallel(tokens, threads, [&](Int token, int thread) {
       float *scores = scratch[3 * thread], *choice = scratch[3 * thread + 1], *own = weights + token * top_k, sum = 0;
       Int* order = &orders[thread * experts];
-      std::copy_n(logits + token * experts, experts, scores);
+      Values{logits + token * experts, FP32}.read(scores, experts, padded(experts, LANES));
       score(scores);
       for (Int e = 0; e < experts; e++) choice[e] = bias ? scores[e] + bias[e] : scores[e];
       if (top_groups < groups) keep_best_groups(choice, scratch[3 * thread + 2], order);

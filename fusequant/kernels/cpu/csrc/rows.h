@@ -50,8 +50,17 @@ struct Values {
   explicit operator bool() const { return data; }
   Values operator+(Int count) const { return {static_cast<char*>(data) + count * size_of(dtype), dtype}; }
 
+  METHOD void prefetch(Int count) const {
+    for (Int at = 0; at < count * size_of(dtype); at += 64) __builtin_prefetch(static_cast<char*>(data) + at);
+  }
+
   // The rest of `out`, up to `room`, becomes zero.
-  void read(float* __restrict out, Int count, Int room = 0) const {
+  METHOD void read(float* __restrict out, Int count, Int room = 0) const {
+    if (dtype != BF16 || count % LANES || room > count) return read_any(out, count, room);
+    for (Int i = 0; i < count; i += LANES) store(out + i, widened(static_cast<const uint16_t*>(data) + i) << 16);
+  }
+
+  __attribute__((noinline)) void read_any(float* __restrict out, Int count, Int room) const {
     const uint16_t* halves = static_cast<const uint16_t*>(data);
     if (dtype == BF16)
       for (Int i = 0; i < count; i++) out[i] = from_bf16(halves[i]);
@@ -78,13 +87,19 @@ static void round_to(DType dtype, float* values, Int count) {
     for (Int i = 0; i < count; i++) values[i] = from_fp16(to_fp16(values[i]));
 }
 
-// Within an ulp or so, and in a form that loops can vectorize. Results below 2^-125 are zero.
-INLINE float exponential(float x) {
-  float clamped = std::min(std::max(x, -87.0f), 89.0f), shifted = clamped * 1.44269504f + 0x1.8p23f;
-  float n = shifted - 0x1.8p23f, r = clamped - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
-  float series = 1 / 2.0f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)))));
-  float half_power = bits_as<float>((bits_as<uint32_t>(shifted) + 126) << 23);
-  return x < -86.5f ? 0.0f : (1 + (r + r * r * series)) * half_power * 2;
+// Within an ulp or so. Results below 2^-125 are zero.
+INLINE Floats exponential(Floats x) {
+  Floats clamped = x > 89 ? splat(89) : x, shifted = multiply_add(clamped, splat(1.44269504f), splat(0x1.8p23f));
+  Floats n = shifted - 0x1.8p23f;
+  Floats r = multiply_add(n, splat(-0x1.7f7d1cp-20f), multiply_add(n, splat(-0x1.62e4p-1f), clamped));
+  Floats series = splat(1 / 5040.0f);
+  UNROLL for (float factorial : {720, 120, 24, 6, 2, 1, 1}) series = multiply_add(series, r, splat(1 / factorial));
+  return x < -86.5f ? Floats{} : series * Floats((Words(shifted) + 126) << 23) * 2;
+}
+
+// values[i] = function(values[i]), by whole vectors.
+template <class Function> INLINE void map(float* values, Int count, const Function& function) {
+  for (Int i = 0; i < count; i += LANES) store(values + i, function(load<Floats>(values + i)));
 }
 
 // As `reference.fused.rms_norm`, in place. `weights` is room for `count` values.

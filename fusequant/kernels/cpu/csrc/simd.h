@@ -51,6 +51,18 @@ INLINE To bits_as(From value) {
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
+INLINE Ints lane_numbers() {
+  Ints numbers = {};
+  UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+INLINE float max_of(Floats v) {
+  float most = v[0];
+  UNROLL for (int lane = 1; lane < LANES; lane++) most = v[lane] > most ? v[lane] : most;
+  return most;
+}
+
 INLINE Floats magnitude(Floats v) { return Floats(Ints(v) & INT32_MAX); }
 
 // In an FP32's low exponent bits, an E4M3 code reads as its value over 2^120. `codes` have it in their top byte.

@@ -117,11 +117,10 @@ template <Element ELEMENT, int BLOCK_> struct Decoding {
   METHOD Floats scale(int at) const {
     if (BLOCK >= VALUES) return splat(scales[at / BLOCK]);
 #ifdef FQ_AVX2
-    const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7};
     const float* own = scales + at / BLOCK;
     Floats few = VALUES == 4 * BLOCK ? _mm256_broadcast_ps(reinterpret_cast<const __m128*>(own))
                                      : Floats(_mm256_set1_pd(load<double>(own)));
-    return _mm256_permutevar_ps(few, __m256i(lanes * VECTORS / BLOCK));
+    return _mm256_permutevar_ps(few, __m256i(lane_numbers() * VECTORS / BLOCK));
 #else
     Floats lanes = {};
     UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = scales[(at + VECTORS * lane) / BLOCK];
