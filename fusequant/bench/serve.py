@@ -20,7 +20,7 @@ from transformers import (
 
 import fusequant as fq
 from fusequant.bench.model import V2_LITE, patched_copy, random_v2_lite
-from fusequant.bench.timing import _Clock
+from fusequant.bench.timing import Clock
 from fusequant.models.families.layers import Stock
 from fusequant.models.serving.engine import Engine
 from fusequant.models.serving.request import Request, SamplingParams
@@ -86,7 +86,7 @@ def _padded(generate: Callable[..., Tensor], device: torch.device, size: int, jo
     """A batch runs until its longest answer ends, but each counts as ended at its own last token."""
     times = []
     for batch in (jobs[first : first + size] for first in range(0, len(jobs), size)):
-        start, clock, width = time.perf_counter(), _Clock(), max(len(job.prompt) for job in batch)
+        start, clock, width = time.perf_counter(), Clock(), max(len(job.prompt) for job in batch)
         ids = torch.tensor([[0] * (width - len(job.prompt)) + job.prompt for job in batch], device=device)
         count = max(job.new_tokens for job in batch)
         generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=count, streamer=clock, **_GREEDY)

@@ -57,7 +57,7 @@ def wall_us(function: Callable[..., Any], inputs: Inputs, repeats: int = 7) -> f
     return statistics.median(times[1:])
 
 
-class _Clock:
+class Clock:
     """A streamer, which sees each step's tokens when they reach the host."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class _Clock:
 
 def step_rates(generate: Callable[..., Any], prompt: Tensor, tokens: int, **options: Any) -> list[float]:
     """Greedy tokens a second over the whole batch, for each step after the first few."""
-    clock, skipped = _Clock(), 5
+    clock, skipped = Clock(), 5
     options |= {"max_new_tokens": tokens, "eos_token_id": None, "do_sample": False, "pad_token_id": 0}
     generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, **options)
     return [len(prompt) / (later - earlier) for earlier, later in itertools.pairwise(clock.times[skipped:-1])]

@@ -166,7 +166,7 @@ class TextReader:
                 f"{path} is too short: it has {total} tokens, and one window takes {length}. Lower seq_len, or add text"
             )
         ids = torch.cat(runs)[: min(count, total // length) * length].view(-1, length)
-        if (largest := int(ids.max())) >= self.config.vocab_size:
+        if (largest := int(ids.max())) >= self.config.get_text_config().vocab_size:
             raise FuseQuantError(f"the tokenizer of {self.origin} gives the id {largest}, which its model lacks")
         return torch.cat([ids.new_tensor(self._opening).expand(len(ids), -1), ids], 1)
 

@@ -250,3 +250,12 @@ def test_a_save_says_when_the_tower_is_gone(tmp_path, caplog):
     assert "without its vision tower" in caplog.text
     assert json.loads((tmp_path / "saved" / "config.json").read_text())["model_type"] == "qwen3_5_moe_text"
     assert torch.equal(logits(fq.load(tmp_path / "saved")), logits(model))
+
+
+def test_plan_and_eval_take_a_model_that_loads_only_with_its_tower(tmp_path, capsys):
+    byte_tokenizer().save_pretrained(source := wrapped("qwen3_vl_moe", tmp_path / "source"))
+    (tmp_path / "text.txt").write_text("Some words to score. " * 9)
+    _, printed, notes = run(capsys, "plan", str(source), "--memory", "100KB")
+    assert "It doesn't fit" in printed, notes
+    (result,) = fq.evaluate(source, "fp8", tmp_path / "text.txt", seq_len=32, baseline=source)
+    assert 0 < result.kl < 0.1

@@ -44,7 +44,8 @@ def _checked_recipes(recipes: Choice | Iterable[Choice], reader: TextReader) -> 
 
 def _check_baseline(baseline: TextReader, reader: TextReader) -> None:
     for name in _SHAPE:
-        if (theirs := getattr(baseline.config, name)) != (ours := getattr(reader.config, name)):
+        theirs, ours = (getattr(each.config.get_text_config(), name) for each in (baseline, reader))
+        if theirs != ours:
             raise FuseQuantError(
                 f"{baseline.origin} is not the original of {reader.origin}: its {name} is {theirs}, not {ours}"
             )

@@ -67,7 +67,7 @@ class Scorer:
     @torch.no_grad()
     def score(self, model: Any, label: str, is_baseline: bool = False) -> Scores:
         scores, head, watch, start = Scores(), None, LayerWatch(self.trace, is_baseline), time.perf_counter()
-        step = max(1, _LOGITS_AT_ONCE // model.config.vocab_size)
+        step = max(1, _LOGITS_AT_ONCE // model.config.get_text_config().vocab_size)
         device = input_device(model)
         with wide_products(device):
             for watch.batch, ids in enumerate(progress(self.batches, f"Scoring {label}")):

@@ -134,7 +134,7 @@ def forecast(
     settings = read_settings(origin)
     config, declared = stock_config(origin, settings)[0], read_declared(origin, settings)
     declared.check_readable()
-    if (layers := config.num_hidden_layers) > _MOST_LAYERS:
+    if (layers := config.get_text_config().num_hidden_layers) > _MOST_LAYERS:
         raise FuseQuantError(f"the config of {origin} has num_hidden_layers {layers}; plan takes up to {_MOST_LAYERS}")
     if (dtype := config.dtype or torch.bfloat16) not in FLOAT_DTYPES:
         raise FuseQuantError(f"the config of {origin} has the dtype {dtype}; it must be bfloat16, float16 or float32")

@@ -99,10 +99,10 @@ class Sizer:
         return sum(tensor.nbytes for tensor in held_tensors(self.packed(recipe)[0]).values())
 
     def _cache_bytes(self) -> list[int]:
-        config = self.stock.config
+        config = self.stock.config.get_text_config()
         cached_values = family_of(config.model_type).cached_values
         values = (cached_values(config, layer, self.tokens) for layer in range(config.num_hidden_layers))
-        return [self.batch * count * config.dtype.itemsize for count in values]
+        return [self.batch * count * self.stock.config.dtype.itemsize for count in values]
 
     def _by_experts(self, recipe: Recipe | None, devices: int) -> Layout:
         check_split(self.stock, devices)
@@ -130,7 +130,8 @@ class Sizer:
 
     def fewest_devices(self, recipe: Recipe | None, split: Split, memory: int) -> int | None:
         least = -(-self.weight_bytes(recipe) // max(memory, 1))
-        counts = rank_counts(self.stock) if split == "experts" else range(1, self.stock.config.num_hidden_layers + 4)
+        layers = self.stock.config.get_text_config().num_hidden_layers
+        counts = rank_counts(self.stock) if split == "experts" else range(1, layers + 4)
         counts = [count for count in counts if count >= least]
 
         def fits(count: int) -> bool:
