@@ -19,9 +19,11 @@ from fusequant.bench.cpu import MODEL
 from fusequant.cli import main
 from fusequant.models import evaluation
 from fusequant.models.checkpoints.shards import Entry
+from fusequant.models.placement.expert_parallel import routed_experts
 from tests.models import published
 from tests.models.devices import downloaded, expert_bytes, on_ranks
-from tests.models.tiny import IDS, WHOLE_RUNS, byte_tokenizer, logits, tiny_model
+from tests.models.generation.support import SIZES, in_pieces
+from tests.models.tiny import FAMILIES, IDS, WHOLE_RUNS, byte_tokenizer, logits, tiny_model
 from tests.support import relative_error, run
 
 # Only the order of a sum in FP32 differs. But transformers' eager experts add up in the model's dtype.
@@ -87,6 +89,27 @@ def test_ranks_give_one_process_s_logits_from_their_share(tmp_path, write, recip
             assert torch.equal(in_bf16, results[0][2])
 
 
+def _decode_in_pieces(rank, folders):
+    recipe, results = fq.Recipe("fp8", weight_only=True), []
+    for folder in folders:
+        model = fq.load(folder, recipe, dtype=torch.float32, **(SHARED if rank is not None else {}))
+        with fq.set_decoder("fused"), torch.no_grad():
+            results.append(in_pieces(model, torch.arange(150).view(2, 75), [68, 1, 1, 4])[-1])
+    return results
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
+def test_every_family_s_decoder_runs_across_ranks(tmp_path, count):
+    models = {family: tiny_model(family, **SIZES.get(family, {})) for family in FAMILIES}
+    folders = [tmp_path / family for family, model in models.items() if routed_experts(model)]
+    for folder in folders:
+        models[folder.name].save_pretrained(folder)
+    expected = _decode_in_pieces(None, folders)
+    assert len(expected) >= 11
+    for results in on_ranks(count, _decode_in_pieces, folders):
+        assert max(map(relative_error, results, expected)) < TOLERANCE
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
@@ -106,8 +129,13 @@ def _generate(rank, folder):
     beams = copy.deepcopy(model).generate(IDS, max_new_tokens=2, num_beams=2)
     with pytest.raises(fq.FuseQuantError, match="different tokens"):
         model(IDS.roll(rank, 1))
-    with fq.set_decoder("fused"), pytest.raises(fq.FuseQuantError, match="has a hook"):
-        model(IDS)
+    with fq.set_decoder("fused"):
+        assert torch.equal(model.generate(IDS, max_new_tokens=2, num_beams=2), beams)
+        assert torch.equal(
+            model.generate(IDS, max_new_tokens=9, logits_processor=tipping, stopping_criteria=stopping), unruly
+        )
+        with pytest.raises(fq.FuseQuantError, match="different tokens"):
+            model(IDS.roll(rank, 1))
     return sampled, unruly, beams
 
 
@@ -166,8 +194,9 @@ def _evaluate(rank, folder, text, options):
     return [result.perplexity, result.baseline_perplexity, result.kl, result.layers[1]["snr_db"], len(stacks)]
 
 
-def test_ranks_evaluate_as_one_process_does(folder, tmp_path, modules_alone):
+def test_ranks_evaluate_as_one_process_does(folder, tmp_path, monkeypatch):
     (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 3)
+    monkeypatch.setenv("FUSEQUANT_DECODER", "modules")  # as the shared and the offloaded model run
     on_disk = {"device_map": {"": "disk"}, "offload_folder": tmp_path}
     (expected,) = on_ranks(1, _evaluate, folder, text, {})
     assert expected[2] > 0

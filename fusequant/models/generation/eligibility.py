@@ -12,7 +12,10 @@ from transformers import PreTrainedModel
 from fusequant.models import hf_compat
 from fusequant.models.families import FAMILIES
 from fusequant.models.families.layers import Unsupported, require
+from fusequant.models.generation import choice
+from fusequant.models.placement.expert_parallel import SameTokens
 from fusequant.runtime.decoder.decoder import Decoder
+from fusequant.runtime.distributed import expert_shard
 from fusequant.runtime.modules.base import QuantModule
 from fusequant.runtime.packed_weight import PackedWeight
 
@@ -21,9 +24,10 @@ _is_not_none: Callable[[Tensor | None], TypeGuard[Tensor]] = functools.partial(o
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """transformers leaves idle hooks after a call that asked for hidden states, and ours repair its norms."""
+    """transformers leaves idle hooks after a call that asked for hidden states, and ours repair its norms or join
+    the ranks."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    own = ("transformers.", hf_compat.__name__)
+    own = ("transformers.", hf_compat.__name__, expert_shard.__name__, SameTokens.__module__)
     return "forward" in vars(module) or any(not getattr(hook, "__module__", "").startswith(own) for hook in hooks)
 
 
@@ -54,7 +58,10 @@ def describe(base: PreTrainedModel) -> Decoder:
         raise Unsupported(f"there is no fused decoder for {kind.__name__}")
     _check_untouched(base, prefix, family.fp32_norm)
     require(getattr(base.config, "is_causal", True) is not False, "its attention isn't causal")
-    return family.decoder(base)
+    decoder = family.decoder(base)
+    # A hook on one rank would send it alone to the modules, whose collectives differ. Forced, it raises instead.
+    require(not decoder.ranks or choice.wanted() == "fused", "its experts are shared out, and the decoder isn't forced")
+    return decoder
 
 
 def _settings(module: nn.Module) -> Iterator[tuple[dict, str]]:

@@ -6,7 +6,7 @@ are buffers.
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import LogitsProcessor, StoppingCriteriaList
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels.capture import is_capturing
 from fusequant.models.methods import Method
 from fusequant.models.quantization.targets import are_stacked_experts
 from fusequant.runtime.distributed.expert_shard import ExpertShard, hold_shard
@@ -52,13 +53,14 @@ def shrink(stock: Any, ranks: Ranks) -> None:
     hold_shard(stock, shard)
 
 
-def _check_same_tokens(ranks: Ranks, embedding: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    """Ranks with different tokens would add up unrelated rows, in silence."""
-    if not inputs or torch.compiler.is_compiling() or (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-        return
-    ids = inputs[0].flatten().long()
-    checksum = ((ids + 1) * torch.arange(1, len(ids) + 1, device=ids.device).square()).sum() + len(inputs[0])
-    ranks.meet(checksum, "the ranks were given different tokens; under expert parallelism, all make the same calls")
+class SameTokens(NamedTuple):
+    """The embedding's hook. The decoder, which doesn't call the embedding, makes the same check."""
+
+    ranks: Ranks
+
+    def __call__(self, embedding: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and not torch.compiler.is_compiling() and not is_capturing(inputs[0]):
+            self.ranks.check_same_tokens(inputs[0], len(inputs[0]))
 
 
 class _FirstRanksScores(LogitsProcessor):
@@ -113,5 +115,5 @@ def keep_in_step(model: Any, ranks: Ranks) -> None:
         ("_get_stopping_criteria", _stopping_criteria),
     ):
         setattr(model, name, Method(model, name, functools.partial(function, ranks)))
-    model.get_input_embeddings().register_forward_pre_hook(functools.partial(_check_same_tokens, ranks))
+    model.get_input_embeddings().register_forward_pre_hook(SameTokens(ranks))
     model.save_pretrained = refuse_saving

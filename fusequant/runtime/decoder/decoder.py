@@ -15,6 +15,7 @@ from fusequant.runtime.decoder.forward_batch import ForwardBatch
 from fusequant.runtime.decoder.kv_cache import CacheSpec, LayerCache
 from fusequant.runtime.decoder.moe import FeedForward
 from fusequant.runtime.decoder.projector import Projector
+from fusequant.runtime.distributed.ranks import Ranks
 
 
 class Layer(NamedTuple):
@@ -54,6 +55,11 @@ class Decoder:
     def reads_ids(self) -> bool:
         routers = (layer.feed_forward.router for layer in self.layers)
         return any(router and router.table is not None for router in routers)
+
+    @functools.cached_property
+    def ranks(self) -> Ranks | None:
+        """Those that share its experts."""
+        return next((shard.ranks for layer in self.layers if (shard := layer.feed_forward.shard)), None)
 
     @property
     def plain_attentions(self) -> list[GroupedAttention | LatentAttention]:

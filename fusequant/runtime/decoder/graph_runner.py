@@ -1,4 +1,4 @@
-"""Runs a decode step from a graph, captured once for each size. On a device without graphs, it runs eagerly."""
+"""Runs a decode step from a graph, captured once for each size. Without graphs, or across ranks, it runs eagerly."""
 
 import threading
 from collections import OrderedDict
@@ -79,14 +79,14 @@ class GraphRunner:
 
     def __init__(self, decoder: Decoder, projector: Projector, pool: PagePool) -> None:
         self.decoder, self.projector, self.pool = decoder, projector, pool
-        self.captures = pool.device.type == "cuda"
+        self.captures = pool.device.type == "cuda" and not decoder.ranks
         self.graphs: OrderedDict[Shape, _Graph] = OrderedDict()
         self._addresses: tuple[int, int] | None = None
         self._streams: list[torch.cuda.Stream] = []
 
     def padded_tokens(self, tokens: int) -> int:
         """A GPU trades a little work for fewer graphs."""
-        multiple = 1 if tokens <= 8 or self.pool.device.type == "cpu" else 8 if tokens <= 64 else 32
+        multiple = 1 if tokens <= 8 or not self.captures else 8 if tokens <= 64 else 32
         return ceil_div(tokens, multiple) * multiple
 
     def _capture(self, batch: ForwardBatch, hidden_states: bool) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
@@ -121,7 +121,7 @@ class GraphRunner:
 
         if not graph.captured:
             is_native = isinstance(self.projector.steps, Cpu) and self.decoder.plain_attentions
-            if is_native and shape.tokens <= _MOST_CPU_TOKENS:
+            if is_native and not self.decoder.ranks and shape.tokens <= _MOST_CPU_TOKENS:
                 graph.captured = (recorded := CpuGraph()), recorded.capture(step)
                 return graph.captured[1]
             if not self.captures:

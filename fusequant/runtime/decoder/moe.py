@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fusequant.kernels.reference.steps import route_weights, scores_of
 from fusequant.kernels.steps import Projection, Routing, Steps, Update
 from fusequant.runtime.decoder.projector import Projector
+from fusequant.runtime.distributed.expert_shard import ExpertShard, shard_of
 from fusequant.runtime.modules.experts import QuantExperts
 from fusequant.runtime.modules.mlp import QuantMLP
 
@@ -53,11 +54,16 @@ class FeedForward(NamedTuple):
     def router_weight(self) -> Tensor | None:
         return None if self.router is None else self.router.weight
 
+    @property
+    def shard(self) -> ExpertShard | None:
+        """Its module then adds up all ranks' results, which a GEMV would pass by."""
+        return None if self.experts is None else shard_of(self.experts)
+
     def __call__(self, x: Tensor, logits: Tensor | None, input_ids: Tensor | None, projector: Projector) -> Update:
         (mlp, experts, router, gate), steps = self, projector.steps
         packed = [module for module in (mlp, experts) if isinstance(module, QuantMLP | QuantExperts)]
         is_gemv = isinstance(mlp, QuantMLP | None) and projector.takes_gemv(x, packed)
-        is_gemv = is_gemv and packed[0].clamp == packed[-1].clamp
+        is_gemv = is_gemv and packed[0].clamp == packed[-1].clamp and not self.shard
 
         def gated(shared: Tensor) -> Tensor:
             return shared if gate is None else gate(x).sigmoid() * shared

@@ -113,6 +113,12 @@ class Ranks:
         if not agreed:
             raise _KnownToAll(failure or otherwise)
 
+    def check_same_tokens(self, ids: Tensor, shape_checksum: int) -> None:
+        """Ranks with different tokens would add up unrelated rows, in silence."""
+        ids = ids.flatten().long()
+        checksum = ((ids + 1) * torch.arange(1, len(ids) + 1, device=ids.device).square()).sum() + shape_checksum
+        self.meet(checksum, "the ranks were given different tokens; under expert parallelism, all make the same calls")
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """An error on one rank is raised on the others too, at their next `meet` or at the end of this block."""
