@@ -6,6 +6,8 @@ from hypothesis import settings
 
 import fusequant as fq
 from fusequant.kernels import dispatch, plans
+from fusequant.kernels.cuda.checked import CheckedCuda
+from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.support import device_unsupported_reason
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -33,7 +35,7 @@ def pytest_runtest_setup(item):
             device_unsupported_reason(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
         )
         if not unsupported_reason and torch.cuda.get_device_capability() != (9, 0):
-            unsupported_reason = "this is a Blackwell; run `fusequant doctor`"
+            unsupported_reason = "this is another chip; run `fusequant doctor`"
         if unsupported_reason:
             pytest.skip(f"needs a Hopper GPU and nvcc, but {unsupported_reason}")
 
@@ -62,6 +64,28 @@ def device(request):
 @pytest.fixture
 def gpu():
     return torch.device("cuda")
+
+
+@pytest.fixture
+def act_as(monkeypatch):
+    """Makes the Hopper act as another chip, and gives its device."""
+
+    def forget():
+        for cache in (compiler._gpu_architecture, dispatch._choose):
+            cache.cache_clear()
+        plans.clear()
+
+    def set_up(arch):
+        monkeypatch.setenv(compiler.ACT_AS, arch)
+        for backend in dispatch.CUDA_BACKENDS.values():
+            if isinstance(backend, CheckedCuda):
+                monkeypatch.setattr(backend, "faults", {})
+                monkeypatch.setattr(backend, "replaced_steps", set())
+        forget()
+        return torch.device("cuda", 0)
+
+    yield set_up
+    forget()
 
 
 @pytest.fixture

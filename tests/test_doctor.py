@@ -9,6 +9,7 @@ import torch
 import fusequant as fq
 from fusequant.doctor import checks
 from fusequant.doctor.isolation import Worker
+from fusequant.kernels import dispatch
 from fusequant.kernels.cuda.gemm.backends.base import Job
 from tests.support import run
 
@@ -46,10 +47,19 @@ def test_a_failure_is_printed_and_sets_the_exit_code(capfd, monkeypatch):
     assert "FAILED  bad: the process died" in output and "1 of 2 checks passed" in output
 
 
+def test_a_kernel_that_was_left_out_at_first_use_fails_the_report(host_model, monkeypatch):
+    *_, (_, check), (last, _) = checks.for_device(HOST, "sm_86").items()
+    with fq.set_backend("hopper"):
+        assert (check(), last) == ("no kernel was left out", "speed")
+        monkeypatch.setattr(dispatch.BACKENDS["hopper"], "failures", lambda: "route failed")
+        with pytest.raises(fq.FuseQuantError, match="route failed"):
+            check()
+
+
 def kernel_checks(device):
-    """The conversions are left to their own tests, which need a GPU."""
+    """The conversions are left to their own tests, which need a GPU, as the timing does."""
     chosen = checks.for_device(HOST if device.type == "cpu" else "cuda:0", "sm_90a")
-    return {name: check for name, check in chosen.items() if check.func is not checks.conversion}
+    return {name: check for name, check in chosen.items() if check.func not in (checks.conversion, checks.timing)}
 
 
 @pytest.mark.parametrize(

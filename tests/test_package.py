@@ -32,7 +32,7 @@ def test_imports_point_one_way(layer):
     assert [entry for entry in names if entry[1].startswith(FORBIDDEN[layer])] == []
 
 
-BACKENDS = ("reference", "cpu", "ascend", "cuda.hopper", "cuda.blackwell", "cuda")
+BACKENDS = ("reference", "cpu", "ascend", "cuda.hopper", "cuda.blackwell", "cuda.ampere", "cuda")
 
 
 def backend_of(module):

@@ -33,6 +33,7 @@ _GPU_SUITES = (
     "trained",
     "modes",
     "recipes",
+    "chips",
 )
 _SUITES = (*_GPU_SUITES, "cpu", "memory", "serve")
 
@@ -66,8 +67,8 @@ def _write(results: dict[str, Any], folder: Path) -> None:
 
 def run(suites: Sequence[str], as_json: bool, out: Path | None = None) -> None:
     obstacle = device_unsupported_reason(torch.device("cuda")) if torch.cuda.is_available() else "there is no GPU"
-    if not obstacle and dispatch.choose(torch.device("cuda", 0)).name == "blackwell":
-        obstacle = "this GPU is a Blackwell"
+    if not obstacle and (backend := dispatch.choose(torch.device("cuda", 0)).name) != "hopper":
+        obstacle = f"this GPU takes the {backend} one"
     for name in suites:
         if name not in _SUITES:
             raise FuseQuantError(f"unknown benchmark {name!r}; choose from {', '.join(_SUITES)}")

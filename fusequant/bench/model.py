@@ -41,7 +41,7 @@ def random_v2_lite() -> Any:
         return AutoModelForCausalLM.from_config(DeepseekV2Config(**V2_LITE), dtype=torch.bfloat16).eval()
 
 
-def _check_layers(model: Any) -> None:
+def check_layers(model: Any) -> None:
     """Layer by layer: through 27 random layers, one flipped route would swamp any error of a kernel's."""
     hidden = torch.randn(1, 9, V2_LITE["hidden_size"], device="cuda", dtype=torch.bfloat16)
     for layer in model.model.layers[:2]:
@@ -56,7 +56,7 @@ def patched_copy(stock: Any, recipe: str) -> Any:
     model = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
     with fq.set_backend("hopper"):
         fq.patch(model, recipe)
-    _check_layers(model)
+    check_layers(model)
     return model
 
 

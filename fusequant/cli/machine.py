@@ -13,7 +13,11 @@ from fusequant.errors import FuseQuantError
 def build(
     model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config.json is read.")],
     arch: Annotated[
-        str, typer.Option(help="sm_90a for Hopper; sm_100a, sm_103a, sm_110a, sm_120a or sm_121a for Blackwell.")
+        str,
+        typer.Option(
+            help="sm_80 or sm_86 for Ampere; sm_89 for Ada; sm_90a for Hopper; sm_100a, sm_103a, sm_110a, sm_120a or "
+            "sm_121a for Blackwell. `doctor` names a GPU's."
+        ),
     ],
     out: Annotated[Path, typer.Option(parser=path, metavar="PATH", help="A new folder, or a pack to add to.")],
     recipe: Annotated[str, typer.Option(help=RECIPES)] = "auto",
@@ -54,8 +58,8 @@ def bench(
     suites: Annotated[
         list[str] | None,
         typer.Argument(
-            help="On a GPU: ops, producers, gemm, fp4, experts, fp4_experts, model, modes, recipes. Anywhere: cpu, "
-            "memory. By default, those for this machine."
+            help="On a GPU: ops, producers, gemm, fp4, experts, fp4_experts, model, modes, recipes, chips. Anywhere: "
+            "cpu, memory. By default, those for this machine."
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")] = False,

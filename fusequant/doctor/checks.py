@@ -16,10 +16,11 @@ from fusequant.bench.compare import check_close, tensors_of
 from fusequant.bench.operator_cases import CASES
 from fusequant.doctor import ascend
 from fusequant.doctor.conversions import PROBES, conversion
-from fusequant.doctor.decoder import decoder
+from fusequant.doctor.decoder import decoder, timing
+from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch
 from fusequant.kernels.cuda.backend import Gemm
-from fusequant.kernels.cuda.chips import CHIPS
+from fusequant.kernels.cuda.chips import HOPPER, chip_of, is_known
 from fusequant.kernels.cuda.gemm import samples
 from fusequant.kernels.cuda.gemm.backends.base import Problem
 from fusequant.kernels.reference.activations import unswizzled
@@ -79,7 +80,7 @@ def _gemm_checks(device: str, arch: str) -> Iterator[tuple[str, Callable[[], str
         base = base._replace(shape=(2, 384, 4096)) if recipe == "fp8" else base  # wide enough to split
         layers = {"dense": [base], "grouped": [grouped, grouped._replace(shape=(3, 1024, 384), source="swiglu")]}
         for kind, problems in layers.items():
-            for backend in dispatch.CUDA_BACKENDS[CHIPS[arch].backend].gemms(problems, arch):
+            for backend in dispatch.CUDA_BACKENDS[chip_of(arch).backend].gemms(problems, arch):
                 tiling = getattr(backend, "tiling", None)
                 tiles = f", {tiling.weight_rows}×{tiling.tokens} tiles" if tiling else ""
                 split = ", split" * getattr(backend, "split", False)
@@ -128,12 +129,19 @@ def layer(device: str, kind: str, recipe: str) -> str:
     return f"off by {check_close(kind, actual, expected, tolerance):.1g}; {line}"
 
 
+def first_use(device: str) -> str:
+    """A kernel that failed its own check was replaced, so the checks before this one passed without it."""
+    if failures := dispatch.choose(torch.device(device)).fallback:
+        raise FuseQuantError(failures)
+    return "no kernel was left out"
+
+
 def for_device(device: str, arch: str | None) -> dict[str, Callable[[], str]]:
     """`arch` is a GPU's, or "ascend" or "cpu", or None where no kernel runs."""
     chosen: dict[str, Callable[[], str]] = {}
     if device != "cpu" or arch == "cpu":
         chosen |= {case.name: functools.partial(operator, device, case.name) for case in CASES}
-    if arch in CHIPS:
+    if arch and is_known(arch):
         chosen |= {f"{verb} {kind}": functools.partial(conversion, device, verb, kind) for verb, kind in PROBES}
     if arch not in (None, "cpu"):
         for format, fused, layout in itertools.product(_QUANTIZED, _FUSED, ("linear", "swizzled")):
@@ -143,7 +151,11 @@ def for_device(device: str, arch: str | None) -> dict[str, Callable[[], str]]:
     for recipe in SCHEMES:
         for kind in ("QuantLinear", "QuantMLP", "QuantExperts"):
             chosen[f"{kind} in {recipe}"] = functools.partial(layer, device, kind, recipe)
-    if arch in (*CHIPS, "cpu"):
+    if arch not in (None, "ascend"):
         for recipe, tolerance in (("fp8", 0.08), ("nvfp4", 0.02)):
             chosen[f"the fused decoder in {recipe}"] = functools.partial(decoder, device, recipe, tolerance)
+    if arch and is_known(arch):
+        if arch != HOPPER:
+            chosen["the first-use checks"] = functools.partial(first_use, device)
+        chosen["speed"] = functools.partial(timing, device)
     return chosen

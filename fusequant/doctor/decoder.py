@@ -1,9 +1,12 @@
-"""Checks the fused decoder's steps and graph together, on a tiny DeepSeek-V3."""
+"""Checks the fused decoder's steps and graph together, on a tiny DeepSeek-V3, and times them."""
+
+import functools
 
 import torch
 
 import fusequant as fq
 from fusequant.bench.compare import check_close
+from fusequant.bench.timing import decode_rate, prefill_rate
 
 # Every token takes every expert, so that no rounding can flip a route.
 _EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
@@ -26,3 +29,22 @@ def decoder(device: str, recipe: str, tolerance: float) -> str:
     with fq.set_decoder("modules"):
         expected = model(out.sequences).logits[:, -_STEPS - 1 : -1]
     return f"off by {check_close('the logits', torch.stack(out.logits, 1), expected, tolerance):.1g}"
+
+
+@torch.no_grad()
+def timing(device: str) -> str:
+    """The model takes under 2 GB, so that any card has room."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from fusequant.bench.model import V2_LITE
+
+    config = AutoConfig.for_model("deepseek_v2", **V2_LITE | {"num_hidden_layers": 2, "vocab_size": 4096})
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    fq.patch(model, "fp8")
+    ids = torch.arange(4096, device=device)
+    with fq.set_decoder("fused"):
+        one, many = (decode_rate(model, ids.view(32, -1)[:batch], 40) for batch in (1, 32))
+        prefill = prefill_rate(functools.partial(fq.generate, model), ids[None])
+    rates = f"{one:,.0f} at batch 1, {many:,.0f} at batch 32, {prefill:,.0f} in a prefill of 4,096"
+    return f"tokens/s through two of DeepSeek-V2-Lite's layers in fp8: {rates}"

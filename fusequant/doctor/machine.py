@@ -37,6 +37,7 @@ def survey() -> dict[str, Any]:
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         facts["device"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
+        facts["kernels for"] = compiler.architecture(device)
     if npu.is_npu(device):
         chip = npu.properties(device)
         cores = f"{chip.cube_core_num} cube and {chip.vector_core_num} vector cores"

@@ -10,15 +10,16 @@ from fusequant.kernels.ascend import Ascend, ReferenceOnNpu
 from fusequant.kernels.ascend import support as npu_support
 from fusequant.kernels.backend import Backend
 from fusequant.kernels.cpu import Cpu
+from fusequant.kernels.cuda.ampere import Ampere
 from fusequant.kernels.cuda.backend import ReferenceOnCuda
 from fusequant.kernels.cuda.blackwell import Blackwell
-from fusequant.kernels.cuda.chips import CHIPS
+from fusequant.kernels.cuda.chips import chip_of
 from fusequant.kernels.cuda.hopper import Hopper
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.support import device_unsupported_reason
 from fusequant.kernels.reference import Reference
 
-CUDA_BACKENDS = {"hopper": Hopper(), "blackwell": Blackwell()}
+CUDA_BACKENDS = {"ampere": Ampere(), "hopper": Hopper(), "blackwell": Blackwell()}
 CPU = Cpu()
 BACKENDS: dict[str, Backend] = {"reference": Reference(), "cpu": CPU, **CUDA_BACKENDS, "ascend": Ascend()}
 REFERENCE_ON_CUDA = ReferenceOnCuda()  # the steps of a model that a CUDA back end has none for
@@ -43,10 +44,10 @@ def _choose(wanted: str, device: torch.device, unsupported_reason: str | None) -
         if unsupported_reason is None:
             return Choice("cpu")
     elif (unsupported_reason := device_unsupported_reason(device) or unsupported_reason) is None:
-        family = CHIPS[compiler.architecture(device)].backend
+        family = chip_of(compiler.architecture(device)).backend
         if wanted in ("auto", family):
             return Choice(family)
-        unsupported_reason = f"{device} is not a {wanted.capitalize()} GPU"
+        unsupported_reason = f"{device} is not {'an' if wanted == 'ampere' else 'a'} {wanted.capitalize()} GPU"
     forcing.fall_back(unsupported_reason)
     return Choice("reference", unsupported_reason)
 

@@ -8,7 +8,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.kernels import settings
 
 ENVIRONMENT_VARIABLE = "FUSEQUANT_BACKEND"
-_NAMES = ("auto", "reference", "cpu", "hopper", "blackwell", "ascend")
+_NAMES = ("auto", "reference", "cpu", "ampere", "hopper", "blackwell", "ascend")
 _log = logging.getLogger("fusequant")
 
 
@@ -28,7 +28,7 @@ def wanted() -> str:
 
 
 class set_backend:
-    """Force "reference", "cpu", "hopper", "blackwell" or "ascend" for the process, or go back to "auto".
+    """Force "reference", "cpu", "ampere", "hopper", "blackwell" or "ascend" for the process, or go back to "auto".
 
     Also a `with` block. A forced back end runs or raises: it never falls back.
     """

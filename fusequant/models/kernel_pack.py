@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels.cuda.chips import CHIPS
+from fusequant.kernels.cuda.chips import TARGETS, chip_of
 from fusequant.kernels.cuda.jit import compiler, cute_compiler, packs
 from fusequant.kernels.formats import FLOAT_DTYPES
 from fusequant.kernels.tilelang_jit import quiet_tilelang
@@ -54,7 +54,9 @@ def _decoder_kernels(stock: Any, modules: dict[str, QuantModule], arch: str) -> 
         decoder = describe(model.base_model)
     except Unsupported:
         return []
-    return engine.kernels_of(decoder, engine.projector_for(decoder, {"hopper"}), arch, model.get_output_embeddings())
+    return engine.kernels_of(
+        decoder, engine.projector_for(decoder, {chip_of(arch).backend}), arch, model.get_output_embeddings()
+    )
 
 
 def needed_kernels(
@@ -79,16 +81,15 @@ def needed_kernels(
     for unsupported_reason in dict.fromkeys(filter(None, unsupported_reasons)):
         note(f"{unsupported_reasons.count(unsupported_reason)} layers will run in plain PyTorch: {unsupported_reason}")
     kernel_ids = [kernel_id for module in modules for kernel_id in kernels_of(module, dtype, arch)]
-    if CHIPS[arch].backend == "hopper":
-        kernel_ids += (kernel_id for variant in variants for kernel_id in _decoder_kernels(model, variant, arch))
+    kernel_ids += (kernel_id for variant in variants for kernel_id in _decoder_kernels(model, variant, arch))
     return list(dict.fromkeys(kernel_ids))
 
 
 def build_pack(
     name_or_dir: str, recipe: Recipe | None, arch: str, folder: Path, dtype_name: str, note: Callable[[str], None]
 ) -> packs.Pack:
-    if arch not in CHIPS:
-        raise FuseQuantError(f"there are no kernels for the architecture {arch!r}; choose one of {', '.join(CHIPS)}")
+    if arch not in TARGETS:
+        raise FuseQuantError(f"there are no kernels for the architecture {arch!r}; choose one of {', '.join(TARGETS)}")
     if unsupported_reason := compiler.missing_toolchain(arch):
         raise FuseQuantError(unsupported_reason)
     pack = packs.open_for_writing(folder, arch)

@@ -7,6 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fusequant as fq
 from fusequant.bench.operator_cases import CASES
 from fusequant.kernels import dispatch, forcing, settings
+from fusequant.kernels.cuda.chips import CHIPS, chip_of
+from fusequant.kernels.cuda.gemm.backends.base import Problem
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.support import layer_unsupported_reason
 from fusequant.runtime.recipes import SCHEMES
@@ -38,6 +40,7 @@ def unsupported_reason_of(recipe, width=128, dtype=torch.bfloat16):
     ("capability", "name", "other"),
     [
         ((9, 0), "hopper", "blackwell"),
+        *((c, "ampere", "hopper") for c in ((8, 0), (8, 6), (8, 9))),
         *((c, "blackwell", "hopper") for c in ((10, 0), (10, 3), (11, 0), (12, 0), (12, 1))),
     ],
 )
@@ -53,7 +56,8 @@ def test_the_device_picks(pretend, caplog, capability, name, other):
 @pytest.mark.parametrize(
     ("capability", "toolchain", "unsupported_reason", "reason"),
     [
-        ((8, 9), None, None, "none of sm_90a"),
+        ((7, 5), None, None, "none of sm_80"),
+        ((13, 0), None, None, "none of sm_80"),
         ((9, 0), "nvcc was not found", None, "nvcc"),
         ((9, 0), None, unsupported_reason_of("nvfp4", dtype=torch.float32), "use torch.bfloat16"),
         ((9, 0), None, unsupported_reason_of("mxfp4", 48), "multiples of 32"),
@@ -69,6 +73,46 @@ def test_a_fallback_is_said_once_and_a_forced_back_end_raises(
     assert [reason in record.getMessage() for record in caplog.records] == [True]
     with fq.set_backend("hopper"), pytest.raises(fq.FuseQuantError, match=reason):
         dispatch.choose(GPU, unsupported_reason)
+
+
+@pytest.mark.parametrize(
+    ("capability", "arch", "name"),
+    [((8, 7), "sm_86", "ampere"), ((10, 7), "sm_100f", "blackwell"), ((12, 2), "sm_120f", "blackwell")],
+)
+def test_a_later_card_takes_its_family_s_portable_target_and_says_so(pretend, caplog, capability, arch, name):
+    pretend(capability)
+    assert (dispatch.choose(GPU).name, compiler.architecture(GPU)) == (name, arch)
+    assert [record.getMessage().endswith(f"takes those for {arch}") for record in caplog.records] == [True]
+
+
+@pytest.mark.parametrize(
+    ("arch", "name", "target"),
+    [
+        ("sm_80", "ampere", {"arch": "sm_80", "code": ["sm_90"]}),
+        ("sm_90a", "hopper", {"arch": "sm_90a"}),
+        ("sm_100a", "blackwell", {"arch": "sm_90a"}),
+        ("sm_120a", "blackwell", {"arch": "sm_90a"}),
+    ],
+)
+def test_a_hopper_acts_as_another_chip_with_the_instructions_that_it_has(pretend, monkeypatch, arch, name, target):
+    pretend((9, 0))
+    monkeypatch.setenv(compiler.ACT_AS, arch)
+    acted = compiler.architecture(GPU)
+    assert dispatch.choose(GPU).name == name and compiler.target(acted) == {"kind": "cuda", **target}
+    assert chip_of(acted).shared_bytes == CHIPS[arch].shared_bytes and not chip_of(acted).e2m1_conversions
+    problems = [Problem(scheme.weights, scheme.activations, torch.bfloat16, (256, 256)) for scheme in SCHEMES.values()]
+    offered = {type(gemm).__name__ for each in problems for gemm in dispatch.BACKENDS[name].gemms([each], acted)}
+    assert not offered & {"TorchScaled", "WarpScaled", "TensorMemory"}
+
+
+@pytest.mark.parametrize(
+    ("capability", "arch", "message"), [((9, 0), "sm_75", "must be one of sm_80"), ((8, 0), "sm_89", "only a Hopper")]
+)
+def test_what_can_t_be_acted_is_refused(pretend, monkeypatch, capability, arch, message):
+    pretend(capability)
+    monkeypatch.setenv(compiler.ACT_AS, arch)
+    with pytest.raises(fq.FuseQuantError, match=message):
+        dispatch.choose(GPU)
 
 
 def test_the_environment_forces_a_back_end(pretend, monkeypatch):

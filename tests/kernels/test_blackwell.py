@@ -18,7 +18,7 @@ from fusequant.bench.compare import tensors_of
 from fusequant.bench.operator_cases import CASES
 from fusequant.kernels import dispatch, forcing, plans
 from fusequant.kernels.backend import LinearSpec
-from fusequant.kernels.cuda import blackwell
+from fusequant.kernels.cuda import checked
 from fusequant.kernels.cuda.blackwell import gemms, torch_gemms
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.quant import elementwise
@@ -36,7 +36,7 @@ BLACKWELL = dispatch.CUDA_BACKENDS["blackwell"]
 @pytest.fixture
 def pretend(request, monkeypatch):
     """Makes the test's device a Blackwell, and gives that device and the name of the back end to force on it."""
-    monkeypatch.setattr(blackwell, "_faults", {})
+    monkeypatch.setattr(BLACKWELL, "faults", {})
     monkeypatch.setattr(BLACKWELL, "_kernel_ids", {})
     forcing.say_once.cache_clear()
 
@@ -179,7 +179,7 @@ def test_every_operator_passes_its_first_use_check(pretend, case):
     expected = tensors_of(case.call(fq.ops, *moved(arguments, "cpu")))
     with fq.set_backend("blackwell"):
         actual = tensors_of(case.call(fq.ops, *arguments))
-    assert list(blackwell._faults.values()) == [None]
+    assert list(BLACKWELL.faults.values()) == [None]
     if case.exact:
         assert_same_bytes(actual, expected)
 
@@ -191,12 +191,9 @@ def test_a_faulty_operator_is_caught_even_on_zeros(pretend):
         cast = elementwise.plan_cast(*specs)
         return lambda x, *rest: cast(x.flip(1), *rest)
 
-    checked, fmt = (
-        functools.partial(blackwell.checked(plan_flipped, casts.cast), BLACKWELL),
-        fq.Format("e4m3", (1, 128)),
-    )
+    planner, fmt = functools.partial(checked.checked(plan_flipped, casts.cast), BLACKWELL), fq.Format("e4m3", (1, 128))
     for x in (torch.zeros(4, 256).bfloat16(), torch.randn(4, 256).bfloat16()):
         data, sf = torch.empty(4, 256, dtype=torch.float8_e4m3fn), torch.empty(4, 2)
-        plans.run(checked, x, fmt, 1e-4, data, sf, None)
+        plans.run(planner, x, fmt, 1e-4, data, sf, None)
         assert "cast failed" in BLACKWELL.failures()
         assert_same_bytes((data, sf), fq.ops.per_token_cast(x, "e4m3", 128))

@@ -8,11 +8,13 @@ import sys
 
 import pytest
 import torch
+from transformers import DeepseekV2Config, DeepseekV3Config, Qwen3MoeConfig
 
 import fusequant as fq
+from fusequant.bench.model import V2_LITE
 from fusequant.doctor.conversions import PROBES
 from fusequant.kernels.cuda import tilings
-from fusequant.kernels.cuda.chips import CHIPS
+from fusequant.kernels.cuda.chips import CHIPS, TARGETS, chip_of, on_hopper
 from fusequant.kernels.cuda.jit import compiler, cute_compiler
 from fusequant.kernels.cuda.quant import elementwise
 from fusequant.kernels.cuda.quant.activations import Quantizer
@@ -23,6 +25,7 @@ from fusequant.kernels.tilelang_jit import PRINT_SOURCE
 from fusequant.models.kernel_pack import needed_kernels
 from fusequant.runtime.modules.inventory import kernels_of
 from fusequant.runtime.recipes import SCHEMES
+from tests.kernels import machine_code
 from tests.kernels.machine_code import instructions
 from tests.models.tiny import WHOLE_RUNS, tiny_model
 
@@ -109,9 +112,11 @@ def matrix_instructions(kernel_id, arch):
     if name.endswith("warp_gemm"):
         return {"OMMA.SF" if choices[0].weights == NVFP4 else "QMMA.SF"}
     in_fp8 = name.endswith(("fp8_gemm", "casting_gemm"))
+    if "multistage" in name:
+        return {"LDGSTS", "QMMA" if in_fp8 and arch == "sm_89" else "HMMA"}
     if getattr(tiling, "wgmma", False):
         return {"QGMMA" if in_fp8 else "HGMMA"}
-    return {"QMMA" if in_fp8 and CHIPS[arch].block_scaled_mma else "HMMA"}
+    return {"QMMA" if in_fp8 and arch.startswith("sm_12") else "HMMA"}
 
 
 @pytest.mark.parametrize("weights", dict.fromkeys(scheme.weights for scheme in SCHEMES.values()), ids=str)
@@ -123,7 +128,7 @@ def test_the_gemms_compile_to_their_targets_matrix_instructions(weights, pytestc
         assert waits_for_the_previous_kernel(code), (kernel_id, arch)
 
 
-@pytest.mark.parametrize("arch", [arch for arch in CHIPS if arch not in MAIN_TARGETS])
+@pytest.mark.parametrize("arch", [arch for arch, chip in CHIPS.items() if chip.tma and arch not in MAIN_TARGETS])
 def test_the_other_blackwells_compile_one_kernel_of_each_kind(arch, tmp_path, pytestconfig):
     kernel_ids = [*dict.fromkeys(layer_kernels(arch))]
     if not pytestconfig.option.exhaustive:
@@ -151,6 +156,79 @@ def test_the_decoder_s_steps_compile_for_hopper(tmp_path):
         # Prefill attention is launched in the ordinary way, after the previous kernel has ended.
         assert has(code, "HGMMA") if "prefill" in kernel_id[0] else waits_for_the_previous_kernel(code), kernel_id
         assert has(code, "HMMA") == kernel_id[0].endswith(("gemv", "split_kv_attention")), kernel_id
+
+
+# The first layers of DeepSeek-V2-Lite, DeepSeek-V3 and Qwen3-30B-A3B, which have all their kinds.
+MODELS = (
+    DeepseekV2Config(**V2_LITE | {"num_hidden_layers": 2}),
+    DeepseekV3Config(num_hidden_layers=2, first_k_dense_replace=1),
+    Qwen3MoeConfig(num_hidden_layers=1, head_dim=128),
+)
+
+
+def model_kernels(arch, configs, recipes, folder):
+    for config in configs:
+        config.save_pretrained(folder)
+        for recipe in recipes:
+            yield from needed_kernels(str(folder), fq.Recipe(recipe), arch, "bfloat16", pytest.fail)
+
+
+def assert_suits_its_chip(kernel_id, arch, code):
+    name = kernel_id[0]
+    if name.endswith("_gemm"):
+        assert all(has(code, wanted) for wanted in matrix_instructions(kernel_id, arch)), kernel_id
+    elif "prefill" not in name:
+        assert has(code, "HMMA") == name.endswith(("gemv", "split_kv_attention")), kernel_id
+    if chip_of(arch).tma:
+        assert "prefill" in name or waits_for_the_previous_kernel(code), kernel_id
+        assert has(code, "UTMALDG") or not name.endswith((":fp8_gemm", ":decoding_gemm")), kernel_id
+    else:
+        assert not has(code, "UTMA|ACQBULK|PREEXIT|SYNCS"), kernel_id
+    assert chip_of(arch).fp8 or not has(code, r"F2FP.*E4M3"), kernel_id
+
+
+def assert_compile(kernel_ids, arch, folder):
+    cute = [*filter(cute_compiler.is_cute, kernel_ids)]
+    for kernel_id, code in (cute_instructions(cute, arch, folder) if cute else {}).items():
+        assert_suits_its_chip(kernel_id, arch, code)
+    for built in instructions({kernel_id: (arch,) for kernel_id in kernel_ids if kernel_id not in cute}):
+        assert_suits_its_chip(*built)
+
+
+STEPS = "add_norm", "route", "rope_and_store", "absorb_queries", "split_kv_attention", "merge_and_expand", "gemv"
+# What differs from the targets above: the steps, and every kind of kernel on the least of the chips.
+SHARDS = {
+    "sm_80": (("fp8", "nvfp4-a4"), ("",)),
+    "sm_86": (("mxfp8",), ("_gemm", "split_kv_attention")),
+    "sm_89": (("fp8", "mxfp4"), ("_gemm", "gemv", "quantizer")),
+    on_hopper("sm_80"): (("nvfp4-a4",), ("_gemm", "quantizer")),
+    "sm_100a": (("fp8",), STEPS),
+    "sm_120a": (("nvfp4",), STEPS),
+    "sm_120f": (("fp8", "mxfp4"), ("fp8_gemm", "quantizer")),
+}
+
+
+@pytest.mark.parametrize("arch", SHARDS)
+def test_one_of_each_kind_of_a_model_s_kernels_suits_its_chip(arch, tmp_path):
+    recipes, kinds = SHARDS[arch]
+    by_name = {each[0]: each for each in model_kernels(arch, MODELS[:1], recipes, tmp_path) if each[0].endswith(kinds)}
+    assert all(any(name.endswith(kind) for name in by_name) for kind in kinds)
+    assert_compile(by_name.values(), arch, tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", TARGETS)
+def test_every_kernel_of_three_models_in_every_recipe_suits_its_chip(arch, tmp_path):
+    assert_compile(dict.fromkeys(model_kernels(arch, MODELS, SCHEMES, tmp_path)), arch, tmp_path)
+
+
+def test_a_kernel_beyond_its_chip_s_limits_is_noticed():
+    prefill = machine_code.source_of(
+        ("cuda.attention.prefill:prefill_attention", BF16, 128, 64, 128, tilings.PREFILL), "sm_90a"
+    )
+    limits = {arch: machine_code.exceeded_limits(prefill, "Used 168 registers", (), CHIPS[arch]) for arch in CHIPS}
+    assert [arch for arch in CHIPS if limits[arch]] == ["sm_80", "sm_86", "sm_89", "sm_120a", "sm_121a"]
+    assert "registers" in machine_code.exceeded_limits(prefill, "Used 200 registers", (), CHIPS["sm_90a"])[0]
 
 
 def cute_instructions(kernel_ids, arch, tmp_path):

@@ -6,7 +6,7 @@ from torch import nn
 
 import fusequant as fq
 from fusequant.kernels.cuda.backend import plan_sort
-from fusequant.kernels.cuda.blackwell.gemms import DECODING
+from fusequant.kernels.cuda.blackwell.gemms import decoding
 from fusequant.kernels.cuda.gemm.backends.base import Problem, multiply
 from fusequant.kernels.cuda.gemm.backends.decoding import MXFP4InFP8
 from fusequant.kernels.cuda.hopper import (
@@ -29,7 +29,7 @@ RECIPES = ("nvfp4", "nvfp4-a4", "mxfp4", "mxfp8")
 
 
 def every_pair(gemms, *for_mxfp4):
-    pairs = [(recipe, gemm) for recipe in RECIPES for gemm in (*gemms, DECODING)]
+    pairs = [(recipe, gemm) for recipe in RECIPES for gemm in (*gemms, decoding("sm_120a"))]
     pairs += [("mxfp4", gemm) for gemm in for_mxfp4]
     names = [f"{recipe}-{e.tiling.weight_rows}x{e.tile_rows}-{type(e).__name__}" for recipe, e in pairs]
     return pytest.mark.parametrize(("recipe", "gemm"), pairs, ids=names)

@@ -19,8 +19,8 @@ from tests.kernels.host_model import accumulator
 from tests.support import DTYPES, activations, assert_same_bytes, both, moved, poisoned, relative_error
 
 WEIGHTS, ACTIVATIONS = Format("e4m3", (128, 128)), Format("e4m3", (1, 128))
-DENSE = [gemm.tiling for gemm in (*hopper.FP8_DENSE, *blackwell.FP8)]
-GROUPED = [gemm.tiling for gemm in (*hopper.FP8_GROUPED, *blackwell.FP8)]
+DENSE = [gemm.tiling for gemm in (*hopper.FP8_DENSE, *blackwell.fp8("sm_120a"), *blackwell.fp8("sm_100a"))]
+GROUPED = [gemm.tiling for gemm in (*hopper.FP8_GROUPED, *blackwell.fp8("sm_120a"), *blackwell.fp8("sm_100a"))]
 # Rounding a result to BF16 costs 2^-9 a value, and WGMMA keeps about 14 bits within each 128 of K.
 ONE_PRODUCT = 3e-3
 # Two products with a cast between them: a hidden value that lands on the neighbouring code moves by 2^-4.

@@ -65,6 +65,7 @@ def pack(built, tmp_path, monkeypatch):
         ("deepseek_v2", "bfloat16", fq.Recipe("fp8", experts="mxfp4"), "sm_90a"),
         ("deepseek_v3", "bfloat16", fq.Recipe("nvfp4-a4"), "sm_100a"),
         ("deepseek_v3", "bfloat16", fq.Recipe("mxfp8"), "sm_120a"),
+        ("deepseek_v3", "bfloat16", fq.Recipe("fp8", experts="nvfp4"), "sm_86"),
         ("deepseek_v3", "bfloat16", "modelopt nvfp4", "sm_90a"),
         ("deepseek_v3", "bfloat16", "deepseek ue8m0", "sm_90a"),
     ],
@@ -147,7 +148,7 @@ def test_building_into_a_pack_keeps_what_it_holds(capsys, built, config_folder, 
 @pytest.mark.parametrize(
     ("message", "changes"),
     [
-        ("architecture 'sm_80'", {"--arch": "sm_80"}),
+        ("architecture 'sm_75'", {"--arch": "sm_75"}),
         ("nothing to build: there is no kernel", {"--recipe": "nvfp4", "--dtype": "float32"}),
         ("not 'int8'", {"--dtype": "int8"}),
         ("holds other files", {"--out": "."}),

@@ -107,6 +107,10 @@ class Cuda(ReferenceOnCuda, ABC):
     def pick(self, offered: Sequence[Gemm], problem: Problem, rows: int, multiprocessors: int) -> Gemm:
         return narrowest(offered, problem, rows)
 
+    def prepare(self, kernel_ids: Sequence[compiler.KernelId], arch: str) -> None:
+        """All at once, which is in parallel."""
+        compiler.prepare(kernel_ids, arch)
+
     def is_sound(self, gemm: Gemm, problems: tuple[Problem, ...], device: torch.device) -> bool:
         """One that isn't is never offered. With none left, the reference runs."""
         return True
@@ -122,7 +126,7 @@ class Cuda(ReferenceOnCuda, ABC):
                 for gemm in gemms:
                     plan(gemm, *jobs, *others)
             self._kernel_ids[key] = list(dict.fromkeys(kernel_ids))
-        compiler.prepare(self._kernel_ids[key], arch)
+        self.prepare(self._kernel_ids[key], arch)
         sound = [gemm for gemm in gemms if compiler.is_listing() or self.is_sound(gemm, problems, device)]
         if not sound:
             forcing.fall_back(f"no kernel for {problems[0].weights} passed its first-use check")

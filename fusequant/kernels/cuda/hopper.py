@@ -10,7 +10,7 @@ from fusequant.kernels import plans
 from fusequant.kernels.backend import WeightTensors
 from fusequant.kernels.cuda import steps
 from fusequant.kernels.cuda.backend import Cuda, Gemm, narrowest
-from fusequant.kernels.cuda.chips import CHIPS
+from fusequant.kernels.cuda.chips import CHIPS, HOPPER
 from fusequant.kernels.cuda.gemm.backends.base import GemmBackend, GemmPlan, Job, Problem, Tokens, TokensPlan, TwoSteps
 from fusequant.kernels.cuda.gemm.backends.decoding import SKINNY_DENSE, SKINNY_GROUPED, Decoding, MXFP4InFP8, Skinny
 from fusequant.kernels.cuda.gemm.backends.fp8 import BlockFP8, CastingFP8, SplitFP8, plan_fp8_tokens
@@ -23,7 +23,7 @@ from fusequant.kernels.steps import Limits
 
 CUBLAS_ROW_ALIGNMENT = 4
 _HAS_CUBLAS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
-_SHARED_BYTES = CHIPS["sm_90a"].shared_bytes - 2048  # less the barriers
+_SHARED_BYTES = CHIPS[HOPPER].shared_bytes - 2048  # less the barriers
 _MOST_CASTING_WEIGHTS = 1536 * 7168
 _LEAST_SPLIT_WIDTH, _MOST_SPLIT_COLUMNS = 4096, 66 * 64
 

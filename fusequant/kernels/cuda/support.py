@@ -2,7 +2,7 @@
 
 import torch
 
-from fusequant.kernels.cuda.chips import CHIPS
+from fusequant.kernels.cuda.chips import CHIPS, is_known
 from fusequant.kernels.cuda.jit import compiler, cute_compiler, packs
 from fusequant.kernels.cuda.specs import MAX_EXPERTS, WEIGHT_NAMES
 from fusequant.kernels.formats import NVFP4, Format, is_block_fp8
@@ -16,7 +16,7 @@ def device_unsupported_reason(device: torch.device) -> str | None:
         return f"the tensors are on {device}, not on a GPU"
     arch = compiler.architecture(device)
     pack = packs.chosen(arch)  # refuses a pack for another GPU
-    if torch.version.hip or arch not in CHIPS:
+    if torch.version.hip or not is_known(arch):
         return f"{torch.cuda.get_device_name(device)} is none of {', '.join(CHIPS)}"
     return missing_runtime() or (None if pack else compiler.missing_toolchain(arch))
 

@@ -4,11 +4,14 @@ import threading
 import weakref
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch, forcing, settings
+from fusequant.kernels.cuda.backend import Cuda
+from fusequant.kernels.cuda.checked import CheckedCuda
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.tilelang_jit import KernelId
 from fusequant.models.families.layers import Stock, Unsupported, require
@@ -99,14 +102,19 @@ def _read(base: PreTrainedModel) -> tuple[Decoder, Projector]:
 
 def _new_runner(base: PreTrainedModel, pool: PagePool | None) -> ModelRunner:
     decoder, projector = _read(base)
-    has_kernels = projector.steps.step_limits is not None
-    if has_kernels:  # all at once, which is in parallel
+    steps = projector.steps
+    if isinstance(steps, Cuda):
         arch = compiler.architecture(decoder.embedding.device)
         try:
-            compiler.prepare(kernels_of(decoder, projector, arch), arch)
+            steps.prepare(kernels_of(decoder, projector, arch), arch)
         except FuseQuantError as error:
             raise Unsupported(str(error)) from error
-    in_place = (has_kernels or projector.steps is dispatch.CPU) and bool(decoder.plain_attentions)
+    in_place = (isinstance(steps, Cuda) or steps is dispatch.CPU) and bool(decoder.plain_attentions)
+    if isinstance(steps, CheckedCuda):  # its checks come first, since the runner goes another way around two steps
+        with torch.no_grad(), torch.autocast(decoder.embedding.device.type, enabled=False):
+            rehearse(decoder, projector)
+        projector = Projector(steps, "project" not in steps.replaced_steps)
+        in_place = in_place and "decode_attention" not in steps.replaced_steps
     return ModelRunner(decoder, projector, in_place, pool)
 
 

@@ -195,7 +195,7 @@ class ModelRunner:
 
 
 def rehearse(decoder: Decoder, projector: Projector) -> None:
-    """Take every road once, for a compiler that lists kernels and launches none."""
+    """Take every road once, for first-use checks, or for a compiler that lists kernels and launches none."""
     runner = ModelRunner(decoder, projector, False)
     runner.graphs.captures = False
     runner._cos_sin_cache = decoder.embedding.new_zeros(1, decoder.rope.width, dtype=torch.float32)

@@ -4,7 +4,7 @@ import torch
 
 from fusequant.kernels import dispatch
 from fusequant.kernels.backend import Backend, LinearSpec
-from fusequant.kernels.cuda.chips import CHIPS
+from fusequant.kernels.cuda.chips import chip_of
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.formats import AMAX_FLOORS
 from fusequant.kernels.plans import TensorSpec, spec_of
@@ -51,7 +51,7 @@ def _plan_forward(backend: Backend, module: QuantModule, dtype: torch.dtype) -> 
 
 def kernels_of(module: QuantModule, dtype: torch.dtype, arch: str) -> list[compiler.KernelId]:
     """What it takes to pack the weights of this meta module from `dtype`, and to run it on input of that dtype."""
-    backend = dispatch.BACKENDS[CHIPS[arch].backend]
+    backend = dispatch.BACKENDS[chip_of(arch).backend]
     with compiler.listing(arch) as kernel_ids:
         for weight in module._weights():
             _plan_packing(backend, weight, dtype)

@@ -1,7 +1,7 @@
 """Runs the CUDA source that TileLang generates on the CPU, so that CI checks the elementwise kernels' results.
 
 It covers indexing, guards, shuffles and rounding. It says nothing of speed, races, TMA or WGMMA: the GEMMs and the CuTe
-DSL's activation quantizer are replaced by stand-ins that read the same arguments.
+DSL's activation quantizer are replaced by stand-ins that read the same arguments. `warps` runs Ampere's GEMMs.
 """
 
 import ctypes
@@ -68,19 +68,34 @@ def _library(source):
     return ctypes.CDLL(str(_built(source, ".so", "-shared", *_precompiled_header())))
 
 
+def _with_distinct_sizes(function):
+    """TileLang names a size after the last variable that held it, so two can share a name."""
+    from tilelang import tvm
+
+    sizes = (size for buffer in function.buffer_map.values() for size in (*buffer.shape, *buffer.strides))
+    for i, size in enumerate(size for size in sizes if hasattr(size, "name")):
+        tvm.script.ir_builder.IRBuilder.name(f"size{i}", size)
+    return function
+
+
 class HostKernel:
-    def __init__(self, kernel_id):
-        self.function = compiler.trace(kernel_id)
-        lowered = lower(self.function)
+    def __init__(self, kernel_id, arch="sm_90a"):
+        self.function = _with_distinct_sizes(compiler.traced(kernel_id, arch))
+        lowered = lower(self.function, arch)
         (device_function,) = lowered.device_mod.functions.values()
         self.extents = device_function.attrs["thread_extent"]
+        self.shared_bytes = int(device_function.attrs.get("dyn_shared_memory_buf", 0))
         source = re.sub(r"#include <tl_templates.*", "", lowered.kernel_source)
         source = re.sub(r"extern __shared__ \S+ (\w+) (\w+)\[\];", r"\1* \2 = (\1*)host::shared_memory;", source)
         name, signature = re.search(r"__global__ void (\w+)\((.*)\);", source).groups()
         self.parameters = [parameter.rsplit(" ", 1) for parameter in signature.split(", ")]
         call = f"{name}({', '.join(name for _, name in self.parameters)})"
-        entry = f'extern "C" int launch(int* shape_, {signature}) {{ return host::run(shape_, [&] {{ {call}; }}); }}'
-        self.launch = _library(source + entry).launch
+        entry = f'extern "C" auto launch(int* shape_, {signature}) {{ return host::run(shape_, [&] {{ {call}; }}); }}'
+        self.launch = _library(self._adapted(source) + entry).launch
+        self.launch.restype = ctypes.c_char_p
+
+    def _adapted(self, source):
+        return source
 
     def _bind(self, arguments):
         """The value of each name in the kernel's signature, checked as TileLang's launcher checks it."""
@@ -115,7 +130,8 @@ class HostKernel:
         assert min(shape) > 0 and max(shape[1:3]) < 65536, f"CUDA refuses a launch of {shape}"
         passed = [_SCALARS.get(kind, ctypes.c_void_p)(values[name]) for kind, name in self.parameters]
         with _ONE_LAUNCH:
-            assert self.launch((ctypes.c_int * 4)(*shape), *passed), "threads of one block disagree on a barrier"
+            fault = self.launch((ctypes.c_int * 5)(*shape, self.shared_bytes), *passed)
+        assert fault is None, fault
 
 
 class _Kernels(dict):

@@ -138,6 +138,14 @@ def decoding_gemm(tiling, product, split, x, *arguments):
         _multiply(tiling, product, lambda _, rows, own=own: own[rows], *others, partial, parts)
 
 
+def multistage_fp8_gemm(tiling, native, *arguments):
+    fp8_gemm(tiling, *arguments)
+
+
+def multistage_decoding_gemm(tiling, product, *arguments):
+    decoding_gemm(tiling, product, False, *arguments[:-1], 1, arguments[-1])
+
+
 def mxfp4_fp8_gemm(tiling, dtype, grouped, with_bias, x, x_sf, w, w_sf, bias, tiles, out, parts, blocks):
     assert x.shape[1] % 128 == 0
     product = Product(MXFP4, x.dtype, dtype, grouped, with_bias)
@@ -182,6 +190,25 @@ def prefill_attention(dtype, own, shared, value_width, tiling, queries, keys, co
     out[:], log_sums[:] = steps.prefill_attention(
         queries, keys, common if shared else None, values, varlen, scale, window
     )
+
+
+def _attention(q, k, v, bias, last_key, scale):
+    """Query i sees the keys up to i + `last_key`."""
+    k, v = (rows.float().repeat_interleave(q.shape[1] // rows.shape[1], 1) for rows in (k, v))
+    is_seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(last_key)
+    scores = (q.float() @ k.mT * scale + bias).where(is_seen, -torch.inf)
+    return (scores.softmax(-1) @ v).to(q.dtype), scores.logsumexp(-1)
+
+
+def flash_attention(q, k, v, *, is_causal, scale):
+    """Its causal mask is the one that `torch.nn.attention.bias.causal_lower_right` asks it for."""
+    assert q.shape[3] == k.shape[3] == v.shape[3] <= 256 and q.shape[3] % 8 == 0 and q.itemsize == 2
+    assert not is_causal or q.shape[2] <= k.shape[2]
+    return _attention(q, k, v, 0, k.shape[2] - q.shape[2] * is_causal, scale)
+
+
+def efficient_attention(q, k, v, bias, with_log_sums, *, is_causal, scale):
+    return _attention(q, k, v, 0 if bias is None else bias, 0 if is_causal else k.shape[2], scale)
 
 
 def warp_gemm(tiling, product, x, x_sf, *arguments):

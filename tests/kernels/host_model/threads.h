@@ -31,7 +31,9 @@ using fp8_e4_t = uint8_t;
 static uint3 threadIdx, blockIdx, gridDim;
 
 namespace host {
-alignas(1024) static uchar shared_memory[1 << 16];
+alignas(1024) static uchar shared_memory[1 << 18];
+static int shared_bytes;
+static const char *fault;
 struct Barrier {
   int arrived = 0, generation = 0;
 };
@@ -64,14 +66,15 @@ static void thread_main() {
   finished[threadIdx.x] = true, ++progress;
 }
 
-// False if some threads wait at a barrier that the others never reach.
-static bool run(const int *shape, std::function<void()> kernel) {
+// Returns what went wrong, or null.
+static const char *run(const int *shape, std::function<void()> kernel) {
   constexpr int stack = 1 << 16;
   static std::vector<char> stacks(1024 * stack);
+  fault = nullptr, shared_bytes = shape[4];
   body = kernel, threads = shape[3], gridDim = {uint(shape[0]), uint(shape[1]), uint(shape[2])};
   for (long block = 0; block < long(shape[0]) * shape[1] * shape[2]; ++block) {
     blockIdx = {uint(block % shape[0]), uint(block / shape[0] % shape[1]), uint(block / shape[0] / shape[1])};
-    memset(shared_memory, 0x7f, sizeof shared_memory);
+    memset(shared_memory, 0x7f, shared_bytes);
     for (int t = 0; t < threads; ++t) {
       getcontext(&fibers[t]);
       fibers[t].uc_stack = {&stacks[t * stack], 0, stack}, fibers[t].uc_link = &scheduler, finished[t] = false;
@@ -85,10 +88,10 @@ static bool run(const int *shape, std::function<void()> kernel) {
         swapcontext(&scheduler, &fibers[t]);
         running -= finished[t];
       }
-      if (progress == before) return false;
+      if (progress == before) return "threads of one block disagree on a barrier";
     }
   }
-  return true;
+  return fault;
 }
 
 template <class To, class From> To bits(From from) {

@@ -9,7 +9,7 @@ from torch import Tensor
 from fusequant.kernels import plans
 from fusequant.kernels.backend import WeightTensors
 from fusequant.kernels.cuda.blackwell import torch_gemms
-from fusequant.kernels.cuda.chips import CHIPS
+from fusequant.kernels.cuda.chips import chip_of
 from fusequant.kernels.cuda.gemm.backends.base import (
     GemmBackend,
     GemmPlan,
@@ -26,14 +26,21 @@ from fusequant.kernels.cuda.moe.routes import Routes
 from fusequant.kernels.cuda.specs import WEIGHT_NAMES, GemmTiling
 from fusequant.kernels.formats import DATA_DTYPES, MXFP4, MXFP8, NVFP4
 
-_SHARED_BYTES = min(chip.shared_bytes for chip in CHIPS.values()) - 1024  # less the barriers
+_BARRIER_BYTES, _MOST_STAGES = 1024, 10
 
-# These multiply a warp at a time, and so also run on Hopper.
-FP8 = (
-    BlockFP8(GemmTiling(16, 1, 1, 9, wgmma=False)),
-    BlockFP8(GemmTiling(128, 2, 1, 3, wgmma=False)),
-)
-DECODING = Decoding(GemmTiling(64, 2, 1, wgmma=False), _SHARED_BYTES)
+
+# These two multiply a warp at a time, and so also run on Hopper.
+def fp8(arch: str) -> list[BlockFP8]:
+    room, tilings = chip_of(arch).shared_bytes - _BARRIER_BYTES, (GemmTiling(16, 1, 1), GemmTiling(128, 2, 1))
+    stages = (room // (128 * (each.weight_rows + each.tokens) + 4 * (each.tokens + 4)) for each in tilings)
+    return [
+        BlockFP8(tiling._replace(stages=min(count, _MOST_STAGES), wgmma=False))
+        for tiling, count in zip(tilings, stages, strict=True)
+    ]
+
+
+def decoding(arch: str) -> Decoding:
+    return Decoding(GemmTiling(64, 2, 1, wgmma=False), chip_of(arch).shared_bytes - _BARRIER_BYTES)
 
 
 def _by_token_tile(sf: Tensor) -> Tensor:
@@ -91,14 +98,14 @@ def _block_scaled(problem: Problem, arch: str) -> GemmBackend | None:
     if fmt is None or problem.width % 128:
         return None
     is_mx = problem.weights != NVFP4 and fmt.element == "e4m3" and fmt.block[1] >= 32
-    if CHIPS[arch].block_scaled_mma and (is_mx or problem.weights == fmt == NVFP4):
+    if chip_of(arch).block_scaled_mma and (is_mx or problem.weights == fmt == NVFP4):
         return WarpScaled()
-    return TensorMemory() if CHIPS[arch].tensor_memory and is_mx else None
+    return TensorMemory() if chip_of(arch).tensor_memory and is_mx else None
 
 
 def offered(problems: Sequence[Problem], arch: str) -> Sequence[GemmBackend]:
     if problems[0].weights not in WEIGHT_NAMES:
-        return FP8
-    portable = (*(SKINNY_GROUPED if problems[0].experts else SKINNY_DENSE), DECODING)
+        return fp8(arch)
+    portable = (*(SKINNY_GROUPED if problems[0].experts else SKINNY_DENSE), decoding(arch))
     native, *others = {_block_scaled(problem, arch) for problem in problems}
     return portable if native is None or others else (*portable, native)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusequant.kernels import layouts, plans
 from fusequant.kernels.backend import WeightTensors
-from fusequant.kernels.cuda.chips import CHIPS
+from fusequant.kernels.cuda.chips import chip_of
 from fusequant.kernels.cuda.gemm.backends.base import (
     GemmPlan,
     Job,
@@ -30,8 +30,9 @@ _TORCH_DTYPES = {torch.int8: torch.float4_e2m1fn_x2, torch.uint8: torch.float8_e
 def fits(problem: Problem, arch: str) -> bool:
     if problem.weights != problem.activations or problem.weights not in (NVFP4, MXFP8) or problem.outputs % 16:
         return False
-    # The grouped call gives BF16 alone.
-    return not problem.experts or (CHIPS[arch].torch_grouped_mm and problem.dtype == torch.bfloat16)
+    if not problem.experts:
+        return chip_of(arch).torch_scaled_mm
+    return chip_of(arch).torch_grouped_mm and problem.dtype == torch.bfloat16  # it gives nothing else
 
 
 def _typed(tensor: Tensor) -> Tensor:

@@ -23,7 +23,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import plans
+from fusequant.kernels import forcing, plans
+from fusequant.kernels.cuda import chips
 from fusequant.kernels.cuda.jit import cute_compiler, packs
 from fusequant.kernels.tilelang_jit import KernelId, missing_runtime, print_source, quiet_tilelang, trace
 
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from tvm.tirx import PrimFunc
 
 Kernel = Callable[..., None]
+
+ACT_AS = "FUSEQUANT_ACT_AS"
 
 # The kernels place their own guards and barriers.
 PASS_CONFIGS = {
@@ -45,13 +48,17 @@ PASS_CONFIGS = {
 
 _kernels: dict[tuple[KernelId, str], Kernel] = {}  # by kernel and architecture
 _listed: ContextVar[list[KernelId] | None] = ContextVar("listed", default=None)
-_assumed: ContextVar[str] = ContextVar("assumed", default="sm_90a")
+_assumed: ContextVar[str] = ContextVar("assumed", default=chips.HOPPER)
 _lock = threading.Lock()
 _gpu_count = functools.cache(torch.cuda.device_count)
 
 
+class CompileError(FuseQuantError, RuntimeError):
+    """The compiler refused a kernel. A first-use check takes a RuntimeError for the kernel's own fault."""
+
+
 @functools.cache
-def missing_toolchain(arch: str = "sm_90a") -> str | None:
+def missing_toolchain(arch: str = chips.HOPPER) -> str | None:
     """What keeps kernels from being compiled here for `arch`, with the remedy, or None."""
     if unsupported_reason := missing_runtime():
         return unsupported_reason
@@ -62,7 +69,10 @@ def missing_toolchain(arch: str = "sm_90a") -> str | None:
             found = re.search(r"release (\d+)\.(\d+)", subprocess.getoutput(shlex.join([path, "--version"])))
             if not found or tuple(map(int, found.groups())) < (12, 0):  # the first with sm_90a and C++20
                 fault = f"is {found[0]}, and the kernels need 12.0 or newer" if found else "doesn't tell its release"
-            elif arch.rstrip("a") not in subprocess.getoutput(shlex.join([path, "--list-gpu-code"])).split():
+            elif (
+                chips.ptx_target(arch).rstrip("af")
+                not in subprocess.getoutput(shlex.join([path, "--list-gpu-code"])).split()
+            ):
                 fault = f"is {found[0]}, which can't compile for {arch}"
             else:
                 return None
@@ -72,8 +82,18 @@ def missing_toolchain(arch: str = "sm_90a") -> str | None:
 
 @functools.cache
 def _gpu_architecture(device: torch.device) -> str:
-    major, minor = torch.cuda.get_device_capability(device)
-    return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+    capability, acted = torch.cuda.get_device_capability(device), os.environ.get(ACT_AS)
+    own, nearest = chips.own_target(*capability), chips.target_for(*capability)
+    if acted and acted != own:
+        if acted not in chips.CHIPS:
+            raise FuseQuantError(f"{ACT_AS} must be one of {', '.join(chips.CHIPS)}; not {acted!r}")
+        if own != chips.HOPPER:
+            raise FuseQuantError(f"only a Hopper can act as another chip, and this GPU is {own}; unset {ACT_AS}")
+        forcing.say_once(f"is running the kernels for {acted}, since {ACT_AS} is set")
+        return chips.on_hopper(acted)
+    if nearest not in (own, None) and not torch.version.hip:
+        forcing.say_once(f"has no kernels of its own for {own}, and takes those for {nearest}")
+    return nearest or own
 
 
 def architecture(device: torch.device) -> str:
@@ -86,8 +106,16 @@ def pass_configs(function: PrimFunc) -> dict[str, bool]:
     return PASS_CONFIGS | {str(name): bool(value) for name, value in own.items()}
 
 
-def target(arch: str) -> dict[str, str]:
-    return {"kind": "cuda", "arch": arch}
+def target(arch: str) -> dict[str, object]:
+    ptx, code = chips.ptx_target(arch), chips.code_target(arch)
+    return {"kind": "cuda", "arch": ptx} | ({} if ptx == code else {"code": [code.rstrip("a")]})
+
+
+def traced(kernel_id: KernelId, arch: str) -> PrimFunc:
+    from fusequant.kernels.cuda.jit.backport import backport
+
+    chip = chips.chip_of(arch)
+    return trace(kernel_id) if chip.tma else backport(trace(kernel_id), chip)
 
 
 def build(kernel_ids: Sequence[KernelId], arch: str) -> list[JITKernel | Path]:
@@ -98,7 +126,7 @@ def build(kernel_ids: Sequence[KernelId], arch: str) -> list[JITKernel | Path]:
         options = {"target": target(arch), "execution_backend": "tvm_ffi", "pass_configs": pass_configs(function)}
         return tilelang.compile(function, **options)
 
-    functions = {kernel_id: trace(kernel_id) for kernel_id in kernel_ids if not cute_compiler.is_cute(kernel_id)}
+    functions = {each: traced(each, arch) for each in kernel_ids if not cute_compiler.is_cute(each)}
     try:
         with quiet_tilelang(), ThreadPoolExecutor(os.cpu_count()) as pool:
             pending = {kernel_id: pool.submit(compile_one, function) for kernel_id, function in functions.items()}
@@ -108,8 +136,10 @@ def build(kernel_ids: Sequence[KernelId], arch: str) -> list[JITKernel | Path]:
                 if kernel_id not in pending
             }
             return [libraries.get(kernel_id) or pending[kernel_id].result() for kernel_id in kernel_ids]
-    except RuntimeError as error:
-        raise FuseQuantError(
+    except FuseQuantError:
+        raise
+    except Exception as error:  # the two compilers' errors share no other class
+        raise CompileError(
             f"compiling {kernel_ids[0][0]} failed; check the CUDA toolkit, or set FUSEQUANT_BACKEND=reference:\n{error}"
         ) from error
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.cache import CACHE_VARIABLE, cache_folder
+from fusequant.kernels.cuda.chips import code_target
 from fusequant.kernels.tilelang_jit import KernelId
 
 _PREFIX = "cuda.quant.cute."
@@ -63,7 +64,7 @@ def _compile(kernel_id: KernelId, arch: str) -> Any:
     launcher, arguments = getattr(importlib.import_module(f"fusequant.kernels.{module}"), function)(
         arch, *kernel_id[1:]
     )
-    return cute.compile(launcher, *arguments, options=f"--gpu-arch {arch} --enable-tvm-ffi")
+    return cute.compile(launcher, *arguments, options=f"--gpu-arch {code_target(arch)} --enable-tvm-ffi")
 
 
 def library(kernel_id: KernelId, arch: str) -> Path:

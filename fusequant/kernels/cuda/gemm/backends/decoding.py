@@ -24,7 +24,7 @@ from fusequant.kernels.cuda.specs import GemmTiling, Product, SkinnyTiling
 _MOST_STAGES = 8
 
 
-def _operand(problem: Problem) -> torch.dtype:
+def operand_of(problem: Problem) -> torch.dtype:
     """A quantized token's values are exact in BF16, whatever the model's dtype."""
     return problem.dtype if problem.activations is None else torch.bfloat16
 
@@ -43,10 +43,12 @@ class Skinny(TwoSteps):
         return self.tiling.tokens
 
     def plan_tokens(self, job: Job) -> TokensPlan:
-        return plan_tokens(job, "plain", _operand(job.problem))
+        return plan_tokens(job, "plain", operand_of(job.problem))
 
     def plan_gemm(self, job: Job) -> GemmPlan:
-        kernel = job.kernel("cuda.gemm.skinny:skinny_gemm", self.tiling, product_of(job.problem, _operand(job.problem)))
+        kernel = job.kernel(
+            "cuda.gemm.skinny:skinny_gemm", self.tiling, product_of(job.problem, operand_of(job.problem))
+        )
         empty, stack = plans.allocator(job.result), job.weight_stack()
         parts, token_tiles = job.problem.parts, job.token_tiles(self.tile_rows)
 
@@ -71,10 +73,10 @@ class Decoding(TwoSteps):
         return self.tiling.tokens
 
     def plan_tokens(self, job: Job) -> TokensPlan:
-        return plan_tokens(job, "interleaved", _operand(job.problem))
+        return plan_tokens(job, "interleaved", operand_of(job.problem))
 
     def plan_gemm(self, job: Job) -> GemmPlan:
-        problem, tiling, operand = job.problem, self.tiling, _operand(job.problem)
+        problem, tiling, operand = job.problem, self.tiling, operand_of(job.problem)
         stage = tiling.weight_rows * problem.weights.data_columns(128) + tiling.tokens * (128 * operand.itemsize + 12)
         tiling = tiling._replace(stages=min(self.shared_bytes // stage, _MOST_STAGES))
         splits, product = 1, product_of(problem, operand)
@@ -114,6 +116,6 @@ class MXFP4InFP8(TwoSteps):
         return plan_fp8_gemm(job, "cuda.gemm.mxfp4_fp8:mxfp4_fp8_gemm", self.tiling)
 
 
-# Any NVIDIA GPU with TMA runs these. Each back end picks those that beat its tiled GEMMs.
+# Every chip runs these. Each back end picks those that beat its tiled GEMMs.
 SKINNY_DENSE = (Skinny(SkinnyTiling(8, 1, 8, 1, 4, 2)), Skinny(SkinnyTiling(16, 2, 16, 1, 1, 1)))
 SKINNY_GROUPED = (Skinny(SkinnyTiling(8, 2, 4, 1, 1, 6)), Skinny(SkinnyTiling(16, 4, 4, 1, 1, 3)))

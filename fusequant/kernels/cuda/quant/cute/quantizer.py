@@ -13,9 +13,10 @@ import cutlass.cute as cute
 import torch
 from cutlass import Float32, Int32, Int64, Uint8
 
+from fusequant.kernels.cuda.chips import chip_of
 from fusequant.kernels.cuda.quant.activations import KINDS, Quantizer
 from fusequant.kernels.cuda.quant.cute import conversions, memory, scaling
-from fusequant.kernels.cuda.quant.cute.ptx import bits, from_bits, packed, real, select
+from fusequant.kernels.cuda.quant.cute.ptx import bits, from_bits, real, select
 from fusequant.kernels.cuda.quant.cute.scaling import CHUNK, Block
 from fusequant.kernels.layouts import swizzled_block
 
@@ -66,14 +67,14 @@ class _Row:
 
     def normalized(self, chunks: list[list[Any]], weight: Any, eps: Any) -> list[list[Any]]:
         """In FP64 the order of the sum does not reach the FP32 mean. The roundings are the unfused module's."""
-        doubles = [conversions.to_doubles(self.kind, words) for words in chunks]
+        doubles = [conversions.to_doubles(self.kind, words, self.arch) for words in chunks]
         by_chunk = [functools.reduce(operator.add, (value * value for value in chunk)) for chunk in doubles]
         factor = scaling.inverse_rms(functools.reduce(operator.add, by_chunk), self.full_width, eps)
 
         def normalize(words: list[Any], column: Any) -> list[Any]:
             scaled = [real("mul.rn", value, factor) for value in self.values(words)]
             pairs = zip(conversions.encode(self.kind, scaled, self.arch), self.load(weight, 0, column), strict=True)
-            return [packed("mul.rn", self.kind, *pair) for pair in pairs]
+            return [conversions.multiply(self.kind, *pair, self.arch) for pair in pairs]
 
         return list(map(normalize, chunks, self.columns))
 
@@ -112,7 +113,7 @@ class _Row:
 
     def store_block(self, data: Any, sf: Any, column: Any, block: Block) -> None:
         fmt, target = self.spec.format, self.spec.target
-        scale = scaling.scale_value(block.scale_byte, fmt)
+        scale = scaling.scale_value(block.scale_byte, fmt, self.arch)
         if not self.spec.writes_codes:
             codes = conversions.decode(fmt.element, block.codes, self.arch)
             self.store_values(data, column, [real("mul.rn", code, scale) for code in codes])
@@ -161,7 +162,7 @@ def _quantize_row(row: _Row, inputs: tuple[Any, ...], outputs: tuple[Any, ...], 
         for column, words in zip(row.columns, chunks, strict=True):
             row.store_values(data, column, conversions.decode(kind, words, row.arch))
         return
-    maxima, tensor_scale = [scaling.block_max(kind, words, fmt) for words in chunks], None
+    maxima, tensor_scale = [scaling.block_max(kind, words, fmt, row.arch) for words in chunks], None
     if fmt.scale == "e4m3":
         if spec.given_scale:
             tensor_scale = given_scale
@@ -198,8 +199,9 @@ def _input_scale(row: Any, input_scales: Any, row_experts: Any) -> Any:
 
 
 def _run(arch: str, spec: Quantizer, inputs: Any, routing: Any, outputs: Any, width: Any, numbers: Any) -> None:
-    cute.arch.griddepcontrol_launch_dependents()
-    cute.arch.griddepcontrol_wait()
+    if chip_of(arch).tma:
+        cute.arch.griddepcontrol_launch_dependents()
+        cute.arch.griddepcontrol_wait()
     source, row, live = _place(spec, outputs[0].shape[0], *routing[:2])
     if spec.input_scales:
         numbers = (*numbers[:2], _input_scale(select(live, row, 0), *routing[2:]))
@@ -233,7 +235,7 @@ def quantizer(arch: str, spec: Quantizer) -> tuple[Any, tuple[Any, ...]]:
             min_blocks_per_mp=spec.least_blocks,
             preferred_smem_carveout=25 if spec.least_blocks else None,  # or the DSL would ask this machine's GPU
             stream=stream,
-            use_pdl=True,
+            use_pdl=chip_of(arch).tma,
         )
 
     arguments = (

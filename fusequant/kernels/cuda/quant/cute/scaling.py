@@ -11,7 +11,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Float64, Int32
 
 from fusequant.kernels.cuda.quant.cute import conversions
-from fusequant.kernels.cuda.quant.cute.ptx import bits, from_bits, packed, real, select
+from fusequant.kernels.cuda.quant.cute.ptx import bits, from_bits, real, select
 from fusequant.kernels.formats import AMAX_FLOORS, LARGEST, LEAST_TENSOR_SCALE, Format
 
 CHUNK = 16
@@ -69,9 +69,9 @@ def row_max(magnitude: Any) -> Any:
     return from_bits(cute.arch.warp_redux_sync(_from_each_warp(in_warp), "max"))
 
 
-def block_max(kind: str, words: Sequence[Any], fmt: Format) -> Any:
-    largest = functools.reduce(functools.partial(packed, "max.NaN.xorsign.abs", kind), words)
-    amax = functools.reduce(larger, (real("abs", value) for value in conversions.decode(kind, [largest], "")))
+def block_max(kind: str, words: Sequence[Any], fmt: Format, arch: str) -> Any:
+    largest = functools.reduce(functools.partial(conversions.larger_magnitudes, kind, arch=arch), words)
+    amax = functools.reduce(larger, (real("abs", value) for value in conversions.decode(kind, [largest], arch)))
     return _across_lanes(amax, fmt.block[1] // CHUNK, larger)
 
 
@@ -89,25 +89,25 @@ def _is_finite(value: Any) -> Any:
     return bits(value) & 0x7FFFFFFF < _INFINITY
 
 
-def scale_value(byte: Any, fmt: Format) -> Any:
+def scale_value(byte: Any, fmt: Format, arch: str) -> Any:
     if fmt.scale == "e4m3":
-        return conversions.decode_e4m3(byte)[0]
+        return conversions.decode_e4m3(byte, arch)[0]
     # 2^-127 is a subnormal, and it and NaN both need the top mantissa bit.
     return from_bits(byte << 23 | select((byte + 1) & 254 == 0, 1 << 22, 0))
 
 
 @cute.jit
-def _saturate(held: Any, needed: Any) -> None:
+def _saturate(held: Any, needed: Any, arch: cutlass.Constexpr) -> None:
     if needed:
         for i in cutlass.range_constexpr(CHUNK):
-            held[i] = conversions.saturate_e2m1(held[i])
+            held[i] = conversions.saturate_e2m1(held[i], arch)
 
 
-def _saturated(values: Sequence[Any], needed: Any) -> list[Any]:
+def _saturated(values: Sequence[Any], needed: Any, arch: str) -> list[Any]:
     held = cute.make_rmem_tensor(CHUNK, Float32)
     for i, value in enumerate(values):
         held[i] = value
-    _saturate(held, needed)
+    _saturate(held, needed, arch)
     return [held[i] for i in range(CHUNK)]
 
 
@@ -115,8 +115,8 @@ def quantize(values: Sequence[Any], amax: Any, fmt: Format, tensor_scale: Any, a
     largest = LARGEST[fmt.element]
     if fmt.scale == "e4m3":
         wanted = real("div.rn", _divided(amax, largest), tensor_scale)
-        byte = select(_is_finite(amax), conversions.encode_e4m3([wanted, *[Float32(0)] * 3]), 0x7F)
-        multiplier = real("div.rn", real("div.rn", 1.0, tensor_scale), scale_value(byte, fmt))
+        byte = select(_is_finite(amax), conversions.encode_e4m3([wanted, *[Float32(0)] * 3], arch), 0x7F)
+        multiplier = real("div.rn", real("div.rn", 1.0, tensor_scale), scale_value(byte, fmt, arch))
     else:
         # The exponent of amax / largest, rounded up, is a difference of their bits.
         offset = 0x3F800000 + 0x007FFFFF - int.from_bytes(struct.pack("<f", largest), "little")
@@ -125,7 +125,7 @@ def quantize(values: Sequence[Any], amax: Any, fmt: Format, tensor_scale: Any, a
     scaled = [real("mul.rn", value, multiplier) for value in values]
     if fmt.element == "e2m1" and not conversions.has_e2m1_instructions(arch):
         # Only a subnormal or saturated E4M3 scale lets a value reach 7, so saturating is left to a rare branch.
-        scaled = _saturated(scaled, real("mul.rn", amax, multiplier) >= 7) if fmt.scale == "e4m3" else scaled
+        scaled = _saturated(scaled, real("mul.rn", amax, multiplier) >= 7, arch) if fmt.scale == "e4m3" else scaled
         codes = [conversions.encode_e2m1_below_7(scaled[i : i + 8]) for i in (0, 8)]
     else:
         codes = conversions.encode(fmt.element, scaled, arch)

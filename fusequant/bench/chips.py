@@ -1,0 +1,45 @@
+"""Full-size DeepSeek-V2-Lite in `fp8`, in tokens a second, on a Hopper that acts as each other chip."""
+
+import functools
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+import fusequant as fq
+from fusequant.bench.model import check_layers, prompt_of, random_v2_lite
+from fusequant.bench.timing import decode_rate, prefill_rate
+from fusequant.errors import FuseQuantError
+from fusequant.kernels import dispatch
+from fusequant.kernels.cuda.chips import HOPPER
+from fusequant.kernels.cuda.jit.compiler import ACT_AS
+
+_CHIPS = HOPPER, "sm_100a", "sm_120a", "sm_89", "sm_86", "sm_80"  # on a Hopper, each other chip is one of these
+_NEW_TOKENS = 64
+
+
+@torch.no_grad()
+def _rates(arch: str) -> dict[str, float]:
+    os.environ[ACT_AS] = arch
+    torch.manual_seed(0)
+    model = random_v2_lite()
+    fq.patch(model, "fp8")
+    check_layers(model)
+    with fq.set_decoder("fused"):
+        rates = {f"batch {batch}": decode_rate(model, prompt_of(batch, 128), _NEW_TOKENS) for batch in (1, 32)}
+        rates["prefill of 4,096"] = prefill_rate(functools.partial(fq.generate, model), prompt_of(1, 4096))
+    if fallback := dispatch.choose(model.device).fallback:
+        raise FuseQuantError(f"as {arch}, {fallback}")
+    return rates
+
+
+def measure() -> list[dict[str, Any]]:
+    """A GPU's chip is found once, so each gets a process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        rates = {arch: pool.submit(_rates, arch).result() for arch in _CHIPS}
+    return [
+        {"as": arch, **own, **{f"{work} / Hopper's": rate / rates[HOPPER][work] for work, rate in own.items()}}
+        for arch, own in rates.items()
+    ]
