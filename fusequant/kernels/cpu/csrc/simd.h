@@ -1,4 +1,4 @@
-// All that differs between instruction sets. The rest is written once, on the compiler's own vector types.
+// What differs between instruction sets, with `limbs.h`. The rest is written once, on the compiler's own vector types.
 #pragma once
 
 #include <cstdint>

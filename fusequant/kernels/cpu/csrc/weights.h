@@ -114,16 +114,19 @@ template <Element ELEMENT, int BLOCK_> struct Decoding {
     ELEMENT == E2M1 ? decode_e2m1(codes + at / 2, out) : decode_e4m3(codes + at, out);
   }
 
-  METHOD Floats scale(int at) const {
-    if (BLOCK >= VALUES) return splat(scales[at / BLOCK]);
-#ifdef FQ_AVX2
+  // For a vector with PER_LANE values in each lane.
+  template <int PER_LANE = VECTORS> METHOD Floats scale(int at) const {
+    constexpr int COUNT = PER_LANE * LANES / BLOCK;
     const float* own = scales + at / BLOCK;
-    Floats few = VALUES == 4 * BLOCK ? _mm256_broadcast_ps(reinterpret_cast<const __m128*>(own))
-                                     : Floats(_mm256_set1_pd(load<double>(own)));
-    return _mm256_permutevar_ps(few, __m256i(lane_numbers() * VECTORS / BLOCK));
+    if (COUNT <= 1) return splat(*own);
+    if (COUNT == LANES) return load<Floats>(own);
+#ifdef FQ_AVX2
+    Floats few = COUNT == 4 ? _mm256_broadcast_ps(reinterpret_cast<const __m128*>(own))
+                            : Floats(_mm256_set1_pd(load<double>(own)));
+    return _mm256_permutevar_ps(few, __m256i(lane_numbers() * PER_LANE / BLOCK));
 #else
     Floats lanes = {};
-    UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = scales[(at + VECTORS * lane) / BLOCK];
+    UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = own[PER_LANE * lane / BLOCK];
     return lanes;
 #endif
   }
