@@ -110,7 +110,9 @@ def _new_runner(base: PreTrainedModel, pool: PagePool | None) -> ModelRunner:
         except FuseQuantError as error:
             raise Unsupported(str(error)) from error
     in_place = (isinstance(steps, Cuda) or steps is dispatch.CPU) and bool(decoder.plain_attentions)
-    if isinstance(steps, CheckedCuda):  # its checks come first, since the runner goes another way around two steps
+    # The checks come first, since the runner has a better way around two steps than the reference. Ranks leave them to
+    # the first call: one on another chip wouldn't join the rehearsal's collectives.
+    if isinstance(steps, CheckedCuda) and not decoder.ranks:
         with torch.no_grad(), torch.autocast(decoder.embedding.device.type, enabled=False):
             rehearse(decoder, projector)
         projector = Projector(steps, "project" not in steps.replaced_steps)
