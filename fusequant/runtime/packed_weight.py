@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels import dispatch, npu, plans
+from fusequant.kernels import dispatch, forcing, npu, plans
 from fusequant.kernels.ascend import weights as cube_layouts
 from fusequant.kernels.ascend.layers import lay_out
 from fusequant.kernels.backend import WeightTensors
@@ -141,13 +141,15 @@ class PackedWeight(nn.Module):
             self.tensor_scale[at] = scales.tensor_scale_for(amax.float().clamp(min=least_amax))
         for matrix, rows, scale_rows in self._slabs(at):
             slab, codes, sf = values[rows[len(at) :]].to(self.codes.device), self.codes[rows], self.scales[scale_rows]
-            backend = dispatch.select(slab.device)
             if self.tensor_scale is not None:
+                # Only the CPU has a kernel for this, so no other back end is asked, even if it is forced.
+                is_native = slab.is_cpu and forcing.wanted() in ("auto", "cpu")
+                backend = dispatch.select(slab.device) if is_native else dispatch.BACKENDS["reference"]
                 codes[:], sf[:] = backend.quantize_nvfp4(slab, self.format, self.tensor_scale[matrix])
             else:
                 floor = AMAX_FLOORS[self.format.element]
                 values_of_slab = plans.realigned(slab.as_subclass(Tensor))
-                plans.run(backend.plan_cast, values_of_slab, self.format, floor, codes, sf, None)
+                plans.run(dispatch.select(slab.device).plan_cast, values_of_slab, self.format, floor, codes, sf, None)
 
     def dequantize(self, dtype: torch.dtype = torch.float32, at: tuple[int, ...] = ()) -> Tensor:
         """The decoded values of the whole stack, or of its part `at`."""

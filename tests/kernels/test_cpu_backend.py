@@ -71,6 +71,13 @@ def test_it_refuses_another_device_when_forced():
         dispatch.choose(torch.device("cuda", 0))
 
 
+def test_nvfp4_is_packed_on_a_cpu_while_a_gpu_s_back_end_is_forced():
+    linear = torch.nn.Linear(64, 8)
+    with fq.set_backend("hopper"):
+        forced = fq.nn.QuantLinear.from_linear(linear, "nvfp4")
+    assert torch.equal(forced.weight.codes, fq.nn.QuantLinear.from_linear(linear, "nvfp4").weight.codes)
+
+
 def test_flushing_subnormals_changes_no_weight():
     layer = fq.nn.QuantLinear(128, 1, False, fq.Scheme(Format("e4m3", (1, 128))))
     layer.weight.codes.view(torch.uint8).fill_(1)
