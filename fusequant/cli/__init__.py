@@ -11,7 +11,7 @@ import typer
 
 import fusequant as fq
 from fusequant.cli import chat, generate, machine, plan, quantize, serve  # noqa: F401  (each adds its commands)
-from fusequant.cli.shared import app, note
+from fusequant.cli.shared import app, show_error
 from fusequant.errors import printable
 
 
@@ -49,14 +49,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="fusequant")
     except fq.FuseQuantError as error:
-        note(f"error: {error}")
+        show_error(error)
         sys.exit(1)
     except RuntimeError as error:
         if "backend extension: torch_npu" in str(error):  # raised by `import torch`, before any check of ours can run
             remedy = "install CANN and source its set_env.sh, or uninstall torch-npu"
-            note(f"error: PyTorch can't import torch_npu ({error.__cause__}); {remedy}")
+            show_error(f"PyTorch can't import torch_npu ({error.__cause__}); {remedy}")
         elif "out of memory" in str(error):
-            note(f"error: {str(error).splitlines()[0]}")
+            show_error(str(error).splitlines()[0])
         else:
             raise
         sys.exit(1)

@@ -17,8 +17,8 @@ from fusequant.cli.options import (
     with_option_groups,
 )
 from fusequant.cli.placement import is_first_rank
-from fusequant.cli.shared import app, note, show
-from fusequant.errors import FuseQuantError, printable
+from fusequant.cli.shared import app, note, show, show_error
+from fusequant.errors import FuseQuantError
 
 if TYPE_CHECKING:
     from fusequant.models.generation.prompts import Message, Prompter
@@ -89,7 +89,7 @@ def _converse(engine: "Engine", prompter: "Prompter", params: "SamplingParams", 
                 if engine.failure:
                     return
                 remedy = ". /clear starts a new conversation" if messages and isinstance(error, TooLong) else ""
-                print(printable(f"error: {error}{remedy}"), file=sys.stderr, flush=True)
+                show_error(f"{error}{remedy}")
 
 
 @app.command()

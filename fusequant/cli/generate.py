@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,8 +20,8 @@ from fusequant.cli.options import (
     with_option_groups,
 )
 from fusequant.cli.placement import has_other_ranks, is_first_rank
-from fusequant.cli.shared import app, note, path, show
-from fusequant.errors import FuseQuantError, printable
+from fusequant.cli.shared import app, note, path, show, show_error
+from fusequant.errors import FuseQuantError
 
 if TYPE_CHECKING:
     from fusequant.models.serving.batch import Answer
@@ -42,7 +41,7 @@ def _entries(prompts: list[str], file: Path | None) -> list["Entry"]:
 
 
 def _complain(answer: "Answer") -> None:
-    print(printable(f"error: {answer.entry.where}: {answer.error}"), file=sys.stderr, flush=True)
+    show_error(f"{answer.entry.where}: {answer.error}")
 
 
 def _with_one_good(answers: Iterator["Answer"]) -> Iterator["Answer"]:

@@ -66,6 +66,11 @@ def note(text: object) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
 
+def show_error(text: object) -> None:
+    """Unlike a note, it is never left out."""
+    print(printable(f"error: {text}"), file=sys.stderr, flush=True)
+
+
 def show(text: str) -> None:
     """A model's words. A file or a pipe gets them exactly, and a terminal no control characters."""
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
