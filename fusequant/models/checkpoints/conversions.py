@@ -12,7 +12,7 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key
 
 from fusequant.errors import FuseQuantError
 from fusequant.models.checkpoints.files import reading
-from fusequant.models.checkpoints.shards import DTYPES, FLOATS, Entry
+from fusequant.models.checkpoints.shards import DTYPES, FLOATS, KINDS, Entry
 from fusequant.models.quantization.targets import skeleton
 
 
@@ -95,6 +95,6 @@ class Converter:
             return self._latest[key][name]
 
         for name, like in self._run(conversion, key, sources, without_data).items():
-            kind = next(kind for kind, dtype in DTYPES.items() if dtype == like.dtype)
+            kind = KINDS[like.dtype]
             label = f"{name}, made from {entries[0].name},"
             yield name, Derived(label, kind, tuple(like.shape), entries, functools.partial(read, name))

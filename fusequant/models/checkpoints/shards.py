@@ -27,7 +27,7 @@ DTYPES = {
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
 FLOATS = ("BF16", "F16", "F32", "F64")
-_KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
+KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
 NOTE_LENGTH = 17
 _CACHE_LINE = 64
 _IN_STACK = re.compile(r"(?:\.\d+)?\.(?:gate|up|(down))_proj(?=\.\w+$)")
@@ -122,7 +122,7 @@ class _Shard:
         yield f'{{"__metadata__":{_compact(notes)}'
         for name, start in self.starts.items():
             like = self.tensors[name]
-            about = {"dtype": _KINDS[like.dtype], "shape": like.shape, "data_offsets": (start, start + like.nbytes)}
+            about = {"dtype": KINDS[like.dtype], "shape": like.shape, "data_offsets": (start, start + like.nbytes)}
             yield f",{_compact(name)}:{_compact(about)}"
         yield "}"
 
