@@ -39,7 +39,8 @@ void transpose_steps(float* row, Int width) {
   for (float* x = row; x < row + width; x += VECTORS * LANES) {
     float given[VECTORS * LANES];
     std::memcpy(given, x, sizeof given);
-    for (int lane = 0; lane < LANES; lane++) UNROLL for (int v = 0; v < VECTORS; v++) {
+    for (int lane = 0; lane < LANES; lane++)
+      UNROLL for (int v = 0; v < VECTORS; v++) {
         if (BACK) x[VECTORS * lane + v] = given[v * LANES + lane];
         else x[v * LANES + lane] = given[VECTORS * lane + v];
       }
