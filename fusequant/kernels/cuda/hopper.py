@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusequant.kernels import plans
 from fusequant.kernels.backend import WeightTensors
-from fusequant.kernels.cuda import sparse_steps, steps
+from fusequant.kernels.cuda import attention_steps, sparse_steps, steps
 from fusequant.kernels.cuda.backend import Gemm, narrowest
 from fusequant.kernels.cuda.checked import CheckedCuda, checked_step
 from fusequant.kernels.cuda.chips import CHIPS, HOPPER
@@ -166,10 +166,10 @@ class Hopper(CheckedCuda):
     add_norm = staticmethod(steps.add_norm)
     route = staticmethod(steps.route)
     weigh_streams = staticmethod(steps.weigh_streams)
-    rope_and_store = _checked_in_new_formats(reference.rope_and_store, steps.rope_and_store)
-    prefill_attention = staticmethod(steps.prefill_attention)
-    absorb_queries = _checked_in_new_formats(reference.absorb_queries, steps.absorb_queries)
-    decode_attention = _checked_in_new_formats(reference.decode_attention, steps.decode_attention)
+    rope_and_store = _checked_in_new_formats(reference.rope_and_store, attention_steps.rope_and_store)
+    prefill_attention = staticmethod(attention_steps.prefill_attention)
+    absorb_queries = _checked_in_new_formats(reference.absorb_queries, attention_steps.absorb_queries)
+    decode_attention = _checked_in_new_formats(reference.decode_attention, attention_steps.decode_attention)
     project = _checked_in_new_formats(reference.project, project)
 
     def has_run(self, kernel_id: compiler.KernelId) -> bool:
