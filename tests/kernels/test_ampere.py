@@ -10,7 +10,7 @@ import torch
 from fusequant.doctor import checks
 from fusequant.doctor.conversions import PROBES, conversion
 from fusequant.kernels import dispatch, plans
-from fusequant.kernels.cuda import steps
+from fusequant.kernels.cuda import attention_steps
 from fusequant.kernels.cuda.ampere import Ampere
 from fusequant.kernels.cuda.gemm.backends.base import Problem
 from fusequant.kernels.cuda.gemm.backends.gemv import project
@@ -112,7 +112,7 @@ def test_decode_attention_over_deepseek_s_latents(device_as):
     device, weight = device_as("sm_86"), packed("fp8", 2 * 256, 512)
     arguments = torch.randn(2, 2, 576).to(BF16), *scattered_pages([1, 70], 1, 576), 0.05, 128, None, weight
     with poisoned():
-        actual = steps.decode_attention(*moved(arguments, device))
+        actual = attention_steps.decode_attention(*moved(arguments, device))
     assert_rows_close(actual, reference.decode_attention(*arguments).double(), 2 * ONE_PRODUCT)
 
 

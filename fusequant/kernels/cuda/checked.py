@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fusequant.kernels import first_use, forcing, plans
-from fusequant.kernels.cuda import sdpa, sparse_steps, step_samples, steps
+from fusequant.kernels.cuda import attention_steps, sdpa, sparse_steps, step_samples, steps
 from fusequant.kernels.cuda.backend import Cuda, Gemm
 from fusequant.kernels.cuda.gemm import samples
 from fusequant.kernels.cuda.gemm.backends.base import Problem
@@ -121,11 +121,11 @@ class UnprovenCuda(CheckedCuda):
     add_norm = checked_step(reference.add_norm, steps.add_norm)
     route = checked_step(reference.route, steps.route)
     weigh_streams = checked_step(reference.weigh_streams, steps.weigh_streams)
-    rope_and_store = checked_step(reference.rope_and_store, steps.rope_and_store)
+    rope_and_store = checked_step(reference.rope_and_store, attention_steps.rope_and_store)
     # Ours needs Hopper's shared memory, and TileLang would give it another chip's barriers, whose faults are hangs.
     prefill_attention = checked_step(
         reference.prefill_attention, sdpa.flash_attention, sdpa.prefill_attention, are_ours=False
     )
-    absorb_queries = checked_step(reference.absorb_queries, steps.absorb_queries)
-    decode_attention = checked_step(reference.decode_attention, steps.decode_attention)
+    absorb_queries = checked_step(reference.absorb_queries, attention_steps.absorb_queries)
+    decode_attention = checked_step(reference.decode_attention, attention_steps.decode_attention)
     project = checked_step(reference.project, project)
