@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast, pipeline
 
 import fusequant as fq
-from fusequant.bench.model import V2_LITE, patched_copy, prompt_of, random_v2_lite
+from fusequant.bench.model import V2_LITE, packed_v2_lite, prompt_of
 from fusequant.bench.timing import wall_us
 from fusequant.models.families.layers import Stock
 from fusequant.models.generation import engine
@@ -87,9 +87,9 @@ def _memory(model: Stock) -> dict[str, float]:
 
 
 def measure() -> list[dict[str, str | float]]:
-    stock, figures = random_v2_lite(), {}
+    figures = {}
     for recipe in ("fp8", "nvfp4"):
-        model = patched_copy(stock, recipe)
+        model = packed_v2_lite(recipe)
         with fq.set_decoder("fused"):
             figures[recipe] = _rates(model) | _second_turn(model) | _memory(model)
     return [{"figure": name, **{recipe: own[name] for recipe, own in figures.items()}} for name in figures["fp8"]]

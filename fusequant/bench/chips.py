@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import fusequant as fq
-from fusequant.bench.model import check_layers, prompt_of, random_v2_lite
+from fusequant.bench.model import packed_v2_lite, prompt_of
 from fusequant.bench.timing import decode_rate, prefill_rate
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch
@@ -24,9 +24,7 @@ _NEW_TOKENS = 64
 def _rates(arch: str) -> dict[str, float]:
     os.environ[ACT_AS] = arch
     torch.manual_seed(0)
-    model = random_v2_lite()
-    fq.patch(model, "fp8")
-    check_layers(model)
+    model = packed_v2_lite("fp8")
     with fq.set_decoder("fused"):
         rates = {f"batch {batch}": decode_rate(model, prompt_of(batch, 128), _NEW_TOKENS) for batch in (1, 32)}
         rates["prefill of 4,096"] = prefill_rate(functools.partial(fq.generate, model), prompt_of(1, 4096))

@@ -14,6 +14,7 @@ import fusequant as fq
 from fusequant.bench.compare import check_close
 from fusequant.bench.full_size import bandwidth, random_model, step_bytes
 from fusequant.bench.timing import decode_rate, prefill_rate, step_rates
+from fusequant.models.families.layers import Stock
 
 V2_LITE: dict[str, Any] = {
     "vocab_size": 102400,
@@ -71,6 +72,13 @@ def patched_copy(stock: Any, recipe: str) -> Any:
     model = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
     with fq.set_backend("hopper"):
         fq.patch(model, recipe)
+    check_layers(model)
+    return model
+
+
+def packed_v2_lite(recipe: str) -> Stock:
+    """For a benchmark that times no stock model, and so needs no room for one."""
+    model = random_model(DeepseekV2Config(**V2_LITE), recipe, torch.device("cuda", 0))
     check_layers(model)
     return model
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import fusequant as fq
-from fusequant.bench.model import patched_copy, random_v2_lite
+from fusequant.bench.model import packed_v2_lite
 from fusequant.bench.timing import decode_rate, prefill_rate
 from fusequant.models.reports import tensor_bytes
 from fusequant.runtime.recipes import SCHEMES
@@ -36,5 +36,5 @@ def _compared(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def measure() -> list[dict[str, Any]]:
-    stock, prompt = random_v2_lite(), torch.randint(100_000, (1, 4096), device="cuda")
-    return _compared([_row(name, patched_copy(stock, name), prompt) for name in SCHEMES])
+    prompt = torch.randint(100_000, (1, 4096), device="cuda")
+    return _compared([_row(name, packed_v2_lite(name), prompt) for name in SCHEMES])

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 import fusequant as fq
 from fusequant.bench.compare import check_close
-from fusequant.bench.full_size import RandomWeights, fill_routing_tables
+from fusequant.bench.full_size import RandomWeights, bandwidth, fill_routing_tables
 from fusequant.bench.model import prompt_of
-from fusequant.bench.timing import decode_rate, graph_us
+from fusequant.bench.timing import decode_rate
 from fusequant.models.families.layers import Stock
 from fusequant.models.generation.eligibility import describe
 from fusequant.models.placement.expert_parallel import keep_in_step
@@ -98,12 +98,6 @@ def _check(model: Stock) -> None:
     check_close("QuantExperts", experts(hidden[0], *routes), expected, 0.01)
 
 
-def _memory_ceiling() -> float:
-    """In bytes a second, read and written by a copy."""
-    source = torch.empty(1 << 28, dtype=torch.uint8, device="cuda")
-    return 2 * source.nbytes / graph_us(torch.clone, [(source,)] * 4) * 1e6
-
-
 def _row(config: Mapping[str, object], recipe: Recipe | None, count: int, ceiling: float) -> dict[str, object]:
     sizer, before = sizer_for(config, _PLANNED_TOKENS), torch.cuda.memory_allocated()
     model, prompt = random_shard(sizer, recipe, count, torch.device("cuda", 0)), prompt_of(1, _PROMPT)
@@ -129,7 +123,7 @@ def _row(config: Mapping[str, object], recipe: Recipe | None, count: int, ceilin
 
 
 def measure() -> list[dict[str, object]]:
-    ceiling, rows = _memory_ceiling(), []
+    ceiling, rows = bandwidth(torch.device("cuda", 0)), []
     for name, (config, recipe, count, target) in _CASES.items():
         rows.append({"model": name, **_row(config, recipe, count, ceiling), "target": target})
         gc.collect()
