@@ -68,7 +68,7 @@ def test_two_nccl_ranks_replay_graphs_and_give_one_process_s_tokens(folder, is_s
 
 
 def _lose_a_rank(rank, folder, is_symmetric):
-    model = fq.load(folder, "fp8", device_map="cuda:0", tensor_parallel=_nccl(rank, is_symmetric, 120))
+    model = fq.load(folder, "fp8", device_map="cuda:0", tensor_parallel=_nccl(rank, is_symmetric, 20))
     prompt, replay = torch.load(folder / "prompts.pt")[:1], torch.cuda.CUDAGraph.replay
     fq.generate(model, prompt, **GREEDY)
     if rank:

@@ -182,6 +182,15 @@ def test_graphs_and_pages_are_reused(device):
     assert len(set(sizes[len(sizes) // 10 + 15 :])) == 1
 
 
+def test_the_graph_that_was_used_longest_ago_makes_room(device, monkeypatch):
+    monkeypatch.setattr("fusequant.runtime.decoder.graph_runner._MOST_GRAPHS", 2)
+    model, ids = patched(device, "llama", dtype=torch.bfloat16), tokens(device, 3, 1)
+    with torch.no_grad():
+        logits = [model(ids[:batch]).logits for batch in (2, 1, 3, 2, 3, 1)]
+    assert [shape.tokens for shape in engine.runner_for(model.model).graphs.graphs] == [3, 1]
+    assert torch.equal(logits[1], logits[5])
+
+
 @pytest.mark.gpu
 def test_a_gpu_takes_it_unasked_and_says_once_when_it_does_not(caplog, loops):
     model = patched("cuda", recipe="fp8", dtype=torch.bfloat16)
