@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from fusequant.kernels.cuda import sparse_steps, steps
+from fusequant.kernels.cuda import attention_steps, sparse_steps
 from fusequant.kernels.formats import Quantized, ceil_div
 from fusequant.kernels.reference import sparse
 from fusequant.kernels.steps import PAGE_SIZE, Angles, Compression, Groups, Keys, Pages, Rows, Update
@@ -122,7 +122,11 @@ def _sparse_attention(
         chosen = sparse.top_k(scores.where(is_seen, -math.inf), most)
         samples.append(own._replace(window=most) if keys.chosen is None else own._replace(chosen=chosen))
     if weight is not None and is_absorbed:
-        queries, width, weight = queries.new_empty(0, queries.shape[1], keys.width), steps.matrix_of(weight)[3], None
+        queries, width, weight = (
+            queries.new_empty(0, queries.shape[1], keys.width),
+            attention_steps.matrix_of(weight)[3],
+            None,
+        )
     return like(generator, queries, len(lengths)), samples, scale, width, sinks, weight
 
 

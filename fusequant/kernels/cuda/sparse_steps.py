@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusequant.kernels import settings
-from fusequant.kernels.cuda import steps
+from fusequant.kernels.cuda import attention_steps, steps
 from fusequant.kernels.cuda.chips import chip_of
 from fusequant.kernels.cuda.jit.compiler import architecture, launch
 from fusequant.kernels.cuda.specs import MOST_SPLITS
@@ -195,7 +195,7 @@ def _attend(
 def _attend_whole(queries: Tensor, sources: Sequence[Keys], scale: float, width: int, sinks: Tensor | None) -> Tensor:
     out, *log_sums = _attend(queries, sources, scale, width, sinks, False)
     if log_sums:
-        return steps.merge_partials(out, log_sums[0], queries, width, None)
+        return attention_steps.merge_partials(out, log_sums[0], queries, width, None)
     return out.view(len(queries), -1)
 
 
@@ -209,11 +209,13 @@ def sparse_attention(
 ) -> Tensor:
     if weight is None:
         return _attend_whole(queries, sources, scale, width, sinks)
-    (tokens, heads, _), (*_, rows, rank) = queries.shape, steps.matrix_of(weight)
+    (tokens, heads, _), (*_, rows, rank) = queries.shape, attention_steps.matrix_of(weight)
     own = rows // heads - width
     if tokens <= MOST_EXPANDED:
-        partials, log_sums = _attend(steps.absorb_queries(queries, weight, own), sources, scale, rank, sinks, True)
-        return steps.merge_partials(partials, log_sums, queries, width, weight)
+        partials, log_sums = _attend(
+            attention_steps.absorb_queries(queries, weight, own), sources, scale, rank, sinks, True
+        )
+        return attention_steps.merge_partials(partials, log_sums, queries, width, weight)
     by_head = reference.by_head(weight, heads).to(queries.dtype)
     absorbed = queries.new_empty(tokens, heads, sources[0].width)
     absorbed[..., :rank] = torch.bmm(queries[..., :own].transpose(0, 1), by_head[:, :own]).transpose(0, 1)
