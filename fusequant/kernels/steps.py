@@ -69,6 +69,19 @@ class Rotary(NamedTuple):
     cast: Format | None = None
 
 
+class NewTokens(NamedTuple):
+    """The arguments of `rope_and_store`, up to the cache."""
+
+    projected: Sequence[Tensor]
+    norms: Sequence[Tensor | None]
+    eps: float
+    input_scale: Tensor | None
+    rotary: Rotary
+    positions: Tensor
+    cos_sin_cache: Tensor
+    slot_mapping: Tensor
+
+
 class Span(NamedTuple):
     """One request's rows among the queries and among the keys. Its query i sees its keys up to i + `offset`."""
 
@@ -330,6 +343,18 @@ class Steps(Protocol):
         window: int | None = None,
         weight: Tensor | Quantized | None = None,
     ) -> Tensor: ...
+
+    def rope_and_attend(
+        self,
+        tokens: NewTokens,
+        cache: Tensor,
+        pages: Pages,
+        scale: float,
+        width: int,
+        window: int | None,
+        weight: Tensor | Quantized | None,
+    ) -> Tensor:
+        """`rope_and_store`, any `absorb_queries`, and `decode_attention`, for tokens that each end a sequence."""
 
     def project(
         self,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusequant as fq
-from fusequant.kernels.cuda import steps
+from fusequant.kernels.cuda import attention_steps
 from fusequant.kernels.dispatch import BACKENDS
 from fusequant.kernels.formats import NVFP4
 from fusequant.kernels.reference import steps as reference
@@ -94,7 +94,7 @@ def test_rope_and_store(kernel_device, rotary, given):
     arguments = projected, norms, 1e-6, None if given is None else torch.tensor(given), rotary, *where
     caches = [torch.full((192, key_heads, width), 7.0, dtype=BF16, device=device) for device in (kernel_device, "cpu")]
     with poisoned():
-        actual = steps.rope_and_store(*moved(arguments, kernel_device), caches[0])
+        actual = attention_steps.rope_and_store(*moved(arguments, kernel_device), caches[0])
     expected = reference.rope_and_store(*arguments, caches[1])
     assert relative_error(actual, expected) < 1e-3 and relative_error(caches[0][slots], caches[1][slots]) < 1e-3
     assert (caches[0] != 7).any((1, 2)).sum() == len(slots)
@@ -121,7 +121,7 @@ def assert_prefills(kernel_device, own, shared, value_width, dtype):
         torch.testing.assert_close(log_sums[sees], expected_log_sums[sees], rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize(("own", "shared", "value_width"), [*steps.PREFILL_WIDTHS, (16, 8, 24)])
+@pytest.mark.parametrize(("own", "shared", "value_width"), [*attention_steps.PREFILL_WIDTHS, (16, 8, 24)])
 def test_prefill_attention(kernel_device, own, shared, value_width):
     assert_prefills(kernel_device, own, shared, value_width, FP16 if own == 64 else BF16)
 
