@@ -1,7 +1,7 @@
 """Fast BF16 and FP16 products on a CPU.
 
-PyTorch sums them in FP32 and rounds once. Without instructions for them, doing the same in FP32's own kernels is about
-four times as fast.
+PyTorch sums them in FP32 and rounds once. Without instructions for them, the `cpu` back end does the same about four
+times as fast. If it can't be built, FP32's own kernels do.
 """
 
 import contextlib
@@ -13,11 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fusequant.kernels import dispatch
+
 _HALVES = (torch.bfloat16, torch.float16)
 _SLAB = 1 << 22  # weights widened at once
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if dispatch.choose(x.device).name == "cpu" and weight.is_contiguous() and x.shape[-1:] == weight.shape[1:]:
+        return dispatch.CPU.linear(x.reshape(-1, x.shape[-1]), weight, bias, None).view(*x.shape[:-1], len(weight))
     wide, out, step = x.float(), x.new_empty(*x.shape[:-1], len(weight)), max(1, _SLAB // weight.shape[1])
     for first in range(0, len(weight), step):
         rows = slice(first, first + step)

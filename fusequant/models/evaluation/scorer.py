@@ -1,9 +1,10 @@
 """One model's pass over the windows."""
 
 import functools
+import math
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from fusequant.models.progress import progress
 
 _TOKENS_A_PASS = 2048
 _LOGITS_AT_ONCE = 1 << 25
+_ROWS_ON_A_CPU = 128  # of logits. The allocator maps larger tensors afresh each time.
 
 
 @dataclass
@@ -33,26 +35,43 @@ class Scores:
     seconds: float = 0.0
 
 
+class _Model(NamedTuple):
+    label: str
+    head: Head
+    scores: Scores
+
+    def add_loss(self, loss: float, divergence: float = 0.0) -> None:
+        if not math.isfinite(loss + divergence):
+            raise FuseQuantError(f"{self.label} gives NaN or infinite logits in window {len(self.scores.losses) + 1}")
+        self.scores.losses.append(loss)
+
+
 class Scorer:
     """Scores models in turn. Those after the baseline are compared with it."""
 
     def __init__(self, windows: Tensor, trace: Trace, by_layer: bool) -> None:
         self.batches = windows.split(max(1, _TOKENS_A_PASS // windows.shape[1]))
         self.trace, self.by_layer = trace, by_layer
-        self.baseline_head: Head | None = None
+        self.baseline: _Model | None = None
 
-    def _window(self, head: Head, hidden: Tensor, expected: Tensor | None, targets: Tensor, step: int) -> list[float]:
-        """The mean loss, divergence and agreement."""
-        sums = torch.zeros(3, dtype=torch.float64, device="cpu")
+    def _window(self, model: _Model, hidden: Tensor, expected: Tensor | None, targets: Tensor, step: int) -> None:
+        sums, scores = torch.zeros(4, dtype=torch.float64, device="cpu"), model.scores
         for first in range(0, len(targets), step):
             rows = slice(first, min(len(targets), first + step))
-            actual = head(hidden[rows])
-            sums[0] -= actual.gather(1, targets[rows, None].to(actual.device)).sum().item()
-            if expected is not None and self.baseline_head is not None:
-                wanted = self.baseline_head(expected[rows]).to(actual.device)
+            actual = model.head(hidden[rows])
+            chosen = targets[rows, None].to(actual.device)
+            sums[0] -= actual.gather(1, chosen).sum().item()
+            if expected is not None and self.baseline is not None:
+                wanted = self.baseline.head(expected[rows]).to(actual.device)
+                sums[3] -= wanted.gather(1, chosen).sum().item()
                 sums[2] += (actual.max(1).indices == wanted.max(1).indices).sum().item()
                 sums[1] -= actual.sub_(wanted).mul_(wanted.exp_()).sum().item()
-        return (sums / len(targets)).tolist()
+        loss, divergence, agreement, baseline_loss = (sums / len(targets)).tolist()
+        if self.baseline is not None and len(self.baseline.scores.losses) == len(scores.losses):
+            self.baseline.add_loss(baseline_loss)
+        model.add_loss(loss, divergence)
+        scores.divergences.append(divergence)
+        scores.agreements.append(agreement)
 
     def _pass(self, model: Any, ids: Tensor, watch: LayerWatch) -> ModelOutput:
         """Scores come from the path that generates. The figures by layer need hooks, and so the modules."""
@@ -66,24 +85,21 @@ class Scorer:
 
     @torch.no_grad()
     def score(self, model: Any, label: str, is_baseline: bool = False) -> Scores:
-        scores, head, watch, start = Scores(), None, LayerWatch(self.trace, is_baseline), time.perf_counter()
-        step = max(1, _LOGITS_AT_ONCE // model.config.get_text_config().vocab_size)
-        device = input_device(model)
+        """The baseline's losses arrive with the next model's, whose comparison needs the same logits."""
+        scores, own, watch, start = Scores(), None, LayerWatch(self.trace, is_baseline), time.perf_counter()
+        device, step = input_device(model), max(1, _LOGITS_AT_ONCE // model.config.get_text_config().vocab_size)
+        step = min(step, _ROWS_ON_A_CPU) if device.type == "cpu" else step
         with wide_products(device):
             for watch.batch, ids in enumerate(progress(self.batches, f"Scoring {label}")):
                 output = self._pass(model, ids.to(device), watch)
-                head, hidden = head or Head(model, type(output)), output["last_hidden_state"]
+                own, hidden = own or _Model(label, Head(model, type(output)), scores), output["last_hidden_state"]
                 if is_baseline:
                     self.trace.write(watch.batch, hidden)
-                expected = self.trace.read(watch.batch, hidden.device) if self.baseline_head else [None] * len(ids)
+                    continue
+                expected = self.trace.read(watch.batch, hidden.device) if self.baseline else [None] * len(ids)
                 for states, baseline, window in zip(hidden, expected, ids, strict=True):
-                    loss, divergence, agreement = means = self._window(head, states, baseline, window[1:], step)
-                    if not torch.tensor(means).isfinite().all():
-                        raise FuseQuantError(f"{label} gives NaN or infinite logits in window {len(scores.losses) + 1}")
-                    scores.losses.append(loss)
-                    scores.divergences.append(divergence)
-                    scores.agreements.append(agreement)
+                    self._window(own, states, baseline, window[1:], step)
         if is_baseline:
-            self.baseline_head = head
+            self.baseline = own
         scores.layers, scores.seconds = watch.figures(), time.perf_counter() - start
         return scores
