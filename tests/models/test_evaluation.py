@@ -110,11 +110,12 @@ def test_a_model_is_gone_before_the_next_loads(granite, text, sample, monkeypatc
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "llama"])
-def test_wide_products_change_only_the_order_of_sums(family, monkeypatch):
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_wide_products_change_only_the_order_of_sums(family, backend, monkeypatch):
     model, grouped, calls = small_model(family), products._grouped, []
     monkeypatch.setattr(products, "_SLAB", 1000)
     monkeypatch.setattr(products, "_grouped", lambda *arguments: calls.append(1) or grouped(*arguments))
-    with products.wide_products(model.device):
+    with fq.set_backend(backend), products.wide_products(model.device):
         wide = logits(model)
     assert wide.dtype == torch.bfloat16 and relative_error(wide, logits(model)) < 2**-7
     assert len(calls) == (2 if family == "deepseek_v3" else 0)
