@@ -11,6 +11,7 @@ class Chip(NamedTuple):
     xorsign: bool = True  # minima and maxima of magnitudes
     fp8: bool = True  # conversions and products
     tma: bool = True  # and what came with it: dependent launch, and BF16's own multiplication and conversions
+    wgmma: bool = False
     e2m1_conversions: bool = False
     tensor_memory: bool = False  # and tcgen05's block-scaled products
     block_scaled_mma: bool = False  # a warp's own
@@ -27,7 +28,7 @@ CHIPS = {
     "sm_80": Chip("ampere", 163 * 1024, xorsign=False, fp8=False, tma=False),  # A100
     "sm_86": Chip("ampere", _SMALL, fp8=False, tma=False),  # RTX 30, A10, A40
     "sm_89": Chip("ampere", _SMALL, tma=False),  # Ada: RTX 40, L4, L40
-    HOPPER: Chip("hopper", _LARGE),  # H100, H200
+    HOPPER: Chip("hopper", _LARGE, wgmma=True),  # H100, H200
     "sm_100a": _SM_10X._replace(tensor_memory=True, torch_grouped_mm=True),  # B200
     "sm_103a": _SM_10X._replace(tensor_memory=True),  # B300
     "sm_110a": _SM_10X._replace(tensor_memory=True),  # Thor

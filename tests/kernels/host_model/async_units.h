@@ -89,7 +89,7 @@ template <class Scale> void multiply(uint to, uint64_t a, uint64_t b, uint shape
 static std::deque<Queue> wgmmas[1024];
 static Queue open_wgmmas[1024];
 
-template <int Tokens, int Depth, class Row> void start_wgmma(Row a, uint64_t b, Element kind, uint *sums, bool adds) {
+template <int Tokens, int Depth, class Row> void start_wgmma(Row a, uint64_t b, Element kind, uint *sums, bool adds, bool is_transposed = false) {
   require(b >> 62 == 1, "a descriptor has another swizzle");
   int lane = threadIdx.x % 32;
   open_wgmmas[threadIdx.x].push_back([=] {
@@ -97,7 +97,9 @@ template <int Tokens, int Depth, class Row> void start_wgmma(Row a, uint64_t b, 
     for (int i = 0; i < 2 * Depth; ++i) rows[i / Depth][i % Depth] = a(i / Depth, i % Depth);
     for (int i = 0; i < Tokens / 2; ++i) {
       double sum = !adds ? 0 : kind == int8 ? double(int(sums[i])) : host::bits<float>(sums[i]);
-      for (int k = 0; k < Depth; ++k) sum += double(rows[i / 2 % 2][k]) * operand(b, kind, i / 4 * 8 + lane % 4 * 2 + i % 2, k);
+      // A transposed operand has a row for each k, and its leading offset between each 64 columns.
+      for (int k = 0, n = i / 4 * 8 + lane % 4 * 2 + i % 2; k < Depth; ++k)
+        sum += double(rows[i / 2 % 2][k]) * (is_transposed ? operand(b + n / 64 * (b >> 16 & 0x3fff), kind, k, n % 64) : operand(b, kind, n, k));
       sums[i] = kind == int8 ? int(sum) : host::bits<uint>(float(sum));
     }
   });
@@ -198,7 +200,7 @@ void wgmma_ss(uint64_t a, uint64_t b, uint *sums, bool adds) {
   auto value = [=](int half, int k) { return units::operand(a, units::Element(A), row + 8 * half, k); };
   units::start_wgmma<Tokens, Depth>(value, b, units::Element(A), sums, adds);
 }
-template <DataType A, DataType, DataType, int, int Tokens, int Depth, bool, bool, int, int>
+template <DataType A, DataType, DataType, int, int Tokens, int Depth, bool, bool Transposed, int, int>
 void wgmma_rs(const uint *a, uint64_t b, uint *sums, bool adds) {
   static_assert(Depth == 16);
   static const uint *registers[1024];
@@ -211,7 +213,7 @@ void wgmma_rs(const uint *a, uint64_t b, uint *sums, bool adds) {
     ptx::require(!memcmp(a, &words[4 * own], 16), "a WGMMA's registers changed before it had finished");
     return ptx::element(A == DataType::kBFloat16 ? 'b' : 'f', words[k % 8 / 2 * 4 + k / 8 * 2 + half], k % 2);
   };
-  units::start_wgmma<Tokens, Depth>(value, b, units::Element(A), sums, adds);
+  units::start_wgmma<Tokens, Depth>(value, b, units::Element(A), sums, adds, Transposed);
 }
 
 // This one moves by bytes.
