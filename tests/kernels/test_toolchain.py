@@ -14,3 +14,15 @@ def test_an_old_nvcc_is_named(tmp_path, monkeypatch, release, fault):
     found = compiler.missing_toolchain.__wrapped__()
     assert found is None if fault is None else f"{path} {fault}" in found
     assert fault or "can't compile for sm_121a" in compiler.missing_toolchain.__wrapped__("sm_121a")
+
+
+def test_the_kernel_that_fails_to_compile_is_the_one_named(tmp_path, monkeypatch):
+    def library(kernel_id, arch):
+        if kernel_id[0].endswith("second"):
+            raise ValueError("no such instruction")
+        return tmp_path
+
+    pytest.importorskip("tilelang")
+    monkeypatch.setattr(compiler.cute_compiler, "library", library)
+    with pytest.raises(compiler.CompileError, match=r"(?s)probe:second failed.*no such instruction"):
+        compiler.build([(f"cuda.quant.cute.probe:{name}",) for name in ("first", "second")], "sm_90a")

@@ -122,26 +122,25 @@ def build(kernel_ids: Sequence[KernelId], arch: str) -> list[JITKernel | Path]:
     """Compile in parallel, or fetch from the disk cache: TileLang's kernels, and the paths of CuTe's. Needs no GPU."""
     import tilelang
 
-    def compile_one(function: PrimFunc) -> JITKernel:
-        options = {"target": target(arch), "execution_backend": "tvm_ffi", "pass_configs": pass_configs(function)}
-        return tilelang.compile(function, **options)
-
     functions = {each: traced(each, arch) for each in kernel_ids if not cute_compiler.is_cute(each)}
-    try:
-        with quiet_tilelang(), ThreadPoolExecutor(os.cpu_count()) as pool:
-            pending = {kernel_id: pool.submit(compile_one, function) for kernel_id, function in functions.items()}
-            libraries = {
-                kernel_id: cute_compiler.library(kernel_id, arch)
-                for kernel_id in kernel_ids
-                if kernel_id not in pending
-            }
-            return [libraries.get(kernel_id) or pending[kernel_id].result() for kernel_id in kernel_ids]
-    except FuseQuantError:
-        raise
-    except Exception as error:  # the two compilers' errors share no other class
-        raise CompileError(
-            f"compiling {kernel_ids[0][0]} failed; check the CUDA toolkit, or set FUSEQUANT_BACKEND=reference:\n{error}"
-        ) from error
+
+    def compile_one(kernel_id: KernelId) -> JITKernel | Path:
+        try:
+            if (function := functions.get(kernel_id)) is None:
+                return cute_compiler.library(kernel_id, arch)
+            options = {"target": target(arch), "execution_backend": "tvm_ffi", "pass_configs": pass_configs(function)}
+            return tilelang.compile(function, **options)
+        except FuseQuantError:
+            raise
+        except Exception as error:  # the two compilers' errors share no other class
+            raise CompileError(
+                f"compiling {kernel_id[0]} failed; check the CUDA toolkit, or set FUSEQUANT_BACKEND=reference:\n{error}"
+            ) from error
+
+    with quiet_tilelang(), ThreadPoolExecutor(os.cpu_count()) as pool:
+        pending = {kernel_id: pool.submit(compile_one, kernel_id) for kernel_id in functions}
+        libraries = {kernel_id: compile_one(kernel_id) for kernel_id in kernel_ids if kernel_id not in pending}
+        return [libraries.get(kernel_id) or pending[kernel_id].result() for kernel_id in kernel_ids]
 
 
 def export(compiled: JITKernel | Path, path: Path) -> None:
