@@ -16,6 +16,7 @@ from fusequant.runtime.modules.experts import QuantExperts
 from fusequant.runtime.modules.inventory import kernels_of
 from fusequant.runtime.recipes import SCHEMES, Scheme
 from tests.kernels.test_ampere import device_as  # noqa: F401
+from tests.kernels.test_emulated_gemms import decoded
 from tests.kernels.test_layer_kernels import ONE_PRODUCT, assert_rows_close
 from tests.support import moved, poisoned
 
@@ -30,6 +31,8 @@ def assert_matches_the_reference(gemm, problem, device):
     weight = samples.random_weight(problem.weights, problem.shape, False, torch.Generator().manual_seed(0))
     x, indices = torch.randn(5, 160).to(BF16), torch.tensor([[3, 0], [4, 3], [0, 1], [3, -1], [1, 3]])
     expected, named = layers.routed_linear(x, indices, weight, problem.activations), (indices % 5 < 4).flatten()
+    if problem.weights.is_int4:  # the reference doesn't round its weights to 16 bits
+        expected = torch.einsum("tk,trnk->trn", x.double(), decoded(weight, BF16)[indices % 4]).flatten(0, 1)
     x, indices, weight = moved((x, indices, weight), device)
     with poisoned():
         actual = plan_by_route(gemm, Job(problem, spec_of(x), 10), spec_of(indices))(x, indices, tensors_of(weight))
