@@ -12,6 +12,7 @@ import fusequant as fq
 from fusequant.bench import shard, trained
 from fusequant.bench.model import prompt_of
 from fusequant.models.generation import engine
+from fusequant.runtime.decoder.pieces import PiecewiseGraph
 from fusequant.runtime.distributed.expert_shard import any_shard
 from tests.models.devices import on_ranks
 from tests.support import poisoned
@@ -69,10 +70,10 @@ def test_two_nccl_ranks_replay_graphs_and_give_one_process_s_tokens(folder, is_s
 
 def _lose_a_rank(rank, folder, is_symmetric):
     model = fq.load(folder, "fp8", device_map="cuda:0", tensor_parallel=_nccl(rank, is_symmetric, 20))
-    prompt, replay = torch.load(folder / "prompts.pt")[:1], torch.cuda.CUDAGraph.replay
+    prompt, replay = torch.load(folder / "prompts.pt")[:1], PiecewiseGraph.replay
     fq.generate(model, prompt, **GREEDY)
     if rank:
-        torch.cuda.CUDAGraph.replay = lambda graph: replay(graph) or os.kill(os.getpid(), signal.SIGKILL)
+        PiecewiseGraph.replay = lambda graph: replay(graph) or os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(fq.FuseQuantError) as caught:
         fq.generate(model, prompt, **GREEDY)
     return str(caught.value)
