@@ -11,7 +11,7 @@ from fusequant.kernels.formats import Format, Quantized, Weight
 from fusequant.kernels.options import Norm, Prologue, SwiGLU
 from fusequant.kernels.plans import QuantizedSpec, TensorSpec
 from fusequant.kernels.reference import activations, casts, fused, layers, sparse, steps, streams
-from fusequant.kernels.steps import Angles, Compression, Groups, Limits, Reader, Rows, Update
+from fusequant.kernels.steps import Angles, Compression, Groups, Limits, NewTokens, Pages, Reader, Rows, Update
 
 
 class Reference:
@@ -57,6 +57,22 @@ class Reference:
     ) -> tuple[Tensor, Tensor, Tensor | None, Mapping[int, Quantized]]:
         """Each reader casts for itself."""
         return *self.add_norm(residual, update, multiplier, weight, eps, router), {}
+
+    def rope_and_attend(
+        self,
+        tokens: NewTokens,
+        cache: Tensor,
+        pages: Pages,
+        scale: float,
+        width: int,
+        window: int | None,
+        weight: Tensor | Quantized | None,
+    ) -> Tensor:
+        """One by one, for a back end that doesn't fuse them."""
+        queries = self.rope_and_store(*tokens, cache)
+        if weight is not None:
+            queries = self.absorb_queries(queries, weight, tokens.rotary.query.rotated_from)
+        return self.decode_attention(queries, cache, pages, scale, width, window, weight)
 
     def make_rows(
         self,
