@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels.cuda.backend import Cuda
 from fusequant.kernels.formats import ceil_div
 from fusequant.kernels.steps import MOST_CHOSEN, PAGE_SIZE
 from fusequant.runtime.decoder.decoder import Decoder
@@ -64,7 +65,8 @@ class ModelRunner:
         layout = decoder.cache_specs, decoder.embedding.dtype, decoder.embedding.device
         with torch.inference_mode(False):
             self.pool = pool if pool and (pool.specs, pool.dtype, pool.device) == layout else PagePool(*layout)
-        self.graphs, self.samplers = self.graph_runner(decoder, projector, self.pool), Samplers(self.pool)
+        self.graphs = self.graph_runner(decoder, projector, self.pool)
+        self.samplers = Samplers(self.pool, isinstance(projector.steps, Cuda))
         self._cos_sin_cache = decoder.embedding.new_empty(0)
         self.drafter: ModelRunner | None = None  # the prediction layer's, from its first use on
         self.drafted = self.accepted = 0  # tokens that it has checked, of any source

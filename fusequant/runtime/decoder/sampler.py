@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusequant.errors import FuseQuantError
+from fusequant.kernels.cuda import sampling
 from fusequant.kernels.forcing import say_once
 from fusequant.runtime.decoder.graph_runner import CAPTURE_LOCK
 from fusequant.runtime.decoder.kv_cache import PagePool
@@ -31,6 +33,9 @@ class Settings(NamedTuple):
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+
+
+_NEUTRAL = Settings(1.0, 1.0, 0, -1.0, 0.0)  # as the kernels read them
 
 
 class Form(NamedTuple):
@@ -109,7 +114,7 @@ class Sampler:
     """Holds one call's state. The rows of `report` are the tokens, 1 where a sequence goes on, and 1 where its scores
     were no distribution."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: Form, has_kernels: bool = False) -> None:
         new, (batch, vocabulary) = functools.partial(torch.zeros, device=form.device), form.shape
         self.form, self.numbers = form, new(len(form.present), dtype=torch.float32)
         self.seen = new(form.shape if Settings(*form.present).penalty else 0, dtype=torch.bool)
@@ -117,11 +122,13 @@ class Sampler:
         self.is_end, self.padding = new(vocabulary, dtype=torch.bool), new(batch, dtype=torch.int64)
         self.report = new((3, batch), dtype=torch.int64)
         self.graph: tuple[Replayable, Tensor] | None = None
+        self.has_kernels = has_kernels
 
     def start(self, settings: Settings, seen: Tensor | None, ends: list[Tensor], padding: Tensor | None) -> None:
         """`seen` marks the tokens that have the penalty already, and `ends` list the ids that end a sequence."""
-        numbers = torch.tensor([value or 0 for value in settings], dtype=torch.float32, device="cpu")
-        self.numbers.copy_(numbers, non_blocking=True)
+        given = zip(settings, self.form.present, _NEUTRAL, strict=True)
+        numbers = [(value or 0) if is_present else neutral for value, is_present, neutral in given]
+        self.numbers.copy_(torch.tensor(numbers, dtype=torch.float32, device="cpu"), non_blocking=True)
         self.report[1].fill_(1)
         self.is_end.zero_()
         for ids in ends:
@@ -132,6 +139,10 @@ class Sampler:
             self.padding.copy_(padding)
 
     def _choose(self, logits: Tensor) -> None:
+        if self.has_kernels:
+            state = sampling.State(self.numbers, self.seen, self.noise, self.is_end, self.padding, self.report)
+            sampling.choose(logits, state, self.form.top_k, self.form.pads)
+            return
         form, (tokens, goes_on, is_broken) = self.form, self.report
         given = zip(self.numbers, form.present, strict=True)
         penalty, temperature, _, top_p, min_p = (number if is_present else None for number, is_present in given)
@@ -161,12 +172,15 @@ class Sampler:
         run()
         return self.report.clone()
 
+    def rehearsals(self) -> list[Tensor]:
+        logits = torch.zeros(self.form.shape, dtype=self.form.dtype, device=self.form.device)
+        return [self._rehearse(functools.partial(self._choose, logits), logits, turn) for turn in (1, 2)]
+
     def capture(self, record: Callable[[Callable[[], object], torch.device], Replayable]) -> None:
         """The eager runs also set up what a capture can't."""
         logits = torch.zeros(self.form.shape, dtype=self.form.dtype, device=self.form.device)
-        step = functools.partial(self._choose, logits)
-        expected = [self._rehearse(step, logits, turn) for turn in (1, 2)]
-        graph = record(step, self.form.device)
+        expected = self.rehearsals()
+        graph = record(functools.partial(self._choose, logits), self.form.device)
         with CAPTURE_LOCK:
             replayed = [self._rehearse(graph.replay, logits, turn) for turn in (1, 2)]
         if not all(map(torch.equal, replayed, expected)):
@@ -189,10 +203,25 @@ class Sampler:
 class Samplers:
     """Keeps the graphs between calls. A call has its sampler to itself, so threads share no state."""
 
-    def __init__(self, pool: PagePool) -> None:
-        self.pool, self.has_failed = pool, False
+    def __init__(self, pool: PagePool, has_kernels: bool = False) -> None:
+        self.pool, self.has_kernels, self.has_failed = pool, has_kernels, False
+        self._checked: set[Form] = set()
         self._idle: list[Sampler] = []
         self._lock = threading.Lock()
+
+    def _takes_kernels(self, form: Form) -> bool:
+        """At first use they are compared with PyTorch's operators, on two rows."""
+        if not (self.has_kernels and form.device.type == "cuda" and form.dtype in sampling.DTYPES):
+            return False
+        if (small := form._replace(shape=(2, form.shape[1]))) not in self._checked:
+            try:
+                if not all(map(torch.equal, Sampler(small, True).rehearsals(), Sampler(small).rehearsals())):
+                    raise RuntimeError("they chose other tokens")
+                self._checked.add(small)
+            except (RuntimeError, FuseQuantError) as error:
+                self.has_kernels, cause = False, str(error).partition("\n")[0]
+                say_once(f"samples with PyTorch's operators, since its own kernels failed: {cause}")
+        return self.has_kernels
 
     def take(self, form: Form) -> Sampler | None:
         """None on a device that isn't listed, and from the first failed capture on."""
@@ -203,7 +232,7 @@ class Samplers:
                 self._idle.remove(found)
                 return found
         with self.pool.locked():
-            sampler, record = Sampler(form), GRAPHS[form.device.type]
+            sampler, record = Sampler(form, self._takes_kernels(form)), GRAPHS[form.device.type]
             try:
                 if record and math.prod(form.shape) <= _MOST_GRAPHED:
                     sampler.capture(record)

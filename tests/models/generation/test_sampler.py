@@ -223,3 +223,15 @@ def test_short_prompts_replay_a_graph(device, monkeypatch):
     for length in (3, 128, 256, 257):
         model.generate(tokens(device, 1, length), max_new_tokens=1)
     assert sizes == [257]
+
+
+@pytest.mark.gpu
+def test_faulty_kernels_leave_the_choice_to_pytorch_s_operators(monkeypatch, caplog):
+    forcing.say_once.cache_clear()
+    for is_faulty in (False, True):
+        if is_faulty:
+            monkeypatch.setattr(sampler.sampling, "choose", lambda *given: None)
+        model = patched("cuda", "llama", "fp8", torch.bfloat16)
+        assert seeded(model, **USUAL) == seeded(model, **USUAL)
+        (used,) = engine.runner_for(model.model).samplers._idle
+        assert used.has_kernels != is_faulty == ("its own kernels failed" in caplog.text)
