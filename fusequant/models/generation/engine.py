@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch, forcing, settings
 from fusequant.kernels.ascend import Ascend
+from fusequant.kernels.cuda import sampling
 from fusequant.kernels.cuda.backend import Cuda
 from fusequant.kernels.cuda.checked import CheckedCuda
 from fusequant.kernels.cuda.jit import compiler
@@ -50,8 +51,8 @@ class _Engine:
     pool: "weakref.ref[PagePool] | None" = None
     last_call: str | None = None  # why it went to the modules
 
-    def is_current(self, base: PreTrainedModel) -> bool:
-        return self.key == _key(base) and self.snapshot is not None and self.snapshot.is_current()
+    def is_current(self, base: PreTrainedModel, is_compared: bool = False) -> bool:
+        return self.key == _key(base) and self.snapshot is not None and (is_compared or self.snapshot.is_current())
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Engine, ()
@@ -93,6 +94,8 @@ def kernels_of(decoder: Decoder, projector: Projector, arch: str, *heads: nn.Mod
         rehearse(decoder, projector)
         for head in heads:
             projector.linears(decoder.embedding[:1].detach(), head)
+    for dtype in (decoder.embedding.dtype, torch.float32):  # the logits', and a processor's scores'
+        kernels += sampling.kernel_ids(dtype)
     return list(dict.fromkeys(kernels))
 
 
@@ -138,11 +141,11 @@ def new_runner(decoder: Decoder, projector: Projector, pool: PagePool | None = N
     return ModelRunner(decoder, projector, in_place, pool)
 
 
-def _own_runner(base: PreTrainedModel) -> ModelRunner:
+def _own_runner(base: PreTrainedModel, is_compared: bool = False) -> ModelRunner:
     require(choice.wanted() != "modules", "the modules were chosen")
     engine = _engine_of(base)
     with engine.lock:
-        if not engine.is_current(base):
+        if not engine.is_current(base, is_compared):
             pool, engine.snapshot, engine.runner = engine.pool() if engine.pool else None, None, ""
             engine.key = _key(base)
             try:
@@ -193,10 +196,13 @@ def on_all_ranks(base: PreTrainedModel, holds: bool) -> bool:
     return not shard.ranks.largest(not holds) if (shard := own_shard(base)) else holds
 
 
-def runner_for(base: PreTrainedModel) -> ModelRunner:
-    """All ranks call it together, and all get a runner or none does."""
+def runner_for(base: PreTrainedModel, is_compared: bool = False) -> ModelRunner:
+    """All ranks call it together, and all get a runner or none does.
+
+    Comparing a large model's snapshot takes a millisecond. `is_compared` says that this `generate` has done so.
+    """
     try:
-        runner = _own_runner(base)
+        runner = _own_runner(base, is_compared)
     except Unsupported as reason:
         _vote(base, 0, reason)
         raise

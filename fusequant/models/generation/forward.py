@@ -122,7 +122,7 @@ def _positions(position_ids: Tensor | None, batch: int, past: int, columns: int)
 
 def _fused(
     base: PreTrainedModel,
-    wanted: Wanted,
+    wanted: Wanted | None,
     input_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,
     position_ids: Tensor | None = None,
@@ -135,7 +135,7 @@ def _fused(
     """Raises `Unsupported` before it has added anything to the cache."""
     given = inputs_embeds if input_ids is None else input_ids
     require(not (isinstance(given, Tensor) and is_capturing(given)), "the call is in a graph's capture")
-    runner, config = engine.runner_for(base), base.config
+    runner, config = engine.runner_for(base, is_compared=wanted is not None), base.config
     inputs, cache = _checked_inputs(runner, input_ids, inputs_embeds), past_key_values if cache is None else cache
     return_dict = options.pop("return_dict", config.return_dict)
     hidden_states = options.pop("output_hidden_states", config.output_hidden_states) or False
@@ -162,7 +162,8 @@ def _fused(
         paged = KVCache.adopt(cache, base, runner, mask[:, :past], attention_mask is not None).paged
 
     engine.agree(base, inputs)
-    states = extend(runner, paged, inputs, mask[:, past:], positions, wanted._replace(hidden_states=hidden_states))
+    wanted = (wanted or Wanted())._replace(hidden_states=hidden_states)
+    states = extend(runner, paged, inputs, mask[:, past:], positions, wanted)
     if torch.is_grad_enabled() and source.requires_grad:
         states[-1] = _NoGradient.apply(states[-1], source)
     kind = MoeModelOutputWithPast if family_of(config.model_type).experts else BaseModelOutputWithPast
@@ -175,7 +176,7 @@ def forward(base: PreTrainedModel, *arguments: Any, **named: Any) -> Any:
     if not torch.compiler.is_compiling():
         wanted = named.pop(WANTED, None)
         try:
-            return _fused(base, wanted or Wanted(), *arguments, **named)
+            return _fused(base, wanted, *arguments, **named)
         except Unsupported as reason:
             engine.dissent(base, reason)
             if wanted:

@@ -56,7 +56,8 @@ class Loop:
         named: dict[str, Any],
         follower: Follower | None = None,
     ) -> None:
-        self.model, self.ids, self.config, self.runner = model, ids, config, engine.runner_for(model.base_model)
+        self.model, self.ids, self.config = model, ids, config
+        self.runner = engine.runner_for(model.base_model, is_compared=True)
         self.cache: KVCache = named[hf_compat.CACHE]
         self.positions = np.broadcast_to(named["position_ids"][:, -1:].cpu().numpy(), (len(ids), 1))
         self.room = min(config.max_length - ids.shape[1], _MOST_RESERVED)

@@ -200,3 +200,17 @@ def test_a_gpu_takes_it_unasked_and_says_once_when_it_does_not(caplog, loops):
         model.model.layers[0].self_attn.o_proj.register_forward_hook(lambda *_: None)
         fq.generate(model, IDS, max_new_tokens=3)
     assert caplog.text.count("leaves a call to the modules") == 1
+
+
+def test_a_call_compares_the_model_once_and_builds_no_config(monkeypatch):
+    """Each takes a large model a millisecond or more before its first token."""
+    model, comparisons, is_current = patched(family="llama"), [], engine.Snapshot.is_current
+    fq.generate(model, IDS, **GREEDY)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.Snapshot, "is_current", lambda self: comparisons.append(None) or is_current(self))
+        patch.setattr(type(model.config), "__init__", lambda *_, **__: pytest.fail("built a config"))
+        fq.generate(model, IDS, **GREEDY)
+    assert len(comparisons) == 1
+    model.config.temperature = 0.5
+    with pytest.raises(ValueError, match="modified the pretrained model configuration"):
+        fq.generate(model, IDS, **GREEDY)
