@@ -35,6 +35,8 @@ class Reference:
     absorb_queries = staticmethod(steps.absorb_queries)
     decode_attention = staticmethod(steps.decode_attention)
     project = staticmethod(steps.project)
+    norm_and_project = staticmethod(steps.norm_and_project)
+    route_and_project = staticmethod(steps.route_and_project)
     project_plain = staticmethod(steps.project_plain)
     transform_rows = staticmethod(sparse.transform_rows)
     store_rows = staticmethod(sparse.store_rows)

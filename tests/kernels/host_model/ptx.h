@@ -12,10 +12,6 @@ inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 template <class T> T __shfl_xor_sync(uint mask, T v, int lanes) { return __shfl_xor_sync(mask, v, lanes, 32); }
 template <class T> T __shfl_sync(uint mask, T v, int lane) { return host::shuffle(v, lane % 32); }
-inline uint __reduce_max_sync(uint mask, uint v) {
-  for (int bit = 0; bit < 5; ++bit) v = max(v, __shfl_xor_sync(mask, v, 1 << bit));
-  return v;
-}
 inline bool __any_sync(uint mask, bool is_true) { return __reduce_max_sync(mask, is_true); }
 
 namespace ptx {
@@ -32,14 +28,14 @@ inline uchar *shared_row(uint address) {
 // A copy spoils its target at once, and lands only when it is waited for.
 struct Copy {
   uchar *to, bytes[16];
-  int group;
+  int group, size = 16;
 };
 static std::deque<Copy> copies[1024];
 static int groups[1024];
 
 inline void land(int before_group) {
   for (auto &own = copies[threadIdx.x]; !own.empty() && own.front().group < before_group; own.pop_front())
-    memcpy(own.front().to, own.front().bytes, 16);
+    memcpy(own.front().to, own.front().bytes, own.front().size);
 }
 
 // Shows each lane's words to its whole warp, while `read` runs.
@@ -126,6 +122,10 @@ inline void execute(const char *text, void **at) {
     require(uintptr_t(pointer(1)) % 16 == 0, "a copy is misaligned");
     Copy copy{shared_row(word(0)), {}, groups[threadIdx.x]};
     memcpy(copy.bytes, pointer(1), word(2)), memset(copy.to, 0x7f, 16), copies[threadIdx.x].push_back(copy);
+  } else if (is("cp.async.ca.shared.global [%0], [%1], 4")) {
+    require(uintptr_t(pointer(1)) % 4 == 0 && word(0) % 4 == 0 && word(2) <= 4, "a copy is misaligned");
+    Copy copy{shared_row(word(0) / 16 * 16) + word(0) % 16, {}, groups[threadIdx.x], 4};
+    memcpy(copy.bytes, pointer(1), word(2)), memset(copy.to, 0x7f, 4), copies[threadIdx.x].push_back(copy);
   } else if (is("cp.async.commit_group")) {
     ++groups[threadIdx.x];
   } else if (is("cp.async.wait_group")) {

@@ -115,6 +115,19 @@ template <class T> T min(T a, T b) { return b < a ? b : a; }
 template <class T> T max(T a, T b) { return b > a ? b : a; }
 inline float min(float a, float b) { return fminf(a, b); }
 inline float max(float a, float b) { return fmaxf(a, b); }
+// Folds the values of a warp's lanes, in their order.
+template <class Fold> uint over_lanes(uint own, Fold fold) {
+  uint result = 0;
+  host::exchange[threadIdx.x] = own;
+  __syncwarp();
+  for (int lane = 0; lane < 32; ++lane) result = fold(result, uint(host::exchange[threadIdx.x / 32 * 32 + lane]), lane);
+  __syncwarp();
+  return result;
+}
+inline uint __reduce_max_sync(uint, uint v) { return over_lanes(v, [](uint a, uint b, int) { return max(a, b); }); }
+inline uint __ballot_sync(uint, bool v) { return over_lanes(v, [](uint a, uint b, int lane) { return a | b << lane; }); }
+inline uint __match_any_sync(uint, uint v) { return over_lanes(v, [=](uint a, uint b, int lane) { return a | uint(b == v) << lane; }); }
+inline int __popc(uint v) { return __builtin_popcount(v); }
 inline void cudaGridDependencySynchronize() {}
 inline void cudaTriggerProgrammaticLaunchCompletion() {}
 inline float __int_as_float(int x) { return host::bits<float>(x); }
