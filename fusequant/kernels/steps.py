@@ -16,7 +16,10 @@ MOST_CHOSEN = 4096  # keys that an indexer's kernels pick for a query
 
 
 class Update(NamedTuple):
-    """What a block adds to the residual: up to two `terms`, after any weighted sum of each token's `rows`."""
+    """What a block adds to the residual: up to two `terms`, after any weighted sum of each token's `rows`.
+
+    A GEMV leaves a row unwritten if its weight is zero, so the steps that follow one skip such rows.
+    """
 
     terms: tuple[Tensor, ...] = ()
     rows: Tensor | None = None
@@ -107,7 +110,7 @@ class Pages(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """A product for very few tokens. A `routed` one has a stack of experts, and a row of its result for each route."""
+    """A product for few tokens. A `routed` one has a stack of experts, and a row of its result for each route."""
 
     x: Tensor
     weight: Quantized
@@ -363,7 +366,28 @@ class Steps(Protocol):
         indices: Tensor | None = None,
         gated: bool = False,
         clamp: float | None = None,
-    ) -> list[Tensor]: ...
+        settled: bool = False,
+    ) -> list[Tensor]:
+        """Only the last can be routed. `settled` indices are those of a gated `project` just before."""
+
+    def norm_and_project(
+        self, projections: Sequence[Projection], update: Update, multiplier: float, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """`add_norm` of a residual that is each projection's x, and their products of its norm. For a token or two."""
+
+    def route_and_project(
+        self,
+        projections: Sequence[Projection],
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        clamp: float | None,
+        first_expert: int,
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """`route`, and a gated `project` by those routes, whose stack has the experts from `first_expert` on.
+
+        Indices count from there. A route to any other expert gets the stack's length, and a weight of zero.
+        """
 
     def project_plain(self, x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]: ...
 

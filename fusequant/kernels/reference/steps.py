@@ -18,7 +18,8 @@ _MASKED = -1e30  # finite, so that a query that sees nothing stays finite
 def total_of(update: Update) -> Tensor:
     terms = list(update.terms)
     if update.rows is not None and update.row_weights is not None:
-        by_route = update.rows.unflatten(0, update.row_weights.shape).float() * update.row_weights[..., None]
+        weights = update.row_weights[..., None]
+        by_route = update.rows.unflatten(0, update.row_weights.shape).float().where(weights != 0, 0.0) * weights
         terms.insert(0, by_route.sum(1).to(update.rows.dtype))
     return sum(terms[1:], terms[0])
 
@@ -201,6 +202,7 @@ def project(
     indices: Tensor | None = None,
     gated: bool = False,
     clamp: float | None = None,
+    settled: bool = False,
 ) -> list[Tensor]:
     """Several products. `gated` weights hold gate and up, whose SwiGLU is returned in FP32."""
     results = []
@@ -214,6 +216,31 @@ def project(
             product = layers.affine(values, weight, bias, dtype)
         results.append(fused.activate(product, clamp) if gated else product)
     return results
+
+
+def norm_and_project(
+    projections: Sequence[Projection], update: Update, multiplier: float, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    summed, normed, _ = add_norm(projections[0].x, update, multiplier, weight, eps)
+    return summed, normed, project([projection._replace(x=normed) for projection in projections], normed.dtype)
+
+
+def routes_among(indices: Tensor, weights: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
+    is_here = (indices >= first) & (indices < first + count)
+    return (indices - first).where(is_here, count), weights.where(is_here, 0.0)
+
+
+def route_and_project(
+    projections: Sequence[Projection],
+    logits: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    clamp: float | None,
+    first_expert: int,
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    dtype, count = projections[0].x.dtype, len(projections[-1].weight.data)
+    indices, weights = routes_among(*route(logits, bias, routing, dtype), first_expert, count)
+    return indices, weights, project(projections, dtype, indices, True, clamp)
 
 
 def project_plain(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
