@@ -5,12 +5,13 @@ import gc
 import tempfile
 
 import torch
-from transformers import PreTrainedModel
+from transformers import DeepseekV2Config, PreTrainedModel
 
 import fusequant as fq
 from fusequant.bench.compare import check_close
 from fusequant.bench.cpu import bandwidth
-from fusequant.bench.model import prompt_of, random_v2_lite
+from fusequant.bench.full_size import random_model
+from fusequant.bench.model import V2_LITE, prompt_of
 from fusequant.bench.timing import decode_rate, prefill_rate
 from fusequant.models.reports import tensor_bytes
 
@@ -26,8 +27,8 @@ def _offloading(model: PreTrainedModel) -> dict[str, int | str]:
 
 
 def measure() -> list[dict[str, str | float]]:
-    model, limit, rows = random_v2_lite(), bandwidth(), list[dict[str, str | float]]()
-    fq.patch(model, "nvfp4")
+    model = random_model(DeepseekV2Config(**V2_LITE), "nvfp4", torch.device("cuda"))
+    limit, rows = bandwidth(), list[dict[str, str | float]]()
     config, (name, stack) = model.config, next(iter(_stacks(model).items()))
     read = sum(map(tensor_bytes, _stacks(model).values())) * config.num_experts_per_tok / stack.num_experts
     weights, indices = torch.rand(3, stack.num_experts, device="cuda").topk(config.num_experts_per_tok)
@@ -45,7 +46,7 @@ def measure() -> list[dict[str, str | float]]:
             torch.cuda.reset_peak_memory_stats()
             model = load(folder)
             check_close(way, model.get_submodule(name)(*routed), expected, 0.01)
-            rate = decode_rate(model, prompt_of(1, 128), 32 if way == "cpu_experts" else 10)
+            rate = decode_rate(model, prompt_of(1, 128), 64 if way == "cpu_experts" else 9)
             rows.append(
                 {
                     "experts": way,

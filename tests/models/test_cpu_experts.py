@@ -7,7 +7,7 @@ import fusequant as fq
 from fusequant.models.placement.cpu_experts import left_on_host
 from fusequant.runtime.modules import host_experts
 from fusequant.runtime.modules.host_experts import HostExperts
-from tests.models.generation.support import in_pieces, on_modules, tokens
+from tests.models.generation.support import in_pieces, layer_errors, on_modules, patched, tokens
 from tests.models.serving.support import EXACT, saved
 from tests.models.tiny import tiny_model
 from tests.support import assert_same_bytes, relative_error, run
@@ -22,7 +22,15 @@ def stacks(model):
     return [module for module in model.modules() if isinstance(module, HostExperts)]
 
 
+@pytest.fixture
+def fused():
+    """In FP32 a GPU runs the reference, and so by default the modules."""
+    with fq.set_decoder("fused"):
+        yield
+
+
 @torch.no_grad()
+@pytest.mark.usefixtures("fused")
 def test_it_computes_what_one_device_does(folder, device, tmp_path):
     options = {"device_map": device, "dtype": torch.float32}
     whole, model = fq.load(folder, "nvfp4", **options), fq.load(folder, "nvfp4", cpu_experts=True, **options)
@@ -40,6 +48,15 @@ def test_it_computes_what_one_device_does(folder, device, tmp_path):
         assert_same_bytes(again.state_dict()[key].cpu(), value.cpu())
     fq.dequantize(model)
     assert relative_error(model(ids).logits, expected) < 1e-4
+
+
+@torch.no_grad()
+def test_steps_on_the_device_s_own_kernels_follow_the_modules(device, tmp_path):
+    fq.save(patched(dtype=torch.bfloat16), tmp_path)
+    model = fq.load(tmp_path, device_map=device, cpu_experts=True)
+    assert fq.report(model).decoder == "fused"
+    errors = layer_errors(model, tokens(device, 2, 30), [20, *[1] * 9])
+    assert errors[:, :, 20:].flatten(1).quantile(0.7, 1).max() < 0.02  # a rounding may flip a token's route
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "nvfp4-a4", "int4"])

@@ -7,11 +7,14 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fusequant.kernels.cpu.graph import CpuGraph
 from fusequant.kernels.formats import Quantized
 from fusequant.runtime.modules.base import QuantModule, refuse_dtype
 from fusequant.runtime.modules.experts import QuantExperts
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_Section = Callable[[], Sequence[Tensor]]
+_MOST_REPLAYED = 8  # tokens, since a recording holds its tensors, and more hide Python's time
 _STREAMED_BYTES = 1 << 29  # on the GPU at once
 # A thread's multiply-adds in the time that one byte takes to cross from pageable memory: 50 G/s against 10 GB/s.
 _PRODUCTS_A_BYTE = 5
@@ -25,6 +28,52 @@ def _copy_of(module: _Module, experts: slice, device: torch.device) -> _Module:
         vars(part)[kind] = {name: None if rows is None else rows[experts].to(device) for name, rows in held}
     vars(part)["_modules"] = {name: _copy_of(child, experts, device) for name, child in module.named_children()}
     return part
+
+
+class _RoundTrip:
+    """One call's tokens and routes to the CPU, and its result back. A decode graph repeats it, on the same tensors."""
+
+    def __init__(self, experts: QuantExperts, *inputs: Tensor) -> None:
+        self.experts, self.inputs, self.device = experts, inputs, inputs[0].device
+        self.sent: list[Tensor] = []
+        self.result: Tensor | None = None
+        self.graph: CpuGraph | None = None
+
+    def send(self) -> Sequence[Tensor]:
+        if not self.sent:  # not sooner, since a capture can't allocate pinned memory
+            is_pinned = self.device.type == "cuda"
+            *self.sent, self.out = (
+                torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=is_pinned)
+                for like in (*self.inputs, self.inputs[0])
+            )
+            self.arrival = None if self.device.type == "cpu" else torch.Event(self.device)
+        for own, given in zip(self.sent, self.inputs, strict=True):
+            own.copy_(given, non_blocking=True)
+        if self.arrival is not None:
+            self.arrival.record(torch.accelerator.current_stream(self.device))
+        return ()
+
+    def _forward(self) -> None:
+        self.out.copy_(QuantExperts.forward(self.experts, *self.sent))
+
+    def _can_replay(self) -> bool:
+        """The reference reads the routes in Python."""
+        is_native = self.experts._backend(self.out.dtype).name == "cpu"
+        return is_native and self.experts.alpha is None and len(self.out) <= _MOST_REPLAYED
+
+    def compute(self) -> Sequence[Tensor]:
+        if self.arrival is not None:
+            self.arrival.synchronize()
+        if self.graph is not None:
+            self.graph.replay()
+        elif self.result is not None and self._can_replay():
+            (graph := CpuGraph()).capture(self._forward)
+            self.graph = graph
+        else:
+            self._forward()
+        if self.result is None:
+            self.result = torch.empty_like(self.out, device=self.device)
+        return [self.result.copy_(self.out, non_blocking=True)]
 
 
 class HostExperts(QuantExperts):
@@ -62,17 +111,23 @@ class HostExperts(QuantExperts):
         return total.to(x.dtype)
 
     def beside(
-        self, other: Callable[[], Sequence[Tensor]], x: Tensor, indices: Tensor, weights: Tensor
+        self,
+        other: _Section,
+        x: Tensor,
+        indices: Tensor,
+        weights: Tensor,
+        eagerly: Callable[[_Section], Sequence[Tensor]] = lambda section: section(),
     ) -> list[Tensor]:
-        """Its result, and those of `other`, which the accelerator computes meanwhile."""
+        """Its result, and those of `other`, which the accelerator computes meanwhile.
+
+        `eagerly` runs the parts that no graph can hold.
+        """
         if self._streams(x, indices):
-            return [self._streamed(x, indices, weights), *other()]
-        sent = [tensor.to("cpu", non_blocking=True) for tensor in (x, indices, weights)]
-        arrival = None if x.is_cpu else torch.get_device_module(x.device).current_stream(x.device).record_event()
+            return [*eagerly(lambda: [self._streamed(x, indices, weights)]), *other()]
+        trip = _RoundTrip(self, x, indices, weights)
+        eagerly(trip.send)
         others = other()
-        if arrival is not None:
-            arrival.synchronize()
-        return [super().forward(*sent).to(x.device), *others]
+        return [*eagerly(trip.compute), *others]
 
     def forward(
         self,
