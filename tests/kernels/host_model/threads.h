@@ -109,6 +109,8 @@ template <class T> T __shfl_xor_sync(uint, T v, int mask, int) { return host::sh
 template <class T> T __shfl_up_sync(uint, T v, int by, int) { return host::shuffle(v, int(threadIdx.x % 32) - by); }
 template <class T> T __shfl_sync(uint, T v, int lane, int) { return host::shuffle(v, lane); }
 inline void __syncwarp() { host::wait(host::warp_barriers[threadIdx.x / 32], 32); }
+#define __popcll __builtin_popcountll
+#define __ffsll __builtin_ffsll
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 template <class T> T atomicAdd(T *total, T value) { return (*total += value) - value; }
 template <class T> T min(T a, T b) { return b < a ? b : a; }
