@@ -42,7 +42,8 @@ def _save_in_fp8(folder: str, model_type: str, sizes: Mapping[str, int], device:
 def _check(source: str, out: str, device: str) -> None:
     """Random weights leave nothing to gain, so this only holds the result near plain rounding's."""
     cases, ids = ((source, None), (source, "nvfp4"), (out, None)), _ids(_WINDOW, 1).to(device)
-    expected, *others = (fq.load(*case, device_map=device)(ids).logits.float() for case in cases)
+    with torch.no_grad(), fq.set_backend("reference"):  # no kernel is on trial here, so none is compiled
+        expected, *others = (fq.load(*case, device_map=device)(ids).logits.float() for case in cases)
     plain, calibrated = ((each - expected).norm(dim=-1).median().item() for each in others)
     if not calibrated < 1.5 * plain:
         raise fq.FuseQuantError(f"calibration's error is {calibrated:.3g}, and plain rounding's only {plain:.3g}")

@@ -83,6 +83,30 @@ def test_the_streams_are_the_original_and_the_result(monkeypatch):
         assert relative_error(believed, each.model(ids).last_hidden_state) < 1e-4
 
 
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen2"])
+def test_the_probes_find_the_stock_attentions_gradients(family, monkeypatch):
+    model, ids, found, outputs = small_model(family, num_hidden_layers=1).float(), samples(2)[0], {}, {}
+    stock, probe = copy.deepcopy(model), solver.probe
+    monkeypatch.setattr(solver, "probe", lambda *arguments: found.update(result := probe(*arguments)) or result)
+    fq.calibrate(model, "nvfp4", [ids])
+    for name in found:
+        stock.get_submodule(name).register_forward_hook(lambda _, x, y, name=name: outputs.update({name: y}))
+    stock(ids.repeat(2, 1), use_cache=False)
+    last = "model.layers.0.self_attn.o_proj"
+    expected = torch.autograd.grad(outputs[last], [outputs[name] for name in found], found[last][0].flatten(0, 1))
+    assert len(found) == (4 if family == "qwen2" else 5)
+    for (actual, _), gradient in zip(found.values(), expected, strict=True):
+        assert relative_error(actual, gradient.reshape(actual.shape)) < 1e-4
+
+
+def test_inference_mode_changes_nothing():
+    model, batches = small_model("deepseek_v3", num_hidden_layers=1).float(), samples(2)
+    with torch.inference_mode():
+        fq.calibrate(twin := copy.deepcopy(model), "nvfp4", batches)
+    fq.calibrate(model, "nvfp4", batches)
+    assert snapshot(model)[1] == snapshot(twin)[1]
+
+
 def test_the_result_is_an_ordinary_checkpoint(tmp_path):
     model, recipe = small_model("deepseek_v4"), fq.Recipe("nvfp4-a4", shared_scales=True)
     plain, _ = patched(model, recipe)

@@ -21,10 +21,16 @@ _OTHERS = {"q_b_proj", "kv_b_proj", "wq_b", "o_proj", "o_a_proj", "o_b_proj", "d
 class Block(NamedTuple):
     """A layer's attention or its feed-forward part, by the names of modules."""
 
+    name: str
     norm: str
     readers: tuple[str, ...]  # all that take the norm's output; empty unless they are known for sure
     writer: str | None  # its output is added to the norm's input
     router: str | None
+
+    @property
+    def is_plain_attention(self) -> bool:
+        """Its targets are linears, and the last one's output is added to the residual stream."""
+        return self.writer == f"{self.name}.o_proj"
 
 
 def _weighted(name: str, module: nn.Module, targets: Container[str]) -> Iterator[str]:
@@ -44,7 +50,7 @@ def _block(layer: nn.Module, prefix: str, norm: str, body: str, targets: Contain
     readers = tuple(each for each, kind in kinds.items() if kind in _READERS and is_known)
     writers = () if hasattr(layer, "ffn_hc") else (f"{name}.o_proj", f"{name}.experts", name)
     writer = next((each for each in writers if each in targets), None)
-    return Block(f"{prefix}.{norm}", readers, writer, next((e for e in kinds if kinds[e] in _ROUTERS), None))
+    return Block(name, f"{prefix}.{norm}", readers, writer, next((e for e in kinds if kinds[e] in _ROUTERS), None))
 
 
 def blocks_of(model: PreTrainedModel, name: str, targets: Container[str]) -> list[Block]:

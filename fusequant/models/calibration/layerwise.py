@@ -5,8 +5,9 @@ is the model's own forward, in which whatever is finished only repeats its resul
 streams and hash routing need no code here. A layer's weights are read when its turn comes, and dropped after it.
 """
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
@@ -95,7 +96,7 @@ class Stepper:
                         read = self.originals.tensor(key) if value.is_meta and value.numel() else value.detach()
                         read = torch.empty_like(read, device="cpu") if read.is_meta else read
                         dtype = torch.float32 if read.is_floating_point() else read.dtype
-                        tensors[name] = read.to(self.device, dtype)  # type: ignore[assignment]
+                        tensors[name] = read.to(self.device, dtype, copy=read.is_inference())  # type: ignore[assignment]
 
     def _choose_fp32_code(self, config: PreTrainedConfig) -> None:
         """Flash attention and the grouped expert kernels take no FP32."""
@@ -120,6 +121,15 @@ class Stepper:
         except _Stop as stop:
             return stop.tap, stop.value
         return None, None
+
+    def output_of(self, name: str, batch: int, stand_ins: Mapping[str, Callable[..., Tensor]]) -> Stream:
+        """That module's, with `stand_ins` for its targets that are not yet calibrated."""
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(self.model.get_submodule(name).register_forward_hook(_stop_after))
+            for target, stand_in in stand_ins.items():
+                undo.callback(setattr, tap := self.model.get_submodule(target), "stand_in", None)
+                tap.stand_in = stand_in  # type: ignore[assignment]
+            return self._run(batch)[1]
 
     def _calibrate_next(self, solve: Solver) -> list[Stream] | None:
         """Calibrates the first target that stops a batch. If none does, gives each batch's result."""

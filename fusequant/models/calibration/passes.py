@@ -16,6 +16,7 @@ from fusequant.models.progress import progress
 from fusequant.models.quantization.packer import Packer
 from fusequant.models.quantization.plan import Plan
 from fusequant.models.quantization.targets import is_like_gpt_oss
+from fusequant.runtime.calibration.graphs import keeping_graphs
 
 Tensors = dict[str, Tensor]
 
@@ -26,8 +27,10 @@ def stepping(originals: Originals, plan: Plan, batches: Sequence[Tensor], copies
     targets = {name: target for name, target in plan.targets.items() if not is_like_gpt_oss(target.skeleton)}
     try:
         with (
+            torch.inference_mode(False),  # attention is probed for its gradients
             torch.no_grad(),
             torch.autocast(originals.device.type, enabled=False),
+            keeping_graphs(originals.device),
             contextlib.closing(Stepper(originals, targets, batches, copies)) as stepper,
         ):
             yield stepper

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from fusequant.errors import FuseQuantError
 from fusequant.models.calibration.blocks import Block, blocks_of
 from fusequant.models.calibration.layerwise import Call, Stepper
+from fusequant.models.calibration.probes import probe
 from fusequant.models.quantization.packer import Packer, fused_with
 from fusequant.models.quantization.plan import Plan
 from fusequant.models.quantization.targets import (
@@ -62,6 +63,8 @@ class TargetSolver:
         self.smooth, self.blocks = smooth, blocks_of(self.originals.model, part, plan.targets)
         self.unsmoothed = [block for block in self.blocks if smooth and self._may_smooth(block)]
         self.streams = {block.writer: stepper.inputs_of(block.norm) for block in self.blocks if block.writer}
+        self.unprobed = [block for block in self.blocks if block.is_plain_attention]
+        self.gradients: dict[str, list[Tensor]] = {}
         self.modules: dict[str, QuantModule] = {}
         self.revised: dict[str, Tensor] = {}
 
@@ -94,6 +97,24 @@ class TargetSolver:
                 self._revise(reader, factors)
         return x.div_(factors)
 
+    def _probe(self, name: str) -> None:
+        """An attention's first projection that is rounded to four bits finds the gradients of all.
+
+        Eight bits leave too little error to be worth the time.
+        """
+        block = next((block for block in self.unprobed if name.startswith(f"{block.name}.")), None)
+        first = self.plan.targets[name]
+        if block is None or name == block.writer or self.originals.is_packed(first) or first.scheme.weights.bits >= 8:
+            return
+        self.unprobed.remove(block)
+        linears = {
+            each: (self.originals.stack(target, "weight")[:][0, 0], bias_of(self._empty(target), "weight"))
+            for each, target in self.plan.targets.items()
+            if each.startswith(f"{block.name}.") and each not in self.modules
+        }
+        self.gradients = probe(self.stepper, block.name, linears)
+        self.gradients.pop(block.writer or "", None)  # they are the probes themselves
+
     def _stream(self, name: str) -> Tensor | None:
         """In the units of the target's output."""
         if not (batches := list(self.streams.pop(name, {}).values())):
@@ -113,7 +134,8 @@ class TargetSolver:
     def _outputs(self, target: Target, module: QuantModule, x: Tensor, routing: Tensor | None) -> Tensor:
         stream = self._stream(target.name)
         if routing is None:
-            return calibrate_linear(self._projection(target, module, "weight"), target.scheme, x, stream)
+            projection, gradients = self._projection(target, module, "weight"), self.gradients.pop(target.name, ())
+            return calibrate_linear(projection, target.scheme, x, stream, gradients)
         gate_up, down = (self._projection(target, module, name) for name in ("gate_up", "down"))
         routers = (block.router for block in self.blocks if block.router and isinstance(target, ExpertsTarget))
         router = next((self.stepper.model.get_submodule(name).weight for name in routers), None)
@@ -122,13 +144,16 @@ class TargetSolver:
             gate_up, down, target.scheme, target.clamp, x, routing, router=router, stream=stream, smooth=smooth
         )
 
-    def _module(self, target: Target) -> QuantModule:
-        device, dtype = self.stepper.device, next(target.skeleton.parameters()).dtype
-        if self.originals.is_packed(target):
-            return self.packer.filled(target, device, dtype)
-        module = self.packer.empty(target, device, dtype)
+    def _empty(self, target: Target) -> QuantModule:
+        """With its biases."""
+        module = self.packer.empty(target, self.stepper.device, next(target.skeleton.parameters()).dtype)
         self.packer.copy_biases(target, module)
         return module
+
+    def _module(self, target: Target) -> QuantModule:
+        if self.originals.is_packed(target):
+            return self.packer.filled(target, self.stepper.device, next(target.skeleton.parameters()).dtype)
+        return self._empty(target)
 
     def round_unreached(self) -> None:
         """A target that no token reached is left for plain rounding, unless the norm that it reads was smoothed."""
@@ -139,6 +164,7 @@ class TargetSolver:
         self.originals.columns.clear()
 
     def __call__(self, name: str, calls: list[Call]) -> tuple[nn.Module, list[Tensor]]:
+        self._probe(name)
         module = self.modules[name] = self._module(target := self.plan.targets[name])
         x, routing = inputs_of(target, module, calls, 2)
         return module, results_of(target, calls, self._outputs(target, module, self._smoothed(name, x), routing))

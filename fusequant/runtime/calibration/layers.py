@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fusequant.kernels.formats import NVFP4, Quantized
 from fusequant.kernels.reference import fused, scales
-from fusequant.runtime.calibration.moments import Moments, Sample, estimate, measure
+from fusequant.runtime.calibration.gradients import mixed_over_tokens, row_feedback
+from fusequant.runtime.calibration.moments import Sample, estimate, shared_by_experts
 from fusequant.runtime.calibration.rounding import nearest, round_with_feedback, scales_for
 from fusequant.runtime.calibration.routes import Visits, visits_of
 from fusequant.runtime.calibration.smoothing import clipped, smoothing_scales
@@ -23,7 +24,7 @@ from fusequant.runtime.recipes import Scheme
 
 # Values in the weights, moments and inputs of the experts that are rounded together.
 _CPU_BATCH = 1 << 25
-_GPU_BYTES_A_VALUE = 64  # of its whole memory. A batch peaks near 16 bytes a value, and the activations need the rest.
+_GPU_BYTES_A_VALUE = 64  # of its whole memory. A batch peaks near 9 bytes a value, and the activations need the rest.
 _CPU_SLAB = 1 << 17  # values cast at once, which then stay in cache
 # Room above the largest value seen. E4M3 block scales span 15 octaves, so an unused one costs no precision.
 _WEIGHT_HEADROOM, _INPUT_HEADROOM = 2.0, 2.0
@@ -102,16 +103,21 @@ def _at(packed: PackedWeight, expert: int) -> tuple[int, ...]:
     return (expert,) if packed.holds_experts else ()
 
 
-def _beside(stream: Tensor | None) -> tuple[Tensor, Tensor] | tuple[()]:
+def _beside(stream: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     """Each token's importance, and what it owes. A norm follows, so little that is added to a long row will show."""
     if stream is None:
-        return ()
+        return None, None
     lengths = stream[0].norm(dim=1)
     return (lengths.median() / lengths).nan_to_num(1.0).clamp_(max=1), clipped(stream[0] - stream[1]) * _DENSE_SHARE
 
 
-def calibrate_linear(projection: Projection, scheme: Scheme, x: Tensor, stream: Tensor | None = None) -> Tensor:
-    """[2, tokens, groups, width] to [2, tokens, groups, rows / groups]. Each group meets its own rows."""
+def calibrate_linear(
+    projection: Projection, scheme: Scheme, x: Tensor, stream: Tensor | None = None, gradients: Sequence[Tensor] = ()
+) -> Tensor:
+    """[2, tokens, groups, width] to [2, tokens, groups, rows / groups]. Each group meets its own rows.
+
+    `gradients`, for a single group, tell which errors of the output matter.
+    """
     packed, (tokens, groups, width) = projection.packed, x.shape[1:]
     values = projection.values[:].to(x.device, torch.float32).reshape(groups, -1, width)
     input_scale = _input_scale(_amax(x), scheme)
@@ -120,10 +126,12 @@ def calibrate_linear(projection: Projection, scheme: Scheme, x: Tensor, stream: 
         # Groups that share a block of scales must be rounded together, on the inputs of all.
         count = 1 if values.shape[1] % packed.format.block[0] else groups
         pairs = zip(*(each.reshape(-1, count, width).unbind(1) for each in (original, actual)), strict=True)
-        moments = estimate([Sample(*pair, *_beside(stream)) for pair in pairs])
+        feedback = row_feedback(gradients) if gradients and packed.format.block[0] == 1 else None
+        mixed = mixed_over_tokens(actual[:, 0], gradients, feedback) if gradients else None
+        moments = estimate([Sample(first, second, *_beside(stream), mixed) for first, second in pairs])
         tensor_scale = _tensor_scale(projection, _amax(values).view(1, 1))
         each = None if tensor_scale is None else tensor_scale.expand(count, 1)
-        result = round_with_feedback(values.view(count, 1, -1, width), moments, packed.format, each)
+        result = round_with_feedback(values.view(count, 1, -1, width), moments, packed.format, each, feedback)
         _store(packed, (), Quantized(*result, packed.format, tensor_scale))
     _set_input_scale(packed, (), input_scale)
     out = x.new_empty(2, tokens, groups, values.shape[1])
@@ -133,7 +141,7 @@ def calibrate_linear(projection: Projection, scheme: Scheme, x: Tensor, stream: 
 
 
 def _round_experts(
-    projection: Projection, experts: range, values: Tensor, samples: Sequence[Sample], prior: Moments | None = None
+    projection: Projection, experts: range, values: Tensor, samples: Sequence[Sample], prior: Tensor | None = None
 ) -> None:
     if not projection.is_filled:
         packed, tensor_scale = projection.packed, _tensor_scale(projection, values.abs().amax((2, 3)))
@@ -182,22 +190,26 @@ def calibrate_experts(
     input_scale = _input_scale(_amax(x), scheme)
     _set_input_scale(gate_up.packed, (), input_scale)
     original, actual, out = x[0], after_cast(x[1], scheme, input_scale), torch.zeros_like(x)
-    prior = measure(Sample(original, actual))[0] if routing.shape[2] > 1 else None
+    prior, correction = shared_by_experts(original, actual) if routing.shape[2] > 1 else (None, None)
     visits = visits_of(routing, None if router is None else x[1] @ router.T, down.packed.shape[-1])
     smooth = smooth and clamp is None and gate_up.bias is None and not (gate_up.is_filled or down.is_filled)
     for experts in _batches(gate_up.packed, visits, x.device):
         chunk = slice(experts.start, experts.stop)
         firsts, seconds = (each.values[chunk].to(x.device, torch.float32, copy=smooth) for each in (gate_up, down))
-        samples = [Sample(original[tokens], actual[tokens], importance) for tokens, importance in visits[chunk]]
         wanted = [
-            fused.activate(F.linear(sample.original, first.flatten(0, 1), gate_up.bias), clamp)
-            for sample, first in zip(samples, firsts, strict=True)
+            fused.activate(F.linear(original[tokens], first.flatten(0, 1), gate_up.bias), clamp)
+            for (tokens, _), first in zip(visits[chunk], firsts, strict=True)
         ]
         for i in range(len(experts) if smooth else 0):
             factors = smoothing_scales(wanted[i] * visits[experts[i]].importance[:, None])
             firsts[i, 1] /= factors[:, None]
             wanted[i] /= factors
             seconds[i] *= factors
+        samples = [
+            Sample(original[tokens] if correction is None else None, actual[tokens], importance)
+            for tokens, importance in visits[chunk]
+        ]
+        firsts = firsts if correction is None else firsts @ correction
         _round_experts(gate_up, experts, firsts, samples, prior)
         for i, expert in enumerate(experts):
             hidden, (tokens, importance) = (
@@ -211,9 +223,9 @@ def calibrate_experts(
                 owed = _owed(error, routing[1], visits[expert], expert)
             samples[i] = Sample(wanted[i], after_cast(hidden, scheme, scale), importance, owed)
         _round_experts(down, experts, seconds, samples)
-        for expert, second, sample in zip(experts, seconds, samples, strict=True):
+        for expert, second, hidden, sample in zip(experts, seconds, wanted, samples, strict=True):
             tokens = visits[expert].tokens
-            products = F.linear(sample.original, second[0], down.bias), _product(down, expert, sample.actual)
+            products = F.linear(hidden, second[0], down.bias), _product(down, expert, sample.actual)
             for total, weights, product in zip(out, routing[:, tokens, expert], products, strict=True):
                 total.index_add_(0, tokens, product.mul_(weights[:, None]))
     if (held := down.packed.input_scale) is not None and down.packed.holds_experts and scheme.activations == NVFP4:

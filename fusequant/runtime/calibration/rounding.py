@@ -24,6 +24,8 @@ from fusequant.kernels.formats import (
     Quantized,
 )
 from fusequant.kernels.reference import elements, integers, scales
+from fusequant.runtime.calibration.gradients import TURNS
+from fusequant.runtime.calibration.graphs import replayed
 from fusequant.runtime.calibration.moments import Moments
 
 _PANEL = 128  # columns whose errors reach the later ones in one product; every block width divides it
@@ -77,7 +79,8 @@ def _factor(gram: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     """L, and whether it exists. Where it doesn't, the identity stands in, which feeds no error back."""
     backwards = order.flip(1)
     gram = _take(gram, backwards).gather(2, backwards[:, None].expand_as(gram))
-    lower, failure = torch.linalg.cholesky_ex(gram)
+    # On an H200, the batched solver takes twice as long for V3's width.
+    lower, failure = (torch.stack(each) for each in zip(*map(torch.linalg.cholesky_ex, gram), strict=True))
     lower[failure != 0] = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
     return lower.mT.flip(1, 2), failure == 0
 
@@ -86,7 +89,7 @@ def _candidates(target: Tensor, fmt: Format, tensor_scale: Tensor | None) -> tup
     """The scales to try on a block, with their multipliers and zero points, each [batch, scales, rows]."""
     if fmt.is_int4:
         extremes = torch.stack([target.amin(1), target.amax(1)], -1)[:, None]
-        stretched = extremes * target.new_tensor(_INT4_STRETCHES)[:, None, None]
+        stretched = torch.cat([extremes * stretch for stretch in _INT4_STRETCHES], 1)
         scale, zero = (each[..., 0] for each in integers.parameters(stretched, fmt))
         return scale, scale.reciprocal().nan_to_num(0.0, 0.0, 0.0), zero
     if fmt.is_per_row and tensor_scale is not None:
@@ -94,7 +97,7 @@ def _candidates(target: Tensor, fmt: Format, tensor_scale: Tensor | None) -> tup
     amax = target.abs().amax(1, keepdim=True)
     if fmt.block[0] > 1:
         amax = amax.unflatten(2, (-1, fmt.block[0])).amax(3).repeat_interleave(fmt.block[0], 2)
-    scale, multiplier = scales_for(amax * amax.new_tensor(_stretches(fmt))[:, None], fmt, tensor_scale)
+    scale, multiplier = scales_for(torch.cat([amax * stretch for stretch in _stretches(fmt)], 1), fmt, tensor_scale)
     return scale, multiplier, torch.zeros_like(scale)
 
 
@@ -142,7 +145,7 @@ def _sweep(
             block, index = slice(first, first + size), first // size
             owed = torch.baddbmm(carried[:, block], factor[:, block, start:first], weights[:, start:first])
             target = torch.baddbmm(weights[:, block], inverses[index], owed)
-            codes[:, block], scale, zero = _round_block(target, corners[index], fmt, tensor_scale)
+            codes[:, block], scale, zero = replayed(_round_block, target, corners[index], fmt, tensor_scale)
             unit = scale if tensor_scale is None else scale * tensor_scale
             weights[:, block].addcmul_(codes[:, block], unit, value=-1)
             block_scales.append(scale)
@@ -150,32 +153,57 @@ def _sweep(
     return codes, torch.cat(block_scales, 1), torch.cat(zeros, 1)
 
 
-def _carried(columns: Tensor, moments: Moments, parts: int) -> Tensor:
+def _sweep_in_turns(
+    weights: Tensor, factor: Tensor, carried: Tensor, fmt: Format, tensor_scale: Tensor | None, feedback: Tensor
+) -> tuple[Tensor, ...]:
+    """As `_sweep`, with every eighth row at a time. Each turn makes up for the errors of the turns before."""
+    (chunks, size, _), is_kept = feedback.shape, weights.any(1, keepdim=True)
+    best, results = weights + torch.linalg.solve_triangular(factor, carried, upper=False), []
+    errors = weights.new_empty(*weights.shape[:2], chunks, 0)
+    for turn, shares in enumerate(feedback.chunk(TURNS, 1)):
+        rows = slice(turn, size * chunks, TURNS)
+        owed = torch.einsum("bwce,cre->bwcr", errors, shares[..., : errors.shape[3]]).flatten(2) * is_kept[..., rows]
+        left, scale = best[..., rows] + owed, None if tensor_scale is None else tensor_scale[..., rows]
+        results.append(_sweep(left := left.contiguous(), factor, torch.zeros_like(left), fmt, scale))
+        errors = torch.cat([errors, (left - owed).unflatten(2, (chunks, -1))], 3)
+    return tuple(torch.stack(each, 3).flatten(2) for each in zip(*results, strict=True))
+
+
+def _carried(columns: Tensor, drift: Tensor, owed: Tensor | None, parts: int) -> Tensor:
     """LᵀB, for the padded `columns`."""
-    width = moments.drift.shape[1]
-    carried = moments.drift @ columns[:, :width]
-    if moments.owed is not None:
-        owed = moments.owed.unflatten(2, (parts, -1))
+    width = drift.shape[1]
+    carried = drift @ columns[:, :width]
+    if owed is not None:
+        owed = owed.unflatten(2, (parts, -1))
         carried.unflatten(2, (parts, -1))[..., : owed.shape[3]] += owed
         carried *= columns.any(1, keepdim=True)  # a row that was pruned stays so
     return F.pad(carried, (0, 0, 0, columns.shape[1] - width))
 
 
-def round_with_feedback(weights: Tensor, moments: Moments, fmt: Format, tensor_scale: Tensor | None) -> Quantized:
-    """Quantize FP32 [batch, parts, rows, width]. The parts share their inputs; `tensor_scale` is [batch, parts]."""
+def round_with_feedback(
+    weights: Tensor, moments: Moments, fmt: Format, tensor_scale: Tensor | None, feedback: Tensor | None = None
+) -> Quantized:
+    """Quantize FP32 [batch, parts, rows, width]. The parts share their inputs; `tensor_scale` is [batch, parts].
+
+    With `feedback`, which `row_feedback` gives, rows also make up for each other.
+    """
     (_, parts, rows, width), height, size = weights.shape, fmt.block[0], _step(fmt)
     gram = F.pad(moments.gram, (0, -width % size) * 2) if width % size else moments.gram
     order = _column_order(gram.diagonal(0, 1, 2), size)
     gram.diagonal(0, 1, 2)[:, width:] = 1
     factor, exists = _factor(gram, order)
     columns = F.pad(weights, (0, -width % size, 0, -rows % height)).flatten(1, 2).mT.contiguous()
-    carried = _take(_carried(columns, moments, parts), order)
-    carried = torch.linalg.solve_triangular(factor.mT, carried, upper=True).contiguous()
-    carried[~exists] = 0
+    if moments.drift is None:
+        carried = torch.zeros_like(columns)
+    else:
+        carried = _take(_carried(columns, moments.drift, moments.owed, parts), order)
+        carried = torch.linalg.solve_triangular(factor.mT, carried, upper=True).contiguous()
+        carried[~exists] = 0
     of_rows = None if tensor_scale is None else tensor_scale.repeat_interleave(columns.shape[2] // parts, 1)[:, None]
     if fmt.is_per_row:
         of_rows = scales_for(columns.abs().amax(1, keepdim=True) * _ROW_HEADROOM, fmt, None)[0]
-    codes, scale, zero = _sweep(_take(columns, order), factor, carried, fmt, of_rows)
+    work = _take(columns, order), factor, carried, fmt, of_rows
+    codes, scale, zero = _sweep(*work) if feedback is None else _sweep_in_turns(*work, feedback)
     codes = _take(codes, order.argsort(1)).mT.unflatten(1, (parts, -1))[:, :, :rows, :width]
     blocks = order[:, ::size].argsort(1)
     scale, zero = (_take(each, blocks).mT.unflatten(1, (parts, -1))[:, :, ::height] for each in (scale, zero))
