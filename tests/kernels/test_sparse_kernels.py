@@ -184,10 +184,18 @@ def scattered(lengths, fmt, heads=1, stride=1, window=None, top_k=None, each=1):
 
 @pytest.mark.parametrize(
     ("fmt", "heads", "stride"),
-    [(INDEX_ROW, 12, 4), pytest.param(plain(128), 64, 1, marks=slow), pytest.param(plain(40, FP16), 3, 10, marks=slow)],
+    [
+        (INDEX_ROW, 12, 4),
+        (INDEX_ROW, 8, 4),
+        pytest.param(plain(128), 64, 1, marks=slow),
+        pytest.param(plain(128, FP16), 32, 1, marks=slow),
+        pytest.param(plain(40, FP16), 3, 10, marks=slow),
+    ],
 )
 def test_index_scores(device, fmt, heads, stride):
-    for lengths, each in [([1, 70 * stride, 64], 1), ([140 * stride, 35], 35)]:
+    """WGMMA takes heads in eights, and has 384 keys and 64 queries in a thread block."""
+    most, queries_each = (140, 35) if heads % 8 else (400, 70)
+    for lengths, each in [([1, 70 * stride, 64], 1), ([most * stride, 35], queries_each)]:
         queries, weights = torch.randn(len(lengths) * each, heads, fmt.width), torch.randn(len(lengths) * each, heads)
         keys = scattered(lengths, fmt, stride=stride, each=each)
         actual, expected, _ = on_both(device, sparse.index_scores, queries.to(fmt.dtype), weights.to(fmt.dtype), keys)
@@ -196,8 +204,9 @@ def test_index_scores(device, fmt, heads, stride):
 
 def test_top_k_is_the_reference_s_among_ties_and_over_several_rounds(device, monkeypatch):
     monkeypatch.setattr(sparse_steps, "SEGMENT", 1024 if device.type == "cpu" else sparse_steps.SEGMENT)
-    for width, count in [(1, 5), (700, 512), (sparse_steps.SEGMENT * 2 + 77, 400)]:
-        scores = torch.randn(5, width) * 30
+    for width, count in [(1, 5), (700, 512), (512, 512), (sparse_steps.SEGMENT * 2 + 77, 400)]:
+        scores = torch.randn(7, width) * 30
+        scores[5], scores[6] = torch.finfo().min, torch.arange(width).ge(count) * -3e38  # a bin that wins whole
         scores[1], scores[2, width // 9 :] = scores[1].div(40).round(), -torch.inf
         scores[3] = torch.tensor([0.0, -0.0, torch.nan, torch.inf, -torch.inf, -1e-45, 1e-45, -3.0])[
             torch.randint(8, (width,))
@@ -232,6 +241,26 @@ def test_grouped_attention_in_splits_and_whole(device, fmt, key_heads, heads):
     for lengths, each, window in [([700], 1, None), ([1, 330], 1, None), ([300, 65], 2, 100)]:
         keys = scattered(lengths, fmt, key_heads, window=window, each=each)
         assert_attends(device, heads, fmt.width // 2, [keys], fmt.width // 2)
+
+
+@pytest.mark.parametrize(
+    "fmt",
+    [
+        LATENT_ROW,
+        *(pytest.param(fmt, marks=slow) for fmt in (V4_ROW, plain(576, FP16), RowFormat(FP16, 576, 512, 32, True))),
+    ],
+    ids=lambda fmt: f"{fmt.width}-{fmt.coded}-{fmt.block}",
+)
+@pytest.mark.parametrize("multiprocessors", [1, pytest.param(18, marks=slow)], ids=["whole", "split"])
+def test_attention_by_wgmma_reuses_its_stages_and_rescales(device, monkeypatch, fmt, multiprocessors):
+    """Queries see no key, few, and five tiles of them. Three loud keys in the fourth make the totals rescale."""
+    monkeypatch.setattr("fusequant.kernels.settings.usable_multiprocessors", lambda device: multiprocessors)
+    keys, heads = scattered([1, 40, 900], fmt, stride=2, top_k=290), 64 if multiprocessors == 1 else 72
+    slots = sparse.slots_of(keys.pages.block_table[2:], keys.chosen[2:, 200:203] * 2 + 1, 2)[0]
+    loud = sparse.decode_rows(keys.cache[slots], or_none(fmt)) * 8
+    keys.cache[slots] = sparse.encode_rows(loud, fmt) if fmt.coded else loud
+    assert sparse_steps.attention_tiling(loud.expand(3, heads, -1), [keys], fmt.width, 512).by_wgmma
+    assert_attends(device, heads, fmt.width, [keys], 512, torch.randn(heads) * 3)
 
 
 @slow

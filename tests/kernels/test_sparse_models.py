@@ -184,5 +184,6 @@ def test_the_kernels_of_the_real_models_compile_within_each_chip_s_limits(arch, 
     wanted = kernel_ids if pytestconfig.option.exhaustive else by_name.values()
     for kernel_id, _, code in instructions(dict.fromkeys(wanted, (arch,))):
         assert not CHIPS[arch].tma or waits_for_the_previous_kernel(code), kernel_id
-        assert has(code, "HMMA") == kernel_id[0].startswith("cuda.attention.sparse"), kernel_id
+        multiplies = kernel_id[0].startswith("cuda.attention.sparse")
+        assert has(code, "HGMMA" if multiplies and kernel_id[-1] else "HMMA") == multiplies, kernel_id
         assert not has(code, "STL"), f"{kernel_id} spills registers"

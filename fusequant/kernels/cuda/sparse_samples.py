@@ -86,19 +86,21 @@ def _make_rows(
 
 
 def _choose_keys(generator: Generator, queries: Tensor, head_weights: Tensor, keys: Keys, count: int) -> _Arguments:
-    """Scores of small integers are exact, in any order of sums. Two queries share each sequence."""
+    """Scores of small integers are exact, in any order of sums. Each of two sequences has several queries."""
     length = (200 + (sparse_steps.SEGMENT if keys.most > sparse_steps.SEGMENT else count)) * keys.stride
     table = _block_table(generator, 2, length)
-    pages = Pages(table, table.new_tensor([length - 9 * keys.stride, length, 1, 70]))
-    given = (_small_integers(generator, part, 4) for part in (queries, head_weights))
+    more = [35] * 7 * sparse_steps.shares_keys(queries, keys)
+    pages = Pages(table, table.new_tensor([length - 9 * keys.stride, length, *more, 1, 70, *more]))
+    given = (_small_integers(generator, part, len(pages.seq_lens)) for part in (queries, head_weights))
     return *given, _keys(generator, keys, pages, _small_integers), count
 
 
 def _attention_variant(
-    queries: Tensor, sources: Sequence[Keys], weight: Tensor | Quantized | None
+    queries: Tensor, sources: Sequence[Keys], width: int, weight: Tensor | Quantized | None
 ) -> tuple[int, bool, bool]:
     """Its slabs, whether it splits the keys, and whether PyTorch applies the `weight`."""
-    slabs, splits = sparse_steps.attention_tiling(queries, sources, weight is not None)
+    widths = (queries.shape[2], width) if weight is None else (sources[0].width, attention_steps.matrix_of(weight)[3])
+    slabs, _, splits = sparse_steps.attention_tiling(queries, sources, *widths)
     return slabs, splits > 0, weight is not None and len(queries) > sparse_steps.MOST_EXPANDED
 
 
@@ -112,7 +114,7 @@ def _sparse_attention(
     weight: Tensor | Quantized | None = None,
 ) -> _Arguments:
     """Where the call has too many tokens to split their keys, this has too few keys."""
-    (_, splits, is_absorbed), lengths = _attention_variant(queries, sources, weight), _LENGTHS[: len(queries)]
+    (_, splits, is_absorbed), lengths = _attention_variant(queries, sources, width, weight), _LENGTHS[: len(queries)]
     most, samples = 300 if splits else sparse_steps.KEYS_A_SPLIT // len(sources), []
     for keys in sources:
         table = _block_table(generator, len(lengths), max(lengths))
@@ -168,8 +170,10 @@ SAMPLERS: Mapping[str, Callable[..., _Arguments]] = {
 def variant(step: str, arguments: _Arguments) -> Hashable:
     """What a call's sizes choose, and its sample keeps."""
     if step == "sparse_attention":
-        return _attention_variant(arguments[0], arguments[1], (*arguments, None, None)[5])
-    return arguments[2].most > sparse_steps.SEGMENT if step == "choose_keys" else None
+        return _attention_variant(arguments[0], arguments[1], arguments[3], (*arguments, None, None)[5])
+    if step == "choose_keys":
+        return arguments[2].most > sparse_steps.SEGMENT, sparse_steps.shares_keys(arguments[0], arguments[2])
+    return None
 
 
 def outcome(step: str, arguments: _Arguments, result: Any) -> Any:

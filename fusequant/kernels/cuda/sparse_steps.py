@@ -13,7 +13,7 @@ from torch import Tensor
 from fusequant.kernels import settings
 from fusequant.kernels.cuda import attention_steps, steps
 from fusequant.kernels.cuda.chips import chip_of
-from fusequant.kernels.cuda.jit.compiler import architecture, launch
+from fusequant.kernels.cuda.jit.compiler import architecture, is_listing, launch, prepare
 from fusequant.kernels.cuda.specs import MOST_SPLITS
 from fusequant.kernels.formats import Quantized, ceil_div
 from fusequant.kernels.reference import steps as reference
@@ -113,10 +113,23 @@ def make_rows(
     return results
 
 
+def shares_keys(queries: Tensor, keys: Keys) -> bool:
+    """Among enough queries for WGMMA to pay. With one or two, `mma.sync` takes up to a fifth less time."""
+    return len(queries) > _FEW_TOKENS * len(keys.pages.block_table)
+
+
 def index_scores(queries: Tensor, head_weights: Tensor, keys: Keys) -> Tensor:
     scores = queries.new_empty((len(queries), keys.most), dtype=torch.float32)
+    (_, heads, width), arch = queries.shape, architecture(queries.device)
+    fits_wgmma = chip_of(arch).wgmma and width == 128 and heads in range(8, 65, 8)
+    kernel_ids = [
+        ("cuda.attention.sparse:index_scores", format_of(*keys[:2]), head_weights.dtype, wgmma_heads)
+        for wgmma_heads in (0, heads * fits_wgmma)
+    ]
+    if is_listing() and len(queries) > _FEW_TOKENS:  # no rehearsal's prompt is long enough for the second
+        prepare(kernel_ids, arch)
     launch(
-        ("cuda.attention.sparse:index_scores", format_of(*keys[:2]), head_weights.dtype),
+        kernel_ids[shares_keys(queries, keys)],
         queries.contiguous().flatten(1), head_weights.contiguous(), _bytes(keys.cache), *keys.pages, scores,
         len(queries) // len(keys.pages.block_table), keys.stride,
     )  # fmt: skip
@@ -148,22 +161,32 @@ def attention_shared_bytes(row_width: int, key_width: int, slabs: int) -> int:
     return 256 * 8 + 64 * 41 * 4 + 2 * (16 * slabs * (40 + query_row) + 32 * cached_row)
 
 
-def attention_tiling(queries: Tensor, sources: Sequence[Keys], is_latent: bool = False) -> tuple[int, int]:
-    """A thread block's slabs of 16 heads, and the splits of a query's keys, or 0.
+class AttentionTiling(NamedTuple):
+    slabs: int  # of 16 heads, in a thread block
+    by_wgmma: bool
+    splits: int  # of a query's keys, or 0
 
-    The more heads a block has, the less often a row is gathered. A token or two need every multiprocessor instead.
-    """
+
+def _fits_wgmma(fmt: RowFormat, key_width: int, value_width: int) -> bool:
+    """Its threads each hold all of a row's scales, and of codes 16 values at a time."""
+    _, _, scales, padding = fmt.sizes
+    has_own_scale = fmt.block % 64 == 0 or (fmt.block == 32 and fmt.pow2)
+    is_whole = fmt.coded % 64 == 0 and scales + padding == 16 and has_own_scale
+    return key_width == fmt.width in (512, 576) and value_width == 512 and (is_whole or not fmt.coded)
+
+
+def attention_tiling(queries: Tensor, sources: Sequence[Keys], key_width: int, value_width: int) -> AttentionTiling:
+    """The more heads a block has, the less often a row is gathered. A token or two need more blocks instead."""
     (tokens, heads, _), key_heads, width = queries.shape, sources[0].cache.shape[1], sources[0].width
-    key_width = width if is_latent else queries.shape[2]
     chip, most_heads = chip_of(architecture(queries.device)), heads // key_heads * (tokens > _FEW_TOKENS)
     sizes = (4, 2) if chip.fp8 or not sources[0].format else (2,)  # conversions in software need the registers
     fitting = (n for n in sizes if attention_shared_bytes(width, key_width, n) <= chip.shared_bytes)
     slabs = next((n for n in fitting if 16 * n <= most_heads), 1)
     blocks, most = tokens * key_heads * ceil_div(heads // key_heads, 16 * slabs), sum(keys.most for keys in sources)
-    splits = min(
-        2 * settings.usable_multiprocessors(queries.device) // blocks, ceil_div(most, KEYS_A_SPLIT), MOST_SPLITS
-    )
-    return slabs, splits if splits > 1 else 0
+    by_wgmma = chip.wgmma and slabs == 4 and _fits_wgmma(format_of(*sources[0][:2]), key_width, value_width)
+    room = (1 if width >= 512 else 2) * settings.usable_multiprocessors(queries.device)  # by their registers
+    splits = min(room // blocks, ceil_div(most, KEYS_A_SPLIT), MOST_SPLITS)
+    return AttentionTiling(slabs, by_wgmma, splits if splits > 1 else 0)
 
 
 def _attend(
@@ -174,7 +197,7 @@ def _attend(
     key_heads, fmt = last.cache.shape[1], format_of(*last[:2])
     if len(sources) > 2 or (len(sources) == 2 and (first.chosen is not None or format_of(*first[:2]) != fmt)):
         raise ValueError("the kernel takes two sources of one format, and a choice from only the last")
-    slabs, splits = attention_tiling(queries, sources)
+    *tiling, splits = attention_tiling(queries, sources, key_width, width)
     splits = splits or int(as_partials)
     out = queries.new_empty((1 if splits else tokens * heads, width))
     partials = queries.new_empty((tokens * heads * splits or 1, width), dtype=torch.float32)
@@ -182,7 +205,7 @@ def _attend(
     values_from, table = last.width - width if last.width > key_width else 0, last.pages.block_table
     given_sinks = partials[0] if sinks is None else sinks
     launch(
-        ("cuda.attention.sparse:attend_to_keys", fmt, given_sinks.dtype, key_width, values_from, width, slabs),
+        ("cuda.attention.sparse:attend_to_keys", fmt, given_sinks.dtype, key_width, values_from, width, *tiling),
         queries.contiguous().flatten(0, 1), _bytes(first.cache), first.pages.block_table, _bytes(last.cache), table,
         table if last.chosen is None else last.chosen, last.pages.seq_lens,
         given_sinks, out, partials, log_sums,
@@ -217,11 +240,12 @@ def sparse_attention(
         )
         return attention_steps.merge_partials(partials, log_sums, queries, width, weight)
     by_head = reference.by_head(weight, heads).to(queries.dtype)
-    absorbed = queries.new_empty(tokens, heads, sources[0].width)
-    absorbed[..., :rank] = torch.bmm(queries[..., :own].transpose(0, 1), by_head[:, :own]).transpose(0, 1)
+    absorbed, out = (queries.new_empty(tokens, heads, size) for size in (sources[0].width, width))
+    torch.bmm(queries[..., :own].transpose(0, 1), by_head[:, :own], out=absorbed[..., :rank].transpose(0, 1))
     absorbed[..., rank:] = queries[..., own:]
     mixed = _attend_whole(absorbed, sources, scale, rank, sinks).view(tokens, heads, rank)
-    return torch.bmm(mixed.transpose(0, 1), by_head[:, own:].mT).transpose(0, 1).flatten(1)
+    torch.bmm(mixed.transpose(0, 1), by_head[:, own:].mT, out=out.transpose(0, 1))
+    return out.flatten(1)
 
 
 def route_by_table(
@@ -269,7 +293,7 @@ def merge_streams(
         ("cuda.residual.streams:merge_streams", streams.dtype, bias_dtype, weight.dtype, gates.dtype, sinkhorn, width),
         streams.contiguous().flatten(1), products.contiguous().flatten(1), connection.bias.to(bias_dtype),
         connection.scales.to(bias_dtype), weight, gates, normed, mixing, logits,
-        products.shape[1], experts, max(ceil_div(experts, 8), 1) + mixes, streams_eps, eps,
+        products.shape[1], experts, max(ceil_div(experts, 4), 1) + mixes, streams_eps, eps,
     )  # fmt: skip
     if router is not None and not experts:
         logits = F.linear(normed.float(), router.float())

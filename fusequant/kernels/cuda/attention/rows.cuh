@@ -27,7 +27,8 @@ FQ_DEVICE float cast_chunk(uint32_t *codes, const float *values, const float *pe
 // `RowFormat`. A row with nothing `Coded` is plain 16-bit values.
 template <Kind K, int Width, int Coded, int Block, bool Pow2> struct Row {
   static constexpr Kind kind = K;
-  static constexpr int width = Width, codes_at = 2 * (Width - Coded), scales_at = codes_at + Coded;
+  static constexpr int width = Width, coded = Coded, block = Block, pow2 = Pow2;
+  static constexpr int codes_at = 2 * (Width - Coded), scales_at = codes_at + Coded;
   static constexpr int used = scales_at + (Coded + Block - 1) / Block * (Pow2 ? 1 : 4), bytes = (used + 15) / 16 * 16;
 
   // Starts the loads of eight values into four words. A null row, or a column past the end, reads as zeros.
@@ -81,18 +82,28 @@ enum Pairing { halves, pairs, pairs_to_halves };
 template <RowNorm Norm, Kind A, int Affine, int From, int Rotated, Pairing Pairs, bool Inverse, bool Hadamard, Kind Cast,
           int Block, bool Pow2>
 struct Transform {
-  static constexpr bool rotates = Rotated > 0;
+  static constexpr int rotated = Rotated;
 
   template <int Width> static FQ_DEVICE void normalize(float *values, const void *weight, const void *bias, float eps) {
-    float mean = 0, squares = 0;
+    constexpr int depth = (Width + 127) / 128;
+    float own[depth][4], weights[depth][4], biases[depth][4], mean = 0, squares = 0;
+    auto is_inside = [](int d) { return d * 128 + threadIdx.x % 32 * 4 < Width; };
+    FQ_EACH(d, depth) {
+      int column = is_inside(d) ? d * 128 + threadIdx.x % 32 * 4 : 0;
+      if constexpr (Affine > 0) load_run<A, 4>(weights[d], weight, column);
+      if constexpr (Affine > 1) load_run<A, 4>(biases[d], bias, column);
+      load_run<f32, 4>(own[d], values, column);
+    }
     if constexpr (Norm == layer_norm) {
-      for (int i = threadIdx.x % 32; i < Width; i += 32) mean += values[i];
+      FQ_EACH(d, depth) FQ_EACH(i, 4) mean += is_inside(d) ? own[d][i] : 0.f;
       mean = sum_of_lanes(mean) / Width;
     }
-    for (int i = threadIdx.x % 32; i < Width; i += 32) squares += (values[i] - mean) * (values[i] - mean);
+    FQ_EACH(d, depth) FQ_EACH(i, 4) own[d][i] -= mean, squares += is_inside(d) ? own[d][i] * own[d][i] : 0.f;
     float inverse = rsqrtf(sum_of_lanes(squares) / Width + eps);
-    for (int i = threadIdx.x % 32; i < Width; i += 32)
-      values[i] = (values[i] - mean) * inverse * (Affine > 0 ? value_at<A>(weight, i) : 1.f) + (Affine > 1 ? value_at<A>(bias, i) : 0.f);
+    FQ_EACH(d, depth) {
+      FQ_EACH(i, 4) own[d][i] = own[d][i] * inverse * (Affine > 0 ? weights[d][i] : 1.f) + (Affine > 1 ? biases[d][i] : 0.f);
+      if (is_inside(d)) store_run<f32, 4>(values, d * 128 + threadIdx.x % 32 * 4, own[d]);
+    }
     __syncwarp();
   }
 
@@ -115,7 +126,12 @@ struct Transform {
   }
 
   template <Kind K, int Width> static FQ_DEVICE void scale_and_round(float *values, float factor) {
-    for (int i = threadIdx.x % 32; i < Width; i += 32) values[i] = rounded_to<K>(values[i] * factor);
+    for (int column = threadIdx.x % 32 * 4; column < Width; column += 128) {
+      float own[4];
+      load_run<f32, 4>(own, values, column);
+      FQ_EACH(i, 4) own[i] = rounded_to<K>(own[i] * factor);
+      store_run<f32, 4>(values, column, own);
+    }
     __syncwarp();
   }
 
@@ -169,16 +185,16 @@ FQ_DEVICE void transform_rows(float *shared, int first, int tokens, int heads, c
                               uint8_t *out) {
   int unit = (int(blockIdx.x) - first) * 8 + int(threadIdx.x / 32), token = unit / heads;
   if (unit < 0 || token >= tokens) return;
-  float *values = shared + threadIdx.x / 32 * (R::width * 9 / 8);
-  for (int column = threadIdx.x % 32 * 8; column < R::width; column += 256) {
-    float run[8];
-    load_run<R::kind, 8>(run, x, int64_t(unit) * R::width + column);
-    FQ_EACH(i, 8) values[column + i] = run[i];
-  }
+  constexpr int depth = (R::width + 255) / 256;
+  float *values = shared + threadIdx.x / 32 * ((R::width * 9 / 8 + 3) / 4 * 4), runs[depth][8];
+  const float *cos_sin = How::rotated ? angles.cos_sin_cache + angles.positions[token] * angles.step : nullptr;
+  int64_t row = slot_mapping ? int64_t(slot_mapping[token]) * heads + unit % heads : unit;
+  int column = threadIdx.x % 32 * 8;
+  FQ_EACH(d, depth) load_run<R::kind, 8>(runs[d], x, int64_t(unit) * R::width + min(d * 256 + column, R::width - 8));
+  FQ_EACH(d, depth) if (d * 256 + column < R::width) store_run<f32, 8>(values, d * 256 + column, runs[d]);
   __syncwarp();
-  const float *cos_sin = How::rotates ? angles.cos_sin_cache + angles.positions[token] * angles.step : nullptr;
   How::template apply<R::kind, R::width>(values, weight, bias, eps, cos_sin);
-  R::write(out + (slot_mapping ? int64_t(slot_mapping[token]) * heads + unit % heads : unit) * R::bytes, values, scales);
+  R::write(out + row * R::bytes, values, scales);
 }
 
 // One compression. From `first` on, a thread block for each token keeps its `Halves` × width values and gates. Then one
@@ -211,24 +227,47 @@ FQ_DEVICE void compress(float *shared, int first, int tokens, const void *values
     FQ_EACH(part, 2)
     members[2 * i + part] = token < 0 ? nullptr : is_new ? given[part] + int64_t(own) * columns : kept + (slot * 2 + part) * columns;
   }
+  const float *cos_sin = angles.cos_sin_cache + (end - Rate) * angles.step;
+  int64_t page = groups.entry_table[sequence * groups.entry_step + (end - 1) / 64];
+  if (threadIdx.x * 32 < How::rotated) prefetch(cos_sin + threadIdx.x * 32);
   __syncthreads();
-  for (int at = threadIdx.x; at < R::width; at += 256) {
-    float row_max = -INFINITY, row_sum = 0, total = 0;
-#pragma unroll 8
-    for (int i = max(reach - end, 0); i < reach; ++i) {
-      int column = i / Rate * R::width + at;
-      float value = value_at<R::kind>(members[2 * i], column);
-      float score = value_at<R::kind>(members[2 * i + 1], column) + value_at<Bias>(bias, i % Rate * columns + column);
-      float new_max = fmaxf(row_max, score), rescale = expf(row_max - new_max), share = expf(score - new_max);
-      row_max = new_max, row_sum = row_sum * rescale + share, total = total * rescale + share * value;
+  for (int at = threadIdx.x * 2; at < R::width; at += 512) {
+    float row_max[] = {-INFINITY, -INFINITY}, row_sum[2] = {}, total[2] = {};
+#pragma unroll 1
+    for (int top = max(reach - end, 0); top < reach; top += 4) {
+      float value[4][2], score[4][2], shift[4][2];
+      FQ_EACH(j, 4) {
+        int i = min(top + j, reach - 1), column = i / Rate * R::width + at;
+        load_run<R::kind, 2>(value[j], members[2 * i], column), load_run<R::kind, 2>(score[j], members[2 * i + 1], column);
+        load_run<Bias, 2>(shift[j], bias, i % Rate * columns + column);
+      }
+      FQ_EACH(c, 2) {
+        float new_max = row_max[c];
+        FQ_EACH(j, 4) new_max = fmaxf(new_max, score[j][c] = top + j < reach ? score[j][c] + shift[j][c] : -INFINITY);
+        float rescale = expf(row_max[c] - new_max);
+        row_max[c] = new_max, row_sum[c] *= rescale, total[c] *= rescale;
+        FQ_EACH(j, 4) {
+          float share = expf(score[j][c] - new_max);
+          row_sum[c] += share, total[c] += share * value[j][c];
+        }
+      }
     }
-    pooled[at] = total / row_sum;
+    FQ_EACH(c, 2) pooled[at + c] = total[c] / row_sum[c];
   }
   __syncthreads();
   if (threadIdx.x >= 32) return;
-  How::template apply<R::kind, R::width>(pooled, weight, nullptr, eps, angles.cos_sin_cache + (end - Rate) * angles.step);
-  int64_t page = groups.entry_table[sequence * groups.entry_step + (end - 1) / 64];
+  How::template apply<R::kind, R::width>(pooled, weight, nullptr, eps, cos_sin);
   R::write(entries + (page * ((63 + Rate) / Rate) + (end - 1) % 64 / Rate) * R::bytes, pooled, nullptr);
+}
+
+// Between two layers the weights empty L2. So the first thread block refills it, while the kernel ahead still runs.
+FQ_DEVICE void prefetch_bytes(const void *start, int bytes) {
+  for (int at = threadIdx.x * 128; blockIdx.x == 0 && at < bytes; at += 256 * 128) prefetch(static_cast<const uint8_t *>(start) + at);
+}
+
+FQ_DEVICE void prefetch_angles(Angles angles, int tokens, int rotated) {
+  if (blockIdx.x == 0 && threadIdx.x / 4 < tokens && threadIdx.x % 4 * 32 < rotated)
+    prefetch(angles.cos_sin_cache + angles.positions[threadIdx.x / 4] * angles.step + threadIdx.x % 4 * 32);
 }
 
 FQ_DEVICE Angles angles_of(const int *positions, const float *cos_sin_cache, int64_t step) { return {positions, cos_sin_cache, step}; }

@@ -11,7 +11,7 @@ import tilelang.language as T
 import torch
 
 from fusequant.kernels.cuda.common.chunks import HEADER, extern, matrix, vector
-from fusequant.kernels.cuda.common.scalars import SCALARS_HEADER, header_of, kind, start
+from fusequant.kernels.cuda.common.scalars import SCALARS_HEADER, header_of, kind
 from fusequant.kernels.cuda.sparse_steps import CompressionSpec, RowsSpec
 from fusequant.kernels.steps import RowFormat
 
@@ -63,8 +63,9 @@ def _compress(spec: CompressionSpec, shared: Any, first: Any, own: _Tensors, ang
 def make_rows(jobs: tuple[RowsSpec, ...], compressions: tuple[CompressionSpec, ...]) -> Any:
     dtype = jobs[0].format.dtype
     # A warp's row and its peaks, or an entry's and two addresses for each of its members.
-    floats = [_WARPS * spec.format.width * 9 // 8 for spec in jobs]
+    floats = [_WARPS * (spec.format.width * 9 // 8 + 3) for spec in jobs]
     floats += [spec.entries.format.width * 9 // 8 + 4 * spec.rate * spec.halves for spec in compressions]
+    blocks_per_sm = 3 if compressions else 1  # their registers would crowd out a prefill's rows
 
     def job_types(i: int) -> _Tensors:
         affine_dtype = jobs[i].affine_dtype if i < len(jobs) else dtype
@@ -84,6 +85,17 @@ def make_rows(jobs: tuple[RowsSpec, ...], compressions: tuple[CompressionSpec, .
         heads = (T.truncdiv(x.shape[1], spec.format.width) for spec, x in zip(jobs, tensors[::6], strict=False))
         blocks = [T.ceildiv(tensors[0].shape[0] * count, _WARPS) for count in heads]
         return [0, *itertools.accumulate(blocks + [tensors[0].shape[0] + groups[0].shape[0]] * len(compressions))]
+
+    def prefetch_all(tensors: _Tensors, angles: _Tensors, groups: _Tensors) -> None:
+        wanted = [groups[i] for i in (0, 2, 3) if compressions]
+        for i, job in enumerate(jobs):
+            wanted += *tensors[6 * i + 1 :][: job.affine], *tensors[6 * i + 3 :][: job.to_slots]
+        for i in range(3, 3 + len(compressions)):
+            wanted.append(tensors[6 * i + 3])
+        for each in wanted:
+            T.evaluate(extern("prefetch_bytes", _start_of(each), each.shape[0] * (each.dtype.bits // 8)))
+        if rotated := max(job.transform.rotated for job in jobs):
+            T.evaluate(extern("prefetch_angles", _angles(angles, True), tensors[0].shape[0], rotated))
 
     def run_all(shared: Any, tensors: _Tensors, angles: _Tensors, groups: _Tensors) -> None:
         first = iter(firsts(tensors, groups))
@@ -115,7 +127,11 @@ def make_rows(jobs: tuple[RowsSpec, ...], compressions: tuple[CompressionSpec, .
         groups = rows, sequences, seq_lens, slot_mapping, recent_table, entry_table
         with T.Kernel(firsts(tensors, groups)[-1], threads=32 * _WARPS):
             shared = T.alloc_shared((max(floats),), T.float32)
-            start(HEADER + ROWS_HEADER)
+            T.annotate_min_blocks_per_sm(blocks_per_sm)
+            T.import_source(HEADER + ROWS_HEADER)
+            T.pdl_trigger()
+            prefetch_all(tensors, (positions, cos_sin_cache), groups)
+            T.pdl_sync()
             run_all(shared, tensors, (positions, cos_sin_cache), groups)
 
     return make_rows

@@ -23,6 +23,28 @@ FQ_DEVICE Keys keys_of(const uint8_t *rows, const int *pages, const int *chosen,
   return {rows, pages, chosen, most_chosen, stride, window, seq_len};
 }
 
+// How many of `total` keys each split has: whole tiles, and at least 64.
+FQ_DEVICE int split_size(int total, int tile, int splits) {
+  return max(((total + tile - 1) / tile + max(splits, 1) - 1) / max(splits, 1) * tile, 64);
+}
+
+// These two start rows on their way to L2 while the kernels ahead still run, which write neither lengths nor tables.
+// A split's first 64 rows. Keys that are still to be chosen have only their table prefetched.
+template <class R> FQ_DEVICE void prefetch_keys(Keys first, Keys second, int key_heads, int key_head, int splits) {
+  int index = blockIdx.y * split_size(first.count() + second.count(), 32, splits) + threadIdx.x / 4, later = index - first.count();
+  if (second.most_chosen && later >= 0) {
+    if (threadIdx.x * 32 * 64 < second.seq_len) prefetch(second.pages + threadIdx.x * 32);
+    return;
+  }
+  const uint8_t *row = later < 0 ? first.row<R>(index, key_heads, key_head) : second.row<R>(later, key_heads, key_head);
+  for (int at = threadIdx.x % 4 * 128; row && at < R::bytes + 112; at += 512) prefetch(row + min(at, R::bytes - 1));
+}
+
+// Each thread's own key of the indexer.
+template <class R> FQ_DEVICE void prefetch_row(Keys keys, int threads) {
+  if (const uint8_t *row = keys.row<R>(blockIdx.y * threads + threadIdx.x, 1, 0)) prefetch(row), prefetch(row + R::bytes - 1);
+}
+
 // `Slabs` × 16 query heads against one split of their keys, 32 at a time, on eight warps. The next 32 wait in registers,
 // where FP8 rows are decoded. With no `splits` it writes 16-bit results to `out`, and else what `attend` does.
 template <class R, Kind Sink, int Key, int From, int Value, int Slabs>
@@ -39,7 +61,7 @@ FQ_DEVICE void attend_to_keys(void *shared, const void *queries, int heads, Keys
   uint16_t *cached = q + 16 * Slabs * padded_row<Key>;
   int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, split = blockIdx.y, head = thread / 4;
 
-  int total = first.count() + second.count(), size = max(((total + tile - 1) / tile + max(splits, 1) - 1) / max(splits, 1), 2) * tile;
+  int total = first.count() + second.count(), size = split_size(total, tile, splits);
   int begin = split * size, end = min(begin + size, total);
   if (split > 0 && begin >= end) {
     if (thread < heads) log_sums[thread * splits] = -INFINITY;
@@ -136,7 +158,7 @@ FQ_DEVICE void attend_to_keys(void *shared, const void *queries, int heads, Keys
 // A warp keeps 32 keys in registers, and scores them for `tokens` queries of one sequence, eight heads at a time. A
 // lane's operands are eight neighbouring values: both sides order a product's terms alike, so it needs no ldmatrix.
 template <class R, Kind W>
-FQ_DEVICE void score_keys(const void *queries, const void *head_weights, int heads, const int *seq_lens, int tokens,
+FQ_DEVICE void score_keys(int heads, const void *queries, const void *head_weights, const int *seq_lens, int tokens,
                           Keys keys, float *scores, int columns) {
   constexpr int depth = (R::width + 31) / 32;
   using Query = Row<R::kind, R::width, 0, 8, false>;

@@ -23,7 +23,7 @@ def top_k(segment: int) -> Any:
     ) -> None:
         rows, width = scores.shape
         with T.Kernel(rows, T.ceildiv(width, segment), threads=512) as (row, part):
-            shared = T.alloc_shared((512 + segment,), T.uint32)
+            shared = T.alloc_shared((4128 + -(-segment // 4096) * 4096,), T.uint32)
             start(HEADER + header_of(__file__))
             first, place = pinned(part * segment), pinned(part * count)
             extern(

@@ -1,16 +1,31 @@
 // Products with unquantized weights, for a token or two. Needs scalars.cuh before it.
 namespace fq {
-// Two warps share a row of `weight`, whose thread blocks are those from `first` on. All arguments are contiguous.
-template <Kind K>
-FQ_DEVICE void multiply_plain(float *by_warp, int first, const void *x, int tokens, int width, const void *weight,
-                              int rows, void *out) {
-  int top = (int(blockIdx.x) - first) * 4, row = top + int(threadIdx.x / 64);
-  if (top < 0 || top >= rows) return;
+// One product, whose thread blocks are those from `first` on. Each has four rows. All arguments are contiguous.
+struct Plain {
+  int first, rows;
+  const uint16_t *weight;
+  uint16_t *out;
+};
+
+// This thread block's product: the one described here, or the `earlier`.
+FQ_DEVICE Plain plain_of(int first, int rows, const void *weight, void *out, Plain earlier = {}) {
+  return blockIdx.x < first ? earlier : Plain{first, rows, static_cast<const uint16_t *>(weight), static_cast<uint16_t *>(out)};
+}
+
+// Starts its rows on their way to L2, while the kernel ahead still runs.
+FQ_DEVICE void prefetch_plain(Plain own, int width) {
+  int top = (blockIdx.x - own.first) * 4;
+  for (int at = threadIdx.x * 64; at < min(own.rows - top, 4) * width; at += 256 * 64) prefetch(own.weight + int64_t(top) * width + at);
+}
+
+// Two warps share a row.
+template <Kind K> FQ_DEVICE void multiply_plain(float *by_warp, Plain product, const void *x, int tokens, int width) {
+  int rows = product.rows, row = (blockIdx.x - product.first) * 4 + threadIdx.x / 64;
   float sums[2] = {};
-#pragma unroll 8
+#pragma unroll 4
   for (int column = threadIdx.x % 64 * 8; column < width; column += 512) {
     float weights[8], values[8];
-    load_run<K, 8>(weights, weight, int64_t(min(row, rows - 1)) * width + column);
+    load_run<K, 8>(weights, product.weight, int64_t(min(row, rows - 1)) * width + column);
     FQ_EACH(token, 2) {
       load_run<K, 8>(values, x, min(token, tokens - 1) * width + column);
       FQ_EACH(i, 8) sums[token] += weights[i] * values[i];
@@ -27,6 +42,6 @@ FQ_DEVICE void multiply_plain(float *by_warp, int first, const void *x, int toke
   float pair[2] = {own[0] + own[1]};
   uint32_t words[2];
   pack<K, 2>(words, pair);
-  static_cast<uint16_t *>(out)[token * rows + row] = words[0];
+  product.out[token * rows + row] = words[0];
 }
 } // namespace fq

@@ -1,67 +1,88 @@
 // Hyper-connections, on eight warps. Needs scalars.cuh before it.
 namespace fq {
+// A thread's four columns of each stream, in `Depth` rows of a connection that lie eight apart from `top` on.
+template <Kind W, int Streams, int Depth> FQ_DEVICE void load_connection(float *weights, const void *weight, int top, int rows, int width) {
+  int column = min(int(blockIdx.y * 128 + threadIdx.x % 32 * 4), width - 4);
+  FQ_EACH(d, Depth) FQ_EACH(s, Streams)
+  load_run<W, 4>(weights + (d * Streams + s) * 4, weight, (min(top + 8 * d + int(threadIdx.x / 32), rows - 1) * Streams + s) * width + column);
+}
+
 // A thread block has 128 columns of each stream of up to eight tokens. A warp first makes one token's new streams, and
-// then multiplies all tokens' with some rows of the next connection, which are so read once for eight tokens.
-template <Kind K, Kind W, int Streams>
-FQ_DEVICE void spread_columns(float *shared, const void *streams, const void *routes, const float *route_weights, int top_k,
-                              const void *first_term, const void *second_term, int terms, const float *mixing,
+// then multiplies all tokens' with some rows of the next connection, the first of which are already in `weights`.
+template <Kind K, Kind W, int Streams, int Depth>
+FQ_DEVICE void spread_columns(float *shared, float *weights, const void *streams, const void *routes, const float *route_weights,
+                              int top_k, const void *first_term, const void *second_term, int terms, const float *mixing,
                               const void *weight, int rows, void *out, float *products, int tokens, int width) {
-  int warp = threadIdx.x / 32, lane = threadIdx.x % 32, column = blockIdx.y * 128 + lane * 4;
+  int warp = threadIdx.x / 32, lane = threadIdx.x % 32, column = min(int(blockIdx.y * 128 + lane * 4), width - 4);
+  bool is_inside = blockIdx.y * 128 + lane * 4 < width;
   int64_t top = blockIdx.x * 8, token = top + warp;
   auto product_at = [&](int64_t token, int row) { return (token * gridDim.y + blockIdx.y) * (rows + 1) + row; };
   float values[Streams][4] = {}, run[4], squares = 0;
-  if (token < tokens && column < width) {
-    FQ_EACH(s, Streams) load_run<K, 4>(values[s], streams, (token * Streams + s) * width + column);
+  if (token < tokens) {
+    // Every load starts before any is used.
+    constexpr int words = bytes_of<K>, count = (Streams + 1) * Streams;
+    auto fetch = [&](uint32_t *to, const void *from, int64_t row) { load<4 * words>(to, static_cast<const uint8_t *>(from) + (row * width + column) * words); };
+    uint32_t old[Streams][words], added[2][words] = {};
+    float shares[(count + 31) / 32] = {}, update[4] = {};
+    auto share = [&](int i) { return __shfl_sync(0xffffffff, shares[i / 32], i % 32, 32); };
+    FQ_EACH(s, Streams) fetch(old[s], streams, token * Streams + s);
+    FQ_EACH(term, 2) if (term < terms) fetch(added[term], term ? second_term : first_term, token);
+    if (top_k + terms) FQ_EACH(i, (count + 31) / 32) shares[i] = mixing[token * count + min(i * 32 + lane, count - 1)];
+#pragma unroll 1
+    for (int first = 0; first < top_k; first += 8) {
+      uint32_t routed[8][words] = {};
+      float factors[8] = {};
+      FQ_EACH(j, 8) if (first + j < top_k) fetch(routed[j], routes, token * top_k + first + j), factors[j] = route_weights[token * top_k + first + j];
+      FQ_EACH(j, 8) {
+        unpack<K, 4>(run, routed[j]);
+        FQ_EACH(i, 4) update[i] += run[i] * factors[j];
+      }
+    }
+    FQ_EACH(s, Streams) unpack<K, 4>(values[s], old[s]);
     if (top_k + terms) {
-      float update[4] = {}, mixed[Streams][4] = {};
-#pragma unroll 4
-      for (int64_t route = token * top_k; route < (token + 1) * top_k; ++route) {
-        load_run<K, 4>(run, routes, route * width + column);
-        FQ_EACH(i, 4) update[i] += run[i] * route_weights[route];
-      }
+      float mixed[Streams][4] = {};
       FQ_EACH(term, 2) {
-        if (term < terms) load_run<K, 4>(run, term ? second_term : first_term, token * width + column);
-        FQ_EACH(i, 4) update[i] = rounded_to<K>(update[i]) + (term < terms ? run[i] : 0.f);
+        unpack<K, 4>(run, added[term]);
+        FQ_EACH(i, 4) update[i] = rounded_to<K>(update[i]) + run[i];
       }
-      const float *shares = mixing + token * (Streams + 1) * Streams;
-      FQ_EACH(to, Streams) FQ_EACH(i, 4) {
-        FQ_EACH(s, Streams) mixed[to][i] += shares[s * Streams + to] * values[s][i];
-        mixed[to][i] += shares[Streams * Streams + to] * rounded_to<K>(update[i]);
+      FQ_EACH(i, 4) update[i] = rounded_to<K>(update[i]);
+      FQ_EACH(to, Streams) FQ_EACH(s, Streams + 1) {
+        float factor = share(s * Streams + to);
+        FQ_EACH(i, 4) mixed[to][i] += factor * (s < Streams ? values[s % Streams] : update)[i];
       }
       FQ_EACH(s, Streams) {
         FQ_EACH(i, 4) values[s][i] = rounded_to<K>(mixed[s][i]);
-        store_run<K, 4>(out, (token * Streams + s) * width + column, values[s]);
+        if (is_inside) store_run<K, 4>(out, (token * Streams + s) * width + column, values[s]);
       }
     }
   }
   FQ_EACH(s, Streams) {
-    FQ_EACH(i, 4) squares += values[s][i] * values[s][i];
+    FQ_EACH(i, 4) values[s][i] = is_inside ? values[s][i] : 0.f, squares += values[s][i] * values[s][i];
     store_run<f32, 4>(shared, (warp * Streams + s) * 128 + lane * 4, values[s]);
+  }
+  __syncthreads();
+
+  for (int first = 0; first < rows; first += 8 * Depth) {
+    if (first) load_connection<W, Streams, Depth>(weights, weight, first, rows, width);
+    for (int t = 0; t < 8 && top + t < tokens; ++t) {
+      float sums[Depth] = {};
+      FQ_EACH(s, Streams) {
+        load_run<f32, 4>(run, shared, (t * Streams + s) * 128 + lane * 4);
+        FQ_EACH(d, Depth) FQ_EACH(i, 4) sums[d] += run[i] * weights[(d * Streams + s) * 4 + i];
+      }
+      FQ_EACH(d, Depth) sums[d] = sum_of_lanes(sums[d]);
+      FQ_EACH(d, Depth) if (lane == 0 && first + 8 * d + warp < rows) products[product_at(top + t, first + 8 * d + warp)] = sums[d];
+    }
   }
   squares = sum_of_lanes(squares);
   if (token < tokens && lane == 0) products[product_at(token, rows)] = squares;
-  __syncthreads();
-
-  for (int row = warp; row < rows; row += 8) {
-    float weights[Streams][4] = {};
-    if (column < width) FQ_EACH(s, Streams) load_run<W, 4>(weights[s], weight, (row * Streams + s) * width + column);
-    for (int t = 0; t < 8 && top + t < tokens; ++t) {
-      float sum = 0;
-      FQ_EACH(s, Streams) {
-        load_run<f32, 4>(run, shared, (t * Streams + s) * 128 + lane * 4);
-        FQ_EACH(i, 4) sum += run[i] * weights[s][i];
-      }
-      sum = sum_of_lanes(sum);
-      if (lane == 0) products[product_at(top + t, row)] = sum;
-    }
-  }
 }
 
 template <int Count> FQ_DEVICE void normalize_lines(float *mix, int line_step, int step, float eps) {
   FQ_EACH(line, Count) {
-    float total = 0;
+    float total = eps;
     FQ_EACH(i, Count) total += mix[line * line_step + i * step];
-    total = 1 / (total + eps);
+    total = __fdividef(1, total);
     FQ_EACH(i, Count) mix[line * line_step + i * step] *= total;
   }
 }
@@ -85,64 +106,74 @@ template <int Streams> FQ_DEVICE void find_mixing(float *mixing, const float *lo
   FQ_EACH(i, Streams * Streams) mixing[i] = mix[i];
 }
 
-// A token has a thread block for each eight experts, which all repeat the merge and the norm. If the connection has
-// `rows` for a mixing, one more block finds that beside them. `shared` has 256 floats, and one for each column.
+// A thread's eight columns of each 2,048, of `Rows` rows from `top` on. What lies past an end repeats what is before it.
+template <Kind K, int Rows, int Width> FQ_DEVICE void fetch_columns(uint32_t *words, const void *matrix, int top, int rows) {
+  FQ_EACH(d, (Width + 2047) / 2048) FQ_EACH(r, Rows) {
+    int64_t at = int64_t(min(top + r, rows - 1)) * Width + min(d * 2048 + int(threadIdx.x) * 8, Width - 8);
+    load<8 * bytes_of<K>>(words + (d * Rows + r) * 2 * bytes_of<K>, static_cast<const uint8_t *>(matrix) + at * bytes_of<K>);
+  }
+}
+
+// A token has a thread block for each four experts, which all repeat the merge and the norm. If the connection has
+// `rows` for a mixing, one more block finds that beside them. `weight` and `router` are what `fetch_columns` gave.
 template <Kind K, Kind B, Kind N, Kind G, int Streams, int Width>
 FQ_DEVICE void merge_token(float *shared, const void *streams, const float *products, int parts, int rows, const void *bias,
-                           const void *scales, const void *weight, const void *router, int experts, void *normed,
+                           const void *scales, const uint32_t *weight, const uint32_t *router, int experts, void *normed,
                            float *mixing, float *router_logits, int rounds, float sinkhorn_eps, float streams_eps, float eps) {
-  float *sums = shared, *logits = sums + 96, *by_warp = logits + 96, *row = shared + 256;
-  int thread = threadIdx.x, warp = thread / 32, part = blockIdx.y;
-  float sum = 0;
-  if (thread <= rows) {
-#pragma unroll 8
-    for (int i = 0; i < parts; ++i) sum += products[i * (rows + 1) + thread];
-    sums[thread] = sum;
+  constexpr int depth = (Width + 2047) / 2048, line = Streams * (Streams + 2) / 32 * 32 + 32;
+  float *sums = shared, *logits = sums + 8 * line, *by_warp = logits + line;
+  int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, part = blockIdx.y, row = min(thread, rows - 1);
+  bool mixes = rows > Streams && part == gridDim.y - 1;
+  uint32_t old[depth * Streams][2 * bytes_of<K>];
+  if (!mixes) fetch_columns<K, Streams, Width>(old[0], streams, 0, Streams);
+  float scale = value_at<B>(scales, min(row / Streams, 2)), shift = value_at<B>(bias, row), own_sums[line / 32] = {};
+  for (int top = warp; top < parts; top += 32) FQ_EACH(i, 4) FQ_EACH(j, line / 32) {
+    float product = products[min(top + 8 * i, parts - 1) * (rows + 1) + min(j * 32 + lane, rows)];
+    own_sums[j] += top + 8 * i < parts ? product : 0.f;
   }
+  FQ_EACH(j, line / 32) sums[warp * line + j * 32 + lane] = own_sums[j];
   __syncthreads();
-  if (thread < rows)
-    logits[thread] = sum * rsqrtf(sums[rows] / (Streams * Width) + streams_eps) * value_at<B>(scales, min(thread / Streams, 2)) +
-                     value_at<B>(bias, thread);
+  float sum = 0, squares = 0;
+  FQ_EACH(i, 8) sum += sums[i * line + row], squares += sums[i * line + rows];
+  sum = sum * rsqrtf(squares / (Streams * Width) + streams_eps) * scale + shift;
+  if (thread < rows) logits[thread] = thread < Streams ? 1 / (1 + expf(-sum)) + sinkhorn_eps : sum;
   __syncthreads();
-  if (rows > Streams && part == gridDim.y - 1) {
+  if (mixes) {
     if (thread == 0) find_mixing<Streams>(mixing, logits, rounds, sinkhorn_eps);
     return;
   }
 
-  float shares[Streams], run[8], squares = 0;
-  FQ_EACH(s, Streams) shares[s] = 1 / (1 + expf(-logits[s])) + sinkhorn_eps;
-  for (int column = thread * 8; column < Width; column += 2048) {
-    float merged[8] = {};
+  float merged[depth][8] = {}, run[8], own_logits[4] = {};
+  squares = 0;
+  FQ_EACH(d, depth) {
     FQ_EACH(s, Streams) {
-      load_run<K, 8>(run, streams, s * Width + column);
-      FQ_EACH(i, 8) merged[i] += shares[s] * run[i];
+      unpack<K, 8>(run, old[d * Streams + s]);
+      FQ_EACH(i, 8) merged[d][i] += logits[s] * run[i];
     }
-    FQ_EACH(i, 8) merged[i] = rounded_to<K>(merged[i]), squares += merged[i] * merged[i];
-    store_run<f32, 8>(row, column, merged);
+    FQ_EACH(i, 8) merged[d][i] = d * 2048 + thread * 8 < Width ? rounded_to<K>(merged[d][i]) : 0.f, squares += merged[d][i] * merged[d][i];
   }
   squares = sum_of_lanes(squares);
-  if (thread % 32 == 0) by_warp[warp] = squares;
+  if (lane == 0) by_warp[warp] = squares;
   __syncthreads();
   squares = 0;
   FQ_EACH(i, 8) squares += by_warp[i];
-  float inverse = rsqrtf(squares / Width + eps), own[8];
-  for (int column = thread * 8; column < Width; column += 2048) {
-    load_run<N, 8>(run, weight, column), load_run<f32, 8>(own, row, column);
-    FQ_EACH(i, 8) own[i] = rounded_to<K>(rounded_to<K>(own[i] * inverse) * rounded_to<K>(run[i]));
-    store_run<f32, 8>(row, column, own);
-    if (part == 0) store_run<K, 8>(normed, column, own);
+  float inverse = rsqrtf(squares / Width + eps);
+  FQ_EACH(d, depth) {
+    unpack<N, 8>(run, weight + d * 2 * bytes_of<N>);
+    FQ_EACH(i, 8) merged[d][i] = rounded_to<K>(rounded_to<K>(merged[d][i] * inverse) * rounded_to<K>(run[i]));
+    if (part == 0 && d * 2048 + thread * 8 < Width) store_run<K, 8>(normed, d * 2048 + thread * 8, merged[d]);
   }
-  __syncthreads();
+  if (!experts) return;
 
-  int expert = part * 8 + warp;
-  if (expert >= experts) return;
-  sum = 0;
-#pragma unroll 4
-  for (int column = thread % 32 * 8; column < Width; column += 256) {
-    load_run<G, 8>(run, router, int64_t(expert) * Width + column), load_run<f32, 8>(own, row, column);
-    FQ_EACH(i, 8) sum += run[i] * own[i];
+  FQ_EACH(d, depth) FQ_EACH(e, 4) {
+    unpack<G, 8>(run, router + (d * 4 + e) * 2 * bytes_of<G>);
+    FQ_EACH(i, 8) own_logits[e] += run[i] * merged[d][i];
   }
-  sum = sum_of_lanes(sum);
-  if (thread % 32 == 0) router_logits[expert] = sum;
+  FQ_EACH(e, 4) own_logits[e] = sum_of_lanes(own_logits[e]);
+  if (lane == 0) store_run<f32, 4>(sums, warp * 4, own_logits);
+  __syncthreads();
+  sum = 0;
+  FQ_EACH(i, 8) sum += sums[i * 4 + thread % 4];
+  if (thread < 4 && part * 4 + thread < experts) router_logits[part * 4 + thread] = sum;
 }
 } // namespace fq
