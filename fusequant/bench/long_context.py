@@ -2,10 +2,14 @@
 
 import functools
 import gc
+import itertools
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig, PreTrainedConfig
 
@@ -13,13 +17,13 @@ import fusequant as fq
 from fusequant.bench.compare import check_close
 from fusequant.bench.full_size import bandwidth, fill_routing_tables, random_model, step_bytes
 from fusequant.bench.model import prompt_of
-from fusequant.bench.timing import decode_rate, wall_us
+from fusequant.bench.timing import Clock
 from fusequant.kernels.formats import Format
 from fusequant.models.families.layers import Stock
 from fusequant.models.generation import engine
 
 Row = dict[str, str | float]
-_LENGTHS, _NEW_TOKENS = (128, 4096, 16384, 32768, 131072), 48
+_LENGTHS, _TIMED_STEPS, _COUNTED_STEPS = (128, 4096, 16384, 32768, 131072), 40, 4
 _POWERS_OF_TWO = fq.Scheme(Format("e4m3", (128, 128), "pow2"), Format("e4m3", (1, 128), "pow2"))
 _RELEASED = functools.partial(fq.Recipe, _POWERS_OF_TWO, kv_cache="fp8", indexer="deepseek")
 
@@ -59,15 +63,28 @@ def _check(model: Stock) -> None:
     check_close("the decoder's first layer", added("fused"), added("modules"), 0.2)
 
 
-def _launches(generate: Callable[..., object]) -> float:
-    """Of a step, with its head and its choice of a token."""
-    counts = []
-    for tokens in (8, 24):
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-            generate(max_new_tokens=tokens)
+class _LaunchCounter(Clock):
+    """Profiles a few steps after the timed ones, with their heads and their choices of a token."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.profiler, self.steps = profile(activities=[ProfilerActivity.CUDA], acc_events=True), 0
+
+    def put(self, tokens: Tensor) -> None:
+        self.steps += 1
+        if self.steps < _TIMED_STEPS:
+            super().put(tokens)
+        elif self.steps in (_TIMED_STEPS, _TIMED_STEPS + _COUNTED_STEPS):
             torch.cuda.synchronize()
-        counts.append(sum(event.device_type.name == "CUDA" for event in profiler.events() or ()))
-    return (counts[1] - counts[0]) / 16
+            (self.profiler.start if self.steps == _TIMED_STEPS else self.profiler.stop)()
+
+    @property
+    def rate(self) -> float:
+        return 1 / statistics.median(later - earlier for earlier, later in itertools.pairwise(self.times[5:]))
+
+    @property
+    def launches(self) -> float:
+        return sum(event.device_type.name == "CUDA" for event in self.profiler.events() or ()) / _COUNTED_STEPS
 
 
 def _rows(name: str, spec: Model, ceiling: float) -> Iterator[Row]:
@@ -79,17 +96,21 @@ def _rows(name: str, spec: Model, ceiling: float) -> Iterator[Row]:
         prompt, before = prompt_of(1, length), torch.cuda.memory_allocated()
         generate = functools.partial(fq.generate, model, prompt, do_sample=False, eos_token_id=None, pad_token_id=0)
         torch.cuda.reset_peak_memory_stats()
-        prefill = wall_us(functools.partial(generate, max_new_tokens=1), [()], 2)
-        extra, rate = torch.cuda.max_memory_allocated() - before, decode_rate(model, prompt, _NEW_TOKENS)
+        generate(max_new_tokens=_TIMED_STEPS + _COUNTED_STEPS + 4, streamer=(steps := _LaunchCounter()))
+        extra = torch.cuda.max_memory_allocated() - before
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        generate(max_new_tokens=1).cpu()
+        prefill = time.perf_counter() - start
         yield {
             "model": f"{name}, {spec.layers} layers",
             "prompt": length,
-            "prefill s": prefill / 1e6,
-            "µs a token": prefill / length,
+            "prefill s": prefill,
+            "µs a token": 1e6 * prefill / length,
             "extra GB": extra / 1e9,
-            "decode tokens/s": rate,
-            "% of limit": 100 * rate * step_bytes(model, 1) / ceiling,
-            "launches a layer": _launches(generate) / spec.layers,
+            "decode tokens/s": steps.rate,
+            "% of limit": 100 * steps.rate * step_bytes(model, 1) / ceiling,
+            "launches a layer": steps.launches / spec.layers,
             "replaced kernels": next(iter(fq.report(model).swapped.values())).fallback or "none",
         }
 

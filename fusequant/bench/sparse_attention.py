@@ -1,4 +1,4 @@
-"""Attention over V3.2's 2,048 chosen keys, and its indexer, beside FlashMLA and TileLang's example, in µs."""
+"""Attention over V3.2's 2,048 chosen keys, and its indexer, beside FlashMLA and TileLang's examples, in µs."""
 
 import functools
 import operator
@@ -10,7 +10,7 @@ from torch import Tensor
 import fusequant as fq
 from fusequant.bench import peers
 from fusequant.bench.compare import check_close
-from fusequant.bench.timing import best_in_turns, graph_us
+from fusequant.bench.timing import Inputs, best_in_turns, graph_us
 from fusequant.kernels import dispatch
 from fusequant.kernels.reference import sparse
 from fusequant.kernels.steps import PAGE_SIZE, Keys, Pages, RowFormat
@@ -21,6 +21,7 @@ _FP8_ROW, _INDEX_ROW = RowFormat(torch.bfloat16, _WIDTH, _RANK, 128), RowFormat(
 # Sequences, their length, and each one's queries. FlashMLA decodes from an FP8 cache, and prefills from BF16.
 _CASES = (1, 32768, 1), (32, 32768, 1), (128, 8192, 2), (1, 8192, 8192), (1, 32768, 2048)
 _CHECKED = 64  # queries
+_installed = functools.cache(peers.installed)  # which says each time what is missing
 
 
 def _keys(sequences: int, length: int, each: int, fmt: RowFormat | None, device: torch.device) -> Keys:
@@ -32,8 +33,8 @@ def _keys(sequences: int, length: int, each: int, fmt: RowFormat | None, device:
 
 
 def _peers(queries: Tensor, keys: Keys, chosen: Tensor) -> Iterator[tuple[str, Callable[[], Tensor]]]:
-    """TileLang's example is `sparse_mla_fwd.py`, from a folder on PYTHONPATH. It takes only whole prompts."""
-    flash, example = peers.installed("flash_mla"), peers.installed("sparse_mla_fwd")
+    """TileLang's examples come from a folder on PYTHONPATH. They take BF16 prefills, the plain one only whole ones."""
+    flash, example, pipelined = map(_installed, ("flash_mla", "sparse_mla_fwd", "sparse_mla_fwd_pipelined"))
     if flash and keys.format:
         sequences, (rope, codes, scales, _) = len(keys.pages.block_table), keys.cache.split(keys.format.sizes, 2)
         cache = torch.cat([codes, scales, rope], 2).view(torch.float8_e4m3fn).unflatten(0, (-1, PAGE_SIZE))
@@ -43,9 +44,14 @@ def _peers(queries: Tensor, keys: Keys, chosen: Tensor) -> Iterator[tuple[str, C
         yield "FlashMLA", lambda: flash.flash_mla_with_kvcache(*given, **options)[0]
     elif flash:
         yield "FlashMLA", lambda: flash.flash_mla_sparse_fwd(queries, keys.cache, chosen[:, None], _SCALE)[0]
+    if keys.format:
+        return
+    prompt = queries[None], keys.cache[None], chosen.where(chosen >= 0, len(keys.cache))[None, :, None]
     if example and len(queries) == len(keys.cache):
-        indices = chosen.where(chosen >= 0, len(queries))[None, :, None]
-        yield "TileLang", lambda: example.sparse_mla_fwd_interface(queries[None], keys.cache[None], indices, _SCALE)[0]
+        yield "TileLang", lambda: example.sparse_mla_fwd_interface(*prompt, _SCALE)[0]
+    if pipelined:  # its interface copies from the host, which a graph can't
+        cached, sizes = keys.pages.seq_lens[:1] - 1, (_HEADS, _RANK, _WIDTH - _RANK, _TOP_K)
+        yield "TileLang, pipelined", lambda: pipelined.sparse_mla_fwd(*prompt, cached, *sizes, 1, 1, _SCALE)[0]
 
 
 def _row(sequences: int, length: int, each: int, device: torch.device) -> Row:
@@ -67,16 +73,19 @@ def _row(sequences: int, length: int, each: int, device: torch.device) -> Row:
     expected = sparse.sparse_attention(queries[last], [own], _SCALE, _RANK)
     for name, call in calls.items():
         check_close(f"{name} attention", call().reshape(tokens, -1)[last], expected, 0.02)
-    clocks = {name: functools.partial(graph_us, operator.call, [(call,)], 9) for name, call in calls.items()}
+
+    def inputs(call: Callable[[], Tensor]) -> Inputs:
+        return [(call,)] * (8 if is_decode else 1)  # a graph's own launch takes as long as one short call
+
+    clocks = {name: functools.partial(graph_us, operator.call, inputs(call), 5) for name, call in calls.items()}
     times = best_in_turns(clocks)
     ours, products = times.pop("ours"), 2 * _HEADS * (_WIDTH + _RANK) * int((chosen >= 0).sum())
     return {
         "work": f"{'decode' if is_decode else 'prefill'}: {sequences} × {each:,} queries, {length:,} keys",
-        "indexer and top-k": graph_us(operator.call, [(choose,)], 9),
+        "indexer and top-k": graph_us(operator.call, inputs(choose), 5),
         "attention": ours,
         "TFLOPS": products / ours / 1e6,
-        "FlashMLA": times.get("FlashMLA"),
-        "TileLang": times.get("TileLang"),
+        **{name: times.get(name) for name in ("FlashMLA", "TileLang", "TileLang, pipelined")},
         "× the best": min(times.values()) / ours if times else None,
     }
 
