@@ -9,13 +9,14 @@ from torch import Tensor
 
 from fusequant.kernels import settings
 from fusequant.kernels.cuda import sdpa, tilings
-from fusequant.kernels.cuda.jit.compiler import launch
-from fusequant.kernels.cuda.specs import MOST_SPLITS, Operand
+from fusequant.kernels.cuda.jit.compiler import architecture, is_listing, launch, prepare
+from fusequant.kernels.cuda.specs import Operand
 from fusequant.kernels.formats import Quantized, ceil_div
-from fusequant.kernels.steps import Pages, Rotary, Varlen
+from fusequant.kernels.steps import PAGE_SIZE, NewTokens, Pages, Rotary, Varlen
 
 # What the prefill kernel takes: the widths of a head's own key, of the key that heads share, and of a value.
 PREFILL_WIDTHS = (64, 0, 64), (128, 0, 128), (128, 64, 128)
+FEW_KEYS = 1024  # up to which one launch beats four, for latent attention on an H200
 _NO_WINDOW = 1 << 30
 
 
@@ -90,6 +91,15 @@ def absorb_queries(queries: Tensor, weight: Tensor | Quantized, key_width: int) 
     return out
 
 
+def ring_bytes(row_width: int, stages: int) -> int:
+    """`Attention::shared_bytes`."""
+    return 2 * stages * (32 if row_width > 256 else 64) * (ceil_div(row_width, 16) * 16 + 8) + 8192
+
+
+def _most_keys(pages: Pages, window: int | None) -> int:
+    return min(pages.block_table.shape[1] * PAGE_SIZE, window or _NO_WINDOW)
+
+
 def decode_attention(
     queries: Tensor,
     cache: Tensor,
@@ -102,12 +112,13 @@ def decode_attention(
     (tokens, heads, key_width), (_, key_heads, row_width) = queries.shape, cache.shape
     mixed = width if weight is None else matrix_of(weight)[3]
     blocks = tokens * key_heads * ceil_div(heads // key_heads, 16)
-    splits = max(1, min(2 * settings.usable_multiprocessors(cache.device) // blocks, MOST_SPLITS))
+    room = 2 * settings.usable_multiprocessors(cache.device)
+    splits = max(1, min(room // blocks, ceil_div(_most_keys(pages, window), PAGE_SIZE)))
     partials, log_sums = (
         queries.new_empty(shape, dtype=torch.float32)
         for shape in ((tokens * heads * splits, mixed), (tokens * heads, splits))
     )
-    sizes = row_width, key_width, key_width if weight is None else 0, mixed
+    sizes = row_width, key_width, key_width if weight is None else 0, mixed, 2
     launch(
         ("cuda.attention.decode:split_kv_attention", queries.dtype, *sizes),
         queries.flatten(0, 1), cache.flatten(0, 1), *pages, partials, log_sums,
@@ -119,12 +130,82 @@ def decode_attention(
 def merge_partials(
     partials: Tensor, log_sums: Tensor, queries: Tensor, width: int, weight: Tensor | Quantized | None
 ) -> Tensor:
-    tokens, heads, _ = queries.shape
-    out = queries.new_empty((tokens, heads * width))
+    (tokens, heads, _), mixed = queries.shape, queries.new_empty(len(log_sums), partials.shape[1])
+    teams = next((count for count in (1, 2, 4, 8) if 9 * count >= log_sums.shape[1]), 16)
+    launch(("cuda.attention.merge:merge", mixed.dtype, mixed.shape[1]), partials, log_sums, mixed, teams)
     if weight is None:
-        launch(("cuda.attention.absorb:merge", out.dtype, width), partials, log_sums, out.view(-1, width))
-    else:
-        operand, tensors, rows, rank = matrix_of(weight)
-        kernel_id = "cuda.attention.absorb:merge_and_expand", out.dtype, operand, rank, width
-        launch(kernel_id, partials, log_sums, *tensors, out, heads, rows // heads)
+        return mixed.view(tokens, -1)
+    out, (operand, tensors, rows, rank) = queries.new_empty((tokens, heads * width)), matrix_of(weight)
+    kernel_id = "cuda.attention.absorb:expand_latents", out.dtype, operand, rank, width
+    launch(kernel_id, mixed.view(tokens, -1), *tensors, out, heads, rows // heads)
+    return out
+
+
+def _rope_and_absorb(tokens: NewTokens, cache: Tensor, weight: Tensor | Quantized) -> Tensor:
+    (q, k), (_, norm), eps, input_scale, rotary, *where = tokens
+    heads, (operand, tensors, rows, _) = q.shape[1] // rotary.query.width, matrix_of(weight)
+    out = q.new_empty(len(q), heads, rotary.key.width)
+    launch(
+        ("cuda.attention.absorb:rope_and_absorb", q.dtype, rotary, input_scale is not None, operand),
+        q, k, norm, None if input_scale is None else input_scale.view(1), *where, cache.flatten(0, 1), *tensors,
+        out.flatten(1), rows // heads, eps,
+    )  # fmt: skip
+    return out
+
+
+def _latent_step(
+    tokens: NewTokens, cache: Tensor, pages: Pages, scale: float, width: int, weight: Tensor | Quantized
+) -> Tensor | None:
+    """Each head reads the whole cache for itself, so this is for few heads and few keys."""
+    (q, k), (_, norm), eps, input_scale, rotary, *where = tokens
+    heads, own = q.shape[1] // rotary.query.width, rotary.query.rotated_from
+    fits = rotary.key == (576, 512, 512) and rotary.query == (own + 64, 0, own) and own % 32 == width % 32 == 0
+    if not fits or max(own, width) > 256 or len(q) * heads > 32 or _most_keys(pages, None) > FEW_KEYS:
+        return None
+    out, (operand, tensors, *_) = q.new_empty(len(q), heads * width), matrix_of(weight)
+    choices = q.dtype, rotary, input_scale is not None, operand, width, 2 - heads % 2, 1
+    launch(
+        ("cuda.attention.whole_step:latent_step", *choices),
+        q, k, norm, None if input_scale is None else input_scale.view(1), *where, cache.flatten(0, 1), *pages,
+        *tensors, out, eps, scale,
+    )  # fmt: skip
+    return out
+
+
+def _grouped_step(tokens: NewTokens, cache: Tensor, pages: Pages, scale: float, window: int | None) -> Tensor | None:
+    """A cluster has at most eight splits, which are too few for a few long sequences."""
+    (q, k, v), norms, eps, _, rotary, *where = tokens
+    (width, normed, rotated_from), group = rotary.key, q.shape[1] // k.shape[1]
+    fits = rotary.query == rotary.key and width in (64, 128, 256) and normed in (0, width) and group <= 16
+    if not fits or rotary.pairing != "halves" or rotated_from or rotary.rotated % 16:
+        return None
+    units, room = len(q) * cache.shape[1], settings.usable_multiprocessors(cache.device)
+    kernel_ids = {n: ("cuda.attention.whole_step:grouped_step", q.dtype, rotary, group, n, 2) for n in (8, 2, 1)}
+    prepare(list(kernel_ids.values()), architecture(q.device))  # so that no later batch size has to
+    splits = next((count for count in kernel_ids if units * count <= room), 1)
+    if units * splits < room and _most_keys(pages, window) > FEW_KEYS:
+        return None
+    out = q.new_empty(q.shape)
+    launch(
+        kernel_ids[splits],
+        q, k, v, *norms, *where, cache.flatten(0, 1), *pages, out, window or _NO_WINDOW, eps, scale,
+    )  # fmt: skip
+    return out
+
+
+def rope_and_attend(
+    tokens: NewTokens,
+    cache: Tensor,
+    pages: Pages,
+    scale: float,
+    width: int,
+    window: int | None,
+    weight: Tensor | Quantized | None,
+) -> Tensor | None:
+    """In fewer launches than the separate steps take, or None with nothing done. Clusters need a Hopper."""
+    if weight is None:
+        return _grouped_step(tokens, cache, pages, scale, window)
+    out = None if window else _latent_step(tokens, cache, pages, scale, width, weight)
+    if out is None or is_listing():
+        out = decode_attention(_rope_and_absorb(tokens, cache, weight), cache, pages, scale, width, window, weight)
     return out

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fusequant.kernels.formats import Quantized
 from fusequant.kernels.reference.layers import as_activations
 from fusequant.kernels.reference.sparse import decode_rows
-from fusequant.kernels.steps import Keys, Limits, Rotary, RowFormat, Rows, Slots, Steps, Transform, Update
+from fusequant.kernels.steps import Keys, Limits, NewTokens, Rotary, RowFormat, Rows, Slots, Steps, Transform, Update
 from fusequant.runtime.decoder.forward_batch import ForwardBatch
 from fusequant.runtime.decoder.indexer import EarlierChoice, TokenIndexer, latest_choice, pages_of
 from fusequant.runtime.decoder.kv_cache import CacheSpec, LayerCache, Window
@@ -47,22 +47,12 @@ def counting(batch: ForwardBatch, count: int) -> Tensor:
     return batch.once(("counting", count), lambda: torch.arange(count, dtype=torch.int32, device=batch.seq_lens.device))
 
 
-def _rope_and_store(
-    projected: Sequence[Tensor],
-    norms: Sequence[Tensor | None],
-    eps: float,
-    input_scale: Tensor | None,
-    rotary: Rotary,
-    slots: Slots,
-    batch: ForwardBatch,
-    steps: Steps,
-) -> Tensor:
+def _rope_and_store(tokens: NewTokens, slots: Slots, batch: ForwardBatch, steps: Steps) -> Tensor:
     """Rows for an FP8 cache pass through a buffer of their own."""
-    arguments = projected, norms, eps, input_scale, rotary, batch.positions, batch.cos_sin_cache
     if slots.format is None:
-        return steps.rope_and_store(*arguments, slots.slot_mapping, slots.cache)
-    rows = projected[0].new_empty(len(batch.positions), slots.cache.shape[1], slots.format.width)
-    queries = steps.rope_and_store(*arguments, counting(batch, len(rows)), rows)
+        return steps.rope_and_store(*tokens, slots.cache)
+    rows = tokens.projected[0].new_empty(len(batch.positions), slots.cache.shape[1], slots.format.width)
+    queries = steps.rope_and_store(*tokens._replace(slot_mapping=counting(batch, len(rows))), rows)
     steps.make_rows([Rows(rows.flatten(1), Transform(slots.format.width), (), slots)])
     return queries
 
@@ -140,7 +130,13 @@ class GroupedAttention(NamedTuple):
             projected[index] = steps.add_norm(projected[index], Update(), 1.0, *norm)[1]
         weights, eps = ([norm.weight for norm in self.norms], self.norms[0].eps) if self.norms else ([None, None], 0.0)
         slots = Slots(cache[0], self.cache_specs[0].format, batch.slot_mapping[window], self.rounding.scales)
-        queries = _rope_and_store(projected, weights, eps, None, self.rotary, slots, batch, steps)
+        where = batch.positions, batch.cos_sin_cache, slots.slot_mapping
+        tokens = NewTokens(projected, weights, eps, None, self.rotary, *where)
+        if batch.one_each and slots.format is None and self.sinks is None:
+            pages = batch.pages(window)
+            mixed = steps.rope_and_attend(tokens, cache[0], pages, self.scale, self.key_width, window, None)
+            return projector.linears(mixed, self.output)[0]
+        queries = _rope_and_store(tokens, slots, batch, steps)
         if not batch.is_decode:
             mixed = _prefill(queries, slots, self._split, self.scale, window, batch, steps, self.sinks)
         elif slots.format is None and self.sinks is None:
@@ -234,7 +230,13 @@ class LatentAttention(NamedTuple):
             cache[0], fmt, batch.slot_mapping[None], None if scales is None or self._stores_cast else scales[:1]
         )
         rotary = self.rotary._replace(cast=None) if self._stores_cast else self.rotary
-        queries = _rope_and_store((q, kv), norms, self.norm.eps, self._input_scale, rotary, slots, batch, steps)
+        where = batch.positions, batch.cos_sin_cache, slots.slot_mapping
+        tokens = NewTokens((q, kv), norms, self.norm.eps, self._input_scale, rotary, *where)
+        if batch.one_each and fmt is None and not indexer:
+            pages = batch.pages()
+            mixed = steps.rope_and_attend(tokens, cache[0], pages, self.scale, self.value_width, None, self._weight)
+            return projector.linears(mixed, self.output)[0]
+        queries = _rope_and_store(tokens, slots, batch, steps)
         if isinstance(indexer, TokenIndexer):
             indexer.store(x, cache[1], batch, projector)
         if indexer and batch.most_keys > indexer.top_k:

@@ -58,6 +58,7 @@ class ForwardBatch:
     cos_sin_cache: Tensor
     requests: Sequence[Request] = ()
     host_tables: BlockTables | None = None
+    one_each: bool = False  # a decode step adds one token to each of its sequences
     _found: dict[Hashable, object] = field(default_factory=dict, init=False)
 
     @property

@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     tokens: int
     pages: int
     hidden_states: bool
+    one_each: bool = False
 
 
 class DecodeStep(NamedTuple):
@@ -64,9 +65,8 @@ class _Graph:
         slots, tables = ({window: view.numpy() for window, view in each.items()} for each in by_window)
         self.step = DecodeStep(positions.numpy(), seq_lens.numpy(), slots, tables)
         self.input_ids = like.new_zeros(shape.tokens, dtype=torch.int64)
-        self.batch = ForwardBatch(
-            like.new_zeros(shape.tokens, like.shape[1]), self.input_ids, *views(self.numbers), cos_sin_cache
-        )
+        inputs = like.new_zeros(shape.tokens, like.shape[1]), self.input_ids
+        self.batch = ForwardBatch(*inputs, *views(self.numbers), cos_sin_cache, one_each=shape.one_each)
         self.captured: tuple[Replayable, list[Tensor]] | None = None
 
     def load(self, step: DecodeStep) -> None:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
+from fusequant.kernels.cuda.attention_steps import FEW_KEYS
 from fusequant.kernels.cuda.backend import Cuda
 from fusequant.kernels.formats import ceil_div
 from fusequant.kernels.steps import MOST_CHOSEN, PAGE_SIZE
@@ -81,6 +82,8 @@ class ModelRunner:
 
     def _shape(self, tokens: int, keys: int, wanted: Wanted) -> Shape:
         pages = _at_least(ceil_div(keys + wanted.room, PAGE_SIZE), _LEAST_PAGES[self.in_place])
+        if self.in_place and keys <= FEW_KEYS and isinstance(self.projector.steps, Cuda):
+            pages = min(pages, FEW_KEYS // PAGE_SIZE)  # narrow tables tell its launchers that the keys are few
         return Shape(self.graphs.padded_tokens(tokens), pages, wanted.hidden_states)
 
     def takes_graph(self, tokens: int, keys: int) -> bool:
@@ -137,8 +140,8 @@ class ModelRunner:
         tables.make_room(counts)
         lengths = tables.lengths + counts
         keys = int(lengths[counts > 0].max())
-        shape = self._shape(len(inputs), keys, wanted)
-        is_step = wanted.as_decode or counts.max() == 1
+        shape = self._shape(len(inputs), keys, wanted)._replace(one_each=bool(counts.max() == 1))
+        is_step = wanted.as_decode or shape.one_each
         if not wanted.as_prefill and (is_step or self._is_short(len(inputs), keys, shape)):
             rows, tokens = flatten(counts, tables.lengths)
             states = self._decode(tables, inputs, rows, tokens + 1, positions, shape, True)
@@ -241,4 +244,4 @@ def rehearse(decoder: Decoder, projector: Projector) -> None:
             tables.make_room(counts)
             runner._prefill(tables, ids, counts, zeros, False)
             for pages in (1,) if decoder.plain_attentions else (1, _INDEXED_PAGES):
-                runner._decode(tables, ids, zeros, zeros + 1, zeros, Shape(count, pages, False), True)
+                runner._decode(tables, ids, zeros, zeros + 1, zeros, Shape(count, pages, False, count == 1), True)

@@ -115,7 +115,8 @@ class HostKernel:
         self.parameters = [parameter.rsplit(" ", 1) for parameter in signature.split(", ")]
         call = f"{name}({', '.join(name for _, name in self.parameters)})"
         entry = f'extern "C" auto launch(int* shape_, {signature}) {{ return host::run(shape_, [&] {{ {call}; }}); }}'
-        self.launch = library(self._adapted(source) + entry).launch
+        self.library = library(self._adapted(source) + entry)
+        self.launch = self.library.launch
         self.launch.restype = ctypes.c_char_p
 
     def _adapted(self, source):
@@ -163,9 +164,11 @@ class _Kernels(dict):
         return True
 
     def __missing__(self, key):
-        from tests.kernels.host_model import warps
+        from tests.kernels.host_model import clusters, warps
 
-        if key[0][0].startswith("cuda.attention.sparse:"):  # they have no stand-ins
+        if key[0][0].startswith("cuda.attention.whole_step:"):
+            return clusters.kernel(*key)
+        if key[0][0].startswith(("cuda.attention.sparse:", "cuda.attention.absorb:")):  # they have no stand-ins
             return warps.Kernels()[key]
         self[key] = stand_ins.for_kernel(key[0]) or _host_kernel(key[0])
         return self[key]

@@ -89,6 +89,14 @@ def test_heads_of_other_widths(family, recipe, sizes):
     assert_layers_agree(patched("cuda", family, recipe, torch.bfloat16, **sizes), 0.02)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 9])
+def test_latents_of_deepseek_s_width(batch):
+    """A few tokens' attention is then one launch."""
+    sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "kv_lora_rank": 512}
+    assert_layers_agree(patched("cuda", "deepseek_v3", "nvfp4", torch.bfloat16, **sizes), 0.02, batch)
+
+
 def test_in_bf16(device):
     assert_layers_agree(patched(device, dtype=torch.bfloat16), 0.02)
 

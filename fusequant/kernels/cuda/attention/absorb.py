@@ -1,4 +1,4 @@
-"""Around attention: queries back through `kv_b_proj`, and the merge of its split-KV partials, forward through it.
+"""Around attention: queries back through `kv_b_proj`, and results forward through it.
 
 A thread decodes its weights once, before the wait, and keeps them in registers for all its tokens.
 """
@@ -8,20 +8,26 @@ from typing import Any
 import tilelang.language as T
 import torch
 
+from fusequant.kernels.cuda.attention import decode, rope
 from fusequant.kernels.cuda.common import scaling
-from fusequant.kernels.cuda.common.chunks import HEADER, Chunks, begin, extern_value, matrix, pinned, vector
+from fusequant.kernels.cuda.common.chunks import Chunks, extern, extern_value, held, matrix, pinned, vector
 from fusequant.kernels.cuda.common.integers import IntegerChunks, codes_of
-from fusequant.kernels.cuda.specs import MOST_SPLITS, Operand
+from fusequant.kernels.cuda.common.scalars import SCALARS_HEADER, header_of, kind
+from fusequant.kernels.cuda.specs import Operand
+from fusequant.kernels.steps import Rotary
 
-_CHUNK, _TOKEN_GROUPS = 8, 8
+_HEADER = decode.HEADER + SCALARS_HEADER + header_of(__file__)
+_CHUNK, _TOKENS = 8, 32
 
 
-class _Weights:
-    def __init__(self, operand: Operand, codes: Any, scales: Any, tensor_scale: Any, count: int) -> None:
+class Weights:
+    """A thread's `lots` of `count` runs of eight weights. `values` holds one lot at a time."""
+
+    def __init__(self, operand: Operand, codes: Any, scales: Any, tensor_scale: Any, count: int, lots: int = 1) -> None:
         self.operand, self.codes, self.scales, self.tensor_scale = operand, codes, scales, tensor_scale
-        fmt = operand.format
-        self.chunks = Chunks(operand.dtype, _CHUNK, True, count) if fmt is None else codes_of(fmt, _CHUNK, count)
-        self.factors = T.alloc_local((count,), T.float32)
+        fmt, self.count, runs = operand.format, count, lots * count
+        self.chunks = Chunks(operand.dtype, _CHUNK, True, runs) if fmt is None else codes_of(fmt, _CHUNK, runs)
+        self.factors = T.alloc_local((runs,), T.float32)
         self.values, self.one = T.alloc_local((count, _CHUNK), T.float32), T.alloc_local((_CHUNK,), T.float32)
 
     @T.inline
@@ -33,23 +39,40 @@ class _Weights:
                 if self.operand.sf_dtype == torch.float8_e4m3fn:
                     byte = extern_value("int32", "load_byte", T.address_of(self.scales[row, column // 16]))
                     self.factors[d] = scaling.float_of(byte << 20) * 2.0**120  # a scale is never negative
+                    self.factors[d] *= self.tensor_scale[0]
                 elif isinstance(self.chunks, IntegerChunks):
                     self.factors[d] = self.chunks.load_scale(d, self.scales, row, column)
                 else:
                     self.factors[d] = scaling.load_scale(self.scales, self.operand, row, column)
 
     @T.inline
-    def decode(self) -> None:
-        outer = self.tensor_scale[0] if self.operand.sf_dtype == torch.float8_e4m3fn else 1.0
-        for d in T.unroll(self.factors.shape[0]):
-            self.chunks.unpack(d, self.one)
+    def decode(self, lot: Any = 0) -> None:
+        for d in T.unroll(self.count):
+            self.chunks.unpack(lot * self.count + d, self.one)
             for i in T.unroll(_CHUNK):
-                self.values[d, i] = self.one[i] * (self.factors[d] * outer)
+                self.values[d, i] = self.one[i] * self.factors[lot * self.count + d]
+
+
+@T.macro
+def _absorb(
+    weights: Weights, queries: Any, out: Any, rows_a_head: Any, key_width: int, rotated: int, rank: int
+) -> None:
+    """A thread block has 64 columns of one head."""
+    (part, head, group), thread, at = T.get_block_bindings(), T.get_thread_binding(), T.address_of
+    shared, first = T.alloc_shared((128 * 68,), T.float32), pinned(group * _TOKENS)
+    for d in T.unroll(weights.count):
+        row, column = d // 4 * 128 + thread // 32 * 16 + thread % 4 * 4 + d % 4, part * 64 + thread % 32 // 4 * 8
+        weights.load(d, pinned(head * rows_a_head + row), column, rank, row < key_width)
+    weights.decode()
+    extern(
+        f"multiply_head<{kind(out.dtype.as_torch())}, true, {weights.count // 4}, {key_width}>",
+        at(shared[0]), held(weights.values), at(queries[first, head * (key_width + rotated)]), queries.strides[0],
+        out.shape[0] - first, at(out[first, head * (rank + rotated) + part * 64]), out.strides[0], rank - part * 64,
+    )  # fmt: skip
 
 
 def absorb_queries(dtype: torch.dtype, weight: Operand, key_width: int, rotated: int, rank: int) -> Any:
-    """A thread block has 64 columns of one head. Its threads are 8 across, and 16 down."""
-    depth, parts = -(-key_width // 16), -(-rank // 64)
+    """One more thread block for each head copies its rotated values."""
 
     @T.prim_func
     def absorb_queries(
@@ -61,104 +84,95 @@ def absorb_queries(dtype: torch.dtype, weight: Operand, key_width: int, rotated:
         heads: T.int32,
         rows_a_head: T.int32,
     ) -> None:
-        tokens = queries.shape[0]
-        with T.Kernel(parts, heads, T.min(tokens, _TOKEN_GROUPS), threads=128) as (part, head, first_token):
-            T.import_source(HEADER)
-            thread, weights = T.get_thread_binding(), _Weights(weight, codes, scales, tensor_scale, depth)
-            by_warp, totals = T.alloc_shared((4, 64), T.float32), T.alloc_local((_CHUNK,), T.float32)
-            own = T.alloc_local((depth,), T.float32)
-            source, target = pinned(head * (key_width + rotated)), pinned(head * (rank + rotated))
+        with T.Kernel(-(-rank // 64) + 1, heads, T.ceildiv(out.shape[0], _TOKENS), threads=256) as (part, head, group):
+            T.import_source(_HEADER)
+            thread, tail = T.get_thread_binding(), Chunks(dtype, _CHUNK, True)
             T.pdl_trigger()
-            for d in T.unroll(depth):
-                row = d * 16 + thread // 8
-                weights.load(d, pinned(head * rows_a_head + row), part * 64 + thread % 8 * 8, rank, row < key_width)
-            weights.decode()
-            T.pdl_sync()
-            for token in T.serial(first_token, tokens, _TOKEN_GROUPS):
-                for d in T.unroll(depth):
-                    own[d] = T.float32(queries[token, source + T.min(d * 16 + thread // 8, key_width - 1)])
-                for j in T.unroll(-(-rotated // 128)):
-                    if part == 0 and j * 128 + thread < rotated:
-                        out[token, target + rank + j * 128 + thread] = queries[
-                            token, source + key_width + j * 128 + thread
-                        ]
-                for i in T.unroll(_CHUNK):
-                    totals[i] = 0.0
-                    for d in T.unroll(depth):
-                        totals[i] += own[d] * weights.values[d, i]
-                scaling.shuffle_reduce(totals, 3, 5, scaling.add)
-                if thread % 32 < 8:
-                    for i in T.unroll(_CHUNK):
-                        by_warp[thread // 32, thread % 8 * 8 + i] = totals[i]
-                T.sync_threads()
-                if thread < 64 and part * 64 + thread < rank:
-                    total = by_warp[0, thread] + by_warp[1, thread] + by_warp[2, thread] + by_warp[3, thread]
-                    out[token, target + part * 64 + thread] = total
-                T.sync_threads()
+            if part * 64 < rank:
+                weights = Weights(weight, codes, scales, tensor_scale, -(-key_width // 128) * 4)
+                _absorb(weights, queries, out, rows_a_head, key_width, rotated, rank)
+            else:
+                T.pdl_sync()
+                for j in T.unroll(-(-rotated // 64)):
+                    token, left = group * _TOKENS + thread // 8, j * 64 + thread % 8 * 8
+                    is_real = T.And(token < out.shape[0], left < rotated)
+                    source, target = head * (key_width + rotated) + key_width, head * (rank + rotated) + rank
+                    tail.load(0, queries, token, source + left, queries.shape[1], is_real)
+                    tail.store(0, out, token, target + left, out.shape[1], is_real)
 
     return absorb_queries
 
 
-@T.macro
-def _merged(partials: Any, log_sums: Any, row: Any, width: int, chunk: int) -> Any:
-    """This thread's `chunk` values of one head's result. Splits that held no slot come last, and are not read."""
-    thread, count = T.get_thread_binding(), log_sums.shape[1]
-    factors, common = T.alloc_local((2,), T.float32), T.alloc_local((1,), T.float32)
-    parts, used = Chunks(torch.float32, chunk, True, 8), T.alloc_local((1,), T.int32)
-    totals, values = T.alloc_local((chunk,), T.float32), T.alloc_local((chunk,), T.float32)
-    for i in T.unroll(MOST_SPLITS // 32):
-        factors[i] = T.if_then_else(
-            i * 32 + thread % 32 < count, log_sums[row, i * 32 + thread % 32], -T.infinity("float32")
-        )
-    used[0] = T.int32(factors[0] != -T.infinity("float32")) + T.int32(factors[1] != -T.infinity("float32"))
-    common[0] = T.max(factors[0], factors[1])
-    scaling.shuffle_reduce(used, 0, 5, scaling.add)
-    scaling.shuffle_reduce(common, 0, 5, T.max)
-    for i in T.unroll(2):
-        factors[i] = T.exp2(factors[i] - common[0])
-    common[0] = factors[0] + factors[1]
-    scaling.shuffle_reduce(common, 0, 5, scaling.add)
-    for i in T.unroll(chunk):
-        totals[i] = 0.0
-    for first in T.serial(0, used[0], 8):
-        for j in T.unroll(8):
-            parts.load(j, partials, pinned(row * count + first + j), thread * chunk, width, first + j < used[0])
-        for j in T.unroll(8):
-            factor = T.shfl_sync(T.Select(first < 32, factors[0], factors[1]), first % 32 + j)
-            parts.unpack(j, values)
-            for i in T.unroll(chunk):
-                totals[i] += values[i] * factor
-    for i in T.unroll(chunk):
-        totals[i] /= common[0]
-    return totals
+def rope_and_absorb(dtype: torch.dtype, rotary: Rotary, with_input_scale: bool, weight: Operand) -> Any:
+    """`rope_and_store` too, since neither needs the other's result.
 
-
-def merge(dtype: torch.dtype, width: int) -> Any:
-    """`partials` has a row for each split of each row of `log_sums`, which has one for each head of each sequence."""
+    One more thread block for each head rotates its queries, and a last one makes some tokens' rows of the cache.
+    """
+    key_width, rank, half = rotary.query.rotated_from, rotary.key.normed, rotary.rotated // 2
+    parts, depth = -(-rank // 64), -(-half // 8)
 
     @T.prim_func
-    def merge(
-        partials: matrix("partials", torch.float32),
-        log_sums: matrix("log_sums", torch.float32),
+    def rope_and_absorb(
+        q: matrix("q", dtype),
+        k: matrix("k", dtype),
+        k_norm: vector("k_norm", dtype),
+        input_scale: vector("input_scale", torch.float32),
+        positions: vector("positions", torch.int32),
+        cos_sin_cache: matrix("cos_sin_cache", torch.float32),
+        slot_mapping: vector("slot_mapping", torch.int32),
+        cache: matrix("cache", dtype),
+        codes: matrix("codes", weight.dtype),
+        scales: matrix("scales", weight.sf_dtype),
+        tensor_scale: vector("tensor_scale", torch.float32),
         out: matrix("out", dtype),
+        rows_a_head: T.int32,
+        eps: T.float32,
     ) -> None:
-        with T.Kernel(log_sums.shape[0], threads=-(-width // 64) * 32) as row:
-            result = Chunks(dtype, 2, True)
-            begin()
-            result.pack(0, _merged(partials, log_sums, row, width, 2))
-            result.store(0, out, row, T.get_thread_binding() * 2, width, True)
+        tokens, heads = out.shape[0], q.shape[1] // rotary.query.width
+        with T.Kernel(parts + 2, heads, T.ceildiv(tokens, _TOKENS), threads=256) as (part, head, group):
+            T.import_source(_HEADER)
+            thread, first = T.get_thread_binding(), pinned(group * _TOKENS)
+            T.pdl_trigger()
+            if part < parts:
+                weights = Weights(weight, codes, scales, tensor_scale, -(-key_width // 128) * 4)
+                _absorb(weights, q, out, rows_a_head, key_width, rotary.rotated, rank)
+            elif part == parts:
+                token, pairs = pinned(T.min(first + thread // 8, tokens - 1)), T.alloc_local((depth, 4), T.float32)
+                position, source = pinned(positions[token]), pinned(head * rotary.query.width + key_width)
+                T.pdl_sync()
+                for d in T.unroll(depth):
+                    for i in T.unroll(2):
+                        pair = T.min(d * 8 + thread % 8, half - 1)
+                        pairs[d, i] = q[token, source + rope.read_from(rotary, pair, i)]
+                        pairs[d, 2 + i] = cos_sin_cache[position, i * half + pair]
+                for d in T.unroll(depth):
+                    if first + thread // 8 < tokens and d * 8 + thread % 8 < half:
+                        for i in T.unroll(2):
+                            column = head * rotary.key.width + rank + rope.written_to(rotary, d * 8 + thread % 8, i)
+                            out[token, column] = pairs[d, i] * pairs[d, 2] + pairs[d, 1 - i] * pairs[d, 3] * (2 * i - 1)
+            else:
+                key, scratch = rope.Row(dtype, rotary.key), T.alloc_shared((8, rotary.rotated), T.float32)
+                key.load_norm(k_norm)
+                own = pinned(first + thread // 32 * heads + head)
+                for turn in T.serial(T.ceildiv(T.min(first + _TOKENS, tokens) - own, 8 * heads)):
+                    token = pinned(own + turn * 8 * heads)
+                    slot, position = pinned(slot_mapping[token]), pinned(positions[token])
+                    T.pdl_sync()
+                    key.load(k, token, 0)
+                    key.prepare(rotary, eps, scratch, cos_sin_cache, position)
+                    key.cast(rotary.cast, input_scale if with_input_scale else None)
+                    key.store(cache, slot, 0, rotary.key.width)
 
-    return merge
+    return rope_and_absorb
 
 
-def merge_and_expand(dtype: torch.dtype, weight: Operand, rank: int, width: int) -> Any:
-    """A thread block has 32 of one head's `width` value rows, which are its last. A warp has four of them."""
-    across = -(-rank // 256)
+def expand_latents(dtype: torch.dtype, weight: Operand, rank: int, width: int) -> Any:
+    """A thread block has 16 of one head's `width` value rows, which are its last."""
+    at = T.address_of
 
     @T.prim_func
-    def merge_and_expand(
-        partials: matrix("partials", torch.float32),
-        log_sums: matrix("log_sums", torch.float32),
+    def expand_latents(
+        latents: matrix("latents", dtype),
         codes: matrix("codes", weight.dtype),
         scales: matrix("scales", weight.sf_dtype),
         tensor_scale: vector("tensor_scale", torch.float32),
@@ -167,35 +181,20 @@ def merge_and_expand(dtype: torch.dtype, weight: Operand, rank: int, width: int)
         rows_a_head: T.int32,
     ) -> None:
         tokens = out.shape[0]
-        with T.Kernel(-(-width // 32), heads, T.min(tokens, _TOKEN_GROUPS), threads=256) as (part, head, first_token):
-            T.import_source(HEADER)
-            thread, weights = T.get_thread_binding(), _Weights(weight, codes, scales, tensor_scale, 4 * across)
-            latent, totals = T.alloc_shared((across * 256,), T.float32), T.alloc_local((4,), T.float32)
-            first_row = pinned(part * 32 + thread // 32 * 4)
+        with T.Kernel(-(-width // 16), heads, T.ceildiv(tokens, _TOKENS), threads=256) as (part, head, group):
+            T.import_source(_HEADER)
+            thread, weights = T.get_thread_binding(), Weights(weight, codes, scales, tensor_scale, 4)
+            shared, first = T.alloc_shared((128 * 20,), T.float32), pinned(group * _TOKENS)
             T.pdl_trigger()
-            for d in T.unroll(4 * across):
-                row, column = (
-                    pinned((head + 1) * rows_a_head - width + first_row + d % 4),
-                    (d // 4 * 32 + thread % 32) * 8,
-                )
-                weights.load(d, row, column, rank, first_row + d % 4 < width)
+            for d in T.unroll(4):
+                row, column = part * 16 + d % 2 * 8 + thread % 32 // 4, thread // 32 * 64 + d // 2 * 32 + thread % 4 * 8
+                weights.load(d, pinned((head + 1) * rows_a_head - width + row), column, rank, row < width)
             weights.decode()
-            T.pdl_sync()
-            for token in T.serial(first_token, tokens, _TOKEN_GROUPS):
-                merged = _merged(partials, log_sums, pinned(token * heads + head), rank, 2)
-                if thread * 2 < across * 256:
-                    for i in T.unroll(2):
-                        latent[thread * 2 + i] = merged[i]
-                T.sync_threads()
-                for r in T.unroll(4):
-                    totals[r] = 0.0
-                for d in T.unroll(4 * across):
-                    for i in T.unroll(_CHUNK):
-                        totals[d % 4] += weights.values[d, i] * latent[(d // 4 * 32 + thread % 32) * 8 + i]
-                scaling.shuffle_reduce(totals, 0, 5, scaling.add)
-                for r in T.unroll(4):
-                    if thread % 32 == r and first_row + r < width:
-                        out[token, head * width + first_row + r] = totals[r]
-                T.sync_threads()
+            extern(
+                f"multiply_head<{kind(dtype)}, false, 1, {rank}>", at(shared[0]), held(weights.values),
+                at(latents[first, head * rank]), latents.strides[0], tokens - first,
+                at(out[first, head * width + part * 16]), out.strides[0], width - part * 16,
+            )  # fmt: skip
+            T.pdl_sync()  # as in `split_kv_attention`
 
-    return merge_and_expand
+    return expand_latents

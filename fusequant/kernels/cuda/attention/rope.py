@@ -17,25 +17,36 @@ _WARPS, _CHUNK = 4, 8
 _TILING = Tiling(_CHUNK, 32, 32)
 
 
-class _Row:
-    def __init__(self, dtype: torch.dtype, head: Head) -> None:
+def read_from(rotary: Rotary, pair: Any, i: Any) -> Any:
+    """Where value `i` of a pair lies among the rotated ones."""
+    return pair + rotary.rotated // 2 * i if rotary.pairing == "halves" else 2 * pair + i
+
+
+def written_to(rotary: Rotary, pair: Any, i: Any) -> Any:
+    return 2 * pair + i if rotary.pairing == "pairs" else pair + rotary.rotated // 2 * i
+
+
+class Row:
+    """A warp's row, in chunks of 256 values. With `only`, that chunk comes first, and no other is cast or stored."""
+
+    def __init__(self, dtype: torch.dtype, head: Head, only: Any = None) -> None:
         self.dtype, self.head, self.depth = dtype, head, -(-head.width // (32 * _CHUNK))
+        self.first, self.kept = (0, self.depth) if only is None else (only, 1)
         self.chunks, self.scratch = Chunks(dtype, _CHUNK, True, self.depth), Chunks(dtype, _CHUNK, True)
         self.values, self.others = T.alloc_local((_CHUNK,), T.float32), T.alloc_local((_CHUNK,), T.float32)
-        self.common = T.alloc_local((1,), T.float32)
+        self.common, self.weights = T.alloc_local((1,), T.float32), Chunks(dtype, _CHUNK, True, self.depth)
 
     def column(self, d: Any) -> Any:
-        return (d * 32 + T.get_thread_binding() % 32) * _CHUNK
+        return ((d + self.first) % self.depth * 32 + T.get_thread_binding() % 32) * _CHUNK
 
     @T.inline
-    def load(self, source: Any, token: Any, head: Any) -> None:
+    def load(self, source: Any, token: Any, first: Any) -> None:
         for d in T.unroll(self.depth):
-            first = head * self.head.width
             self.chunks.load(d, source, token, first + self.column(d), first + self.head.width, True)
 
     @T.inline
     def store(self, target: Any, row: Any, first: Any, width: int) -> None:
-        for d in T.unroll(self.depth):
+        for d in T.unroll(self.kept):
             self.chunks.store(d, target, row, first + self.column(d), first + width, True)
 
     @T.inline
@@ -49,15 +60,18 @@ class _Row:
         scaling.shuffle_reduce(self.common, 0, 5, combine)
 
     @T.inline
-    def norm(self, weight: Any, eps: Any) -> None:
-        weights = Chunks(self.dtype, _CHUNK, True, self.depth)
-        for d in T.unroll(self.depth):
-            weights.load(d, weight, None, self.column(d), self.head.normed, True)
+    def load_norm(self, weight: Any) -> None:
+        if self.head.normed:
+            for d in T.unroll(self.depth):
+                self.weights.load(d, weight, None, self.column(d), self.head.normed, True)
+
+    @T.inline
+    def norm(self, eps: Any) -> None:
         self.reduce_normed(lambda value: value * value, scaling.add)
         for d in T.unroll(self.depth):
             if self.column(d) < self.head.normed:
                 self.chunks.unpack(d, self.values)
-                weights.unpack(d, self.others)
+                self.weights.unpack(d, self.others)
                 normalize(self.scratch, self.values, T.rsqrt(self.common[0] / self.head.normed + eps), self.others)
                 self.chunks.pack(d, self.values)
 
@@ -76,8 +90,7 @@ class _Row:
                         for i in T.unroll(_CHUNK):
                             j = first + i
                             pair = j // 2 if rotary.pairing == "pairs" else j % half
-                            a = shared[warp, pair if rotary.pairing == "halves" else 2 * pair]
-                            b = shared[warp, pair + half if rotary.pairing == "halves" else 2 * pair + 1]
+                            a, b = shared[warp, read_from(rotary, pair, 0)], shared[warp, read_from(rotary, pair, 1)]
                             cos, sin = cos_sin_cache[position, pair], cos_sin_cache[position, half + pair]
                             is_second = j % 2 == 1 if rotary.pairing == "pairs" else j >= half
                             self.values[i] = T.Select(is_second, b * cos + a * sin, a * cos - b * sin)
@@ -90,12 +103,13 @@ class _Row:
         peak[0] = 0.0
         for i in T.unroll(_CHUNK):
             peak[0] = max_nan(peak[0], T.abs(self.values[i]))
-        wanted = max_nan(peak[0], T.shfl_xor(peak[0], 1)) / 6 / tensor_scale
-        for i in T.unroll(_CHUNK):
-            peak[i] = wanted
+        peak[0] = max_nan(peak[0], T.shfl_xor(peak[0], 1)) / 6 / tensor_scale
+        for i in T.unroll(1, _CHUNK):
+            peak[i] = peak[0]
         round_to(block_scale, peak)
+        peak[1] = T.Select(peak[0] == 0, T.float32(0), 1 / tensor_scale / peak[0])
         for i in T.unroll(_CHUNK):
-            self.values[i] *= T.Select(peak[0] == 0, T.float32(0), 1 / tensor_scale / peak[0])
+            self.values[i] *= peak[1]
         codes.pack(0, self.values)
         return peak[0] * tensor_scale
 
@@ -104,7 +118,7 @@ class _Row:
         cast = RowCast(fmt, _CHUNK)
         self.reduce_normed(T.abs, max_nan)
         cast.choose(self.common[0], None if input_scale is None else input_scale[0])
-        for d in T.unroll(self.depth):
+        for d in T.unroll(self.kept):
             if self.column(d) < self.head.normed:
                 self.chunks.unpack(d, self.values)
                 cast.round(self.values)
@@ -114,25 +128,38 @@ class _Row:
 
     @T.inline
     def cast_and_back(self, fmt: Format, input_scale: Any) -> None:
-        codes = Chunks(DATA_DTYPES[fmt.element], _CHUNK, True)
+        codes, scale = Chunks(DATA_DTYPES[fmt.element], _CHUNK, True), T.alloc_local((1,), T.float32)
         if fmt.scale == "e4m3":
             self.reduce_normed(T.abs, max_nan)
             self.common[0] = max_nan(self.common[0] / 2688, T.float32(LEAST_TENSOR_SCALE))
             if input_scale is not None:
                 self.common[0] = T.Select(input_scale[0] > 0, input_scale[0], self.common[0])
-        for d in T.unroll(self.depth):
+        for d in T.unroll(self.kept):
             self.chunks.unpack(d, self.values)
             for i in T.unroll(_CHUNK):
                 self.values[i] = T.Select(self.column(d) < self.head.normed, self.values[i], T.float32(0))
             if fmt.scale == "e4m3":
-                scale = self._cast_nvfp4(codes, self.common[0])
+                scale[0] = self._cast_nvfp4(codes, self.common[0])
             else:
-                scale = scaling.quantize_chunk(self.values, codes, _TILING, fmt, T.float32(AMAX_FLOORS[fmt.element]))
+                floor = T.float32(AMAX_FLOORS[fmt.element])
+                scale[0] = scaling.quantize_chunk(self.values, codes, _TILING, fmt, floor)
             codes.unpack(0, self.values)
             for i in T.unroll(_CHUNK):
-                self.values[i] *= scale
+                self.values[i] *= scale[0]
             if self.column(d) < self.head.normed:
                 self.chunks.pack(d, self.values)
+
+    @T.inline
+    def prepare(self, rotary: Rotary, eps: Any, shared: Any, cos_sin_cache: Any, position: Any) -> None:
+        if self.head.normed:
+            self.norm(eps)
+        self.rotate(rotary, shared, cos_sin_cache, position)
+
+    @T.inline
+    def cast(self, fmt: Format | None, input_scale: Any) -> None:
+        if fmt is not None:
+            cast = self.cast_whole_and_back if fmt.is_per_row else self.cast_and_back
+            cast(fmt, input_scale)
 
 
 def rope_and_store(dtype: torch.dtype, rotary: Rotary, with_input_scale: bool) -> Any:
@@ -158,26 +185,22 @@ def rope_and_store(dtype: torch.dtype, rotary: Rotary, with_input_scale: bool) -
             shared = T.alloc_shared((_WARPS, rotary.rotated), T.float32)
             unit = pinned(group * _WARPS + T.get_thread_binding() // 32)
             slot, position = pinned(slot_mapping[token]), pinned(positions[token])
+            key, query = Row(dtype, rotary.key), Row(dtype, rotary.query)
+            key.load_norm(k_norm)
+            query.load_norm(q_norm)
             begin()
             if unit < key_heads:
-                key, row = _Row(dtype, rotary.key), pinned(slot * key_heads + unit)
-                key.load(k, token, unit)
-                if rotary.key.normed:
-                    key.norm(k_norm, eps)
-                key.rotate(rotary, shared, cos_sin_cache, position)
-                if rotary.cast is not None:
-                    cast = key.cast_whole_and_back if rotary.cast.is_per_row else key.cast_and_back
-                    cast(rotary.cast, input_scale if with_input_scale else None)
+                row = pinned(slot * key_heads + unit)
+                key.load(k, token, unit * rotary.key.width)
+                key.prepare(rotary, eps, shared, cos_sin_cache, position)
+                key.cast(rotary.cast, input_scale if with_input_scale else None)
                 key.store(cache, row, 0, rotary.key.width)
                 if not rotary.latent:
-                    key.load(v, token, unit)
+                    key.load(v, token, unit * rotary.key.width)
                     key.store(cache, row, rotary.key.width, rotary.key.width)
             elif unit < key_heads + heads:
-                query = _Row(dtype, rotary.query)
-                query.load(q, token, unit - key_heads)
-                if rotary.query.normed:
-                    query.norm(q_norm, eps)
-                query.rotate(rotary, shared, cos_sin_cache, position)
+                query.load(q, token, (unit - key_heads) * rotary.query.width)
+                query.prepare(rotary, eps, shared, cos_sin_cache, position)
                 query.store(queries, token, (unit - key_heads) * rotary.query.width, rotary.query.width)
 
     return rope_and_store
