@@ -119,7 +119,7 @@ def refused_source(kernel, *arguments):
         ("rope_and_store", without_a_store, "rope_and_store", "disagrees"),
         ("absorb_queries", refused_source, "absorb_queries", "ptxas fatal"),
         ("split_kv_attention", with_flipped_input, "decode_attention", "disagrees"),
-        ("merge_and_expand", refused_launch, "decode_attention", "too much shared memory"),
+        ("expand_latents", refused_launch, "decode_attention", "too much shared memory"),
         ("gemv", with_flipped_input, "project", "disagrees"),
     ],
     ids=lambda value: getattr(value, "__name__", value),

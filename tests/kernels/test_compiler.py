@@ -153,6 +153,9 @@ def test_the_other_blackwells_compile_one_kernel_of_each_kind(arch, tmp_path, py
         assert all(has(code, name) for name in wanted) and waits_for_the_previous_kernel(code), kernel_id
 
 
+ATTENTION_PRODUCTS = "split_kv_attention", "absorb_queries", "rope_and_absorb", "expand_latents", "_step"
+
+
 def test_the_decoder_s_steps_compile_for_hopper(tmp_path):
     """They differ by recipe only in the GEMVs, so one model mixes two."""
     tiny_model("deepseek_v3", **WHOLE_RUNS).config.save_pretrained(tmp_path)
@@ -161,11 +164,11 @@ def test_the_decoder_s_steps_compile_for_hopper(tmp_path):
     kernel_ids.append(("cuda.attention.prefill:prefill_attention", BF16, 128, 64, 128, tilings.PREFILL))
     steps = ("cuda.attention.", "cuda.residual.", "cuda.moe.router", "cuda.gemm.gemv")
     by_name = {kernel_id[0]: kernel_id for kernel_id in kernel_ids if kernel_id[0].startswith(steps)}
-    assert len(by_name) == 9
+    assert len(by_name) == 11
     for kernel_id, _, code in instructions(dict.fromkeys(by_name.values(), ("sm_90a",))):
         # Prefill attention is launched in the ordinary way, after the previous kernel has ended.
         assert has(code, "HGMMA") if "prefill" in kernel_id[0] else waits_for_the_previous_kernel(code), kernel_id
-        assert has(code, "HMMA") == kernel_id[0].endswith(("gemv", "split_kv_attention")), kernel_id
+        assert has(code, "HMMA") == kernel_id[0].endswith(("gemv", *ATTENTION_PRODUCTS)), kernel_id
 
 
 # The first layers of DeepSeek-V2-Lite, DeepSeek-V3 and Qwen3-30B-A3B, which have all their kinds.
@@ -188,7 +191,7 @@ def assert_suits_its_chip(kernel_id, arch, code):
     if name.endswith(("_gemm", "gemv")):
         assert all(has(code, wanted) for wanted in matrix_instructions(kernel_id, arch)), kernel_id
     elif "prefill" not in name:
-        assert has(code, "HMMA") == name.endswith("split_kv_attention"), kernel_id
+        assert has(code, "HMMA") == name.endswith(ATTENTION_PRODUCTS), kernel_id
     if chip_of(arch).tma:
         assert "prefill" in name or waits_for_the_previous_kernel(code), kernel_id
         assert has(code, "UTMALDG") or not name.endswith((":fp8_gemm", ":decoding_gemm")), kernel_id
@@ -205,7 +208,16 @@ def assert_compile(kernel_ids, arch, folder):
         assert_suits_its_chip(*built)
 
 
-STEPS = "add_norm", "route", "rope_and_store", "absorb_queries", "split_kv_attention", "merge_and_expand", "gemv"
+STEPS = (
+    "add_norm",
+    "route",
+    "rope_and_store",
+    "absorb_queries",
+    "split_kv_attention",
+    ":merge",
+    "expand_latents",
+    "gemv",
+)
 # What differs from the targets above: the steps, and every kind of kernel on the least of the chips.
 SHARDS = {
     "sm_80": (("fp8", "nvfp4-a4"), ("",)),

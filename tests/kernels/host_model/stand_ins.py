@@ -184,8 +184,8 @@ def gemv(config, *arguments):
         out[live] = steps.project([projection], config.dtype, known, config.gated, limit)[0][live]
 
 
-def split_kv_attention(dtype, width, key_width, values_from, value_width, queries, cache, table, seq_lens, *arguments):
-    partials, log_sums, key_heads, group, window, scale = arguments
+def split_kv_attention(dtype, width, key_width, values_from, value_width, stages, queries, cache, *arguments):
+    table, seq_lens, partials, log_sums, key_heads, group, window, scale = arguments
     splits, log_sums[:] = log_sums.shape[1], -torch.inf
     for unit in range(len(seq_lens) * key_heads):
         end, heads = int(seq_lens[unit // key_heads]), slice(unit * group, (unit + 1) * group)
