@@ -115,7 +115,7 @@ class FeedForward(NamedTuple):
             return Update(tuple(_gemv_mlps(x, packed, None, steps)) if is_gemv else dense())
         if isinstance(experts, HostExperts):
             routes = router(x, logits, input_ids, steps)
-            return Update(tuple(between_graphs(lambda: experts.beside(dense, x, *routes))))
+            return Update(tuple(experts.beside(dense, x, *routes, between_graphs)))
         if is_gemv:
             indices, weights = router(x, logits, input_ids, steps)
             *shared, rows = _gemv_mlps(x, packed, indices, steps)
