@@ -36,8 +36,9 @@ def launch_add_norm(
     logits = residual.new_empty((tokens, experts or 1), dtype=torch.float32)
     # What is absent is never read, so any tensor of its type stands in for it.
     routes = (residual, logits) if update.row_weights is None else (update.rows, update.row_weights)
-    gates = residual if router is None else router
-    choices = residual.dtype, gates.dtype, tilings.for_norm(width, 8), *([cast] if cast else [])
+    gates = router if router is not None and experts else residual
+    is_plain = not experts and update.row_weights is None and not cast
+    choices = residual.dtype, None if is_plain else gates.dtype, tilings.for_norm(width, 8), *([cast] if cast else [])
     launch(
         ("cuda.residual.add_norm:add_norm", *choices),
         residual, *routes, *(*update.terms, residual, residual)[:2], weight, gates, summed, normed, logits,
@@ -46,6 +47,8 @@ def launch_add_norm(
     )  # fmt: skip
     if router is None or experts:
         return summed, normed, logits if experts else None
+    if normed.is_cuda and router.dtype == normed.dtype:
+        return summed, normed, torch.mm(normed, router.T, out_dtype=torch.float32)
     return summed, normed, F.linear(normed.float(), router.float())
 
 

@@ -18,12 +18,14 @@ from fusequant.kernels.formats import DATA_DTYPES
 _ROUTES_AT_ONCE = 8
 
 
-def add_norm(dtype: torch.dtype, router_dtype: torch.dtype, tiling: Tiling, cast: NormCast | None = None) -> Any:
+def add_norm(dtype: torch.dtype, router_dtype: torch.dtype | None, tiling: Tiling, cast: NormCast | None = None) -> Any:
     """`top_k`, `terms` and `experts` say how much of `rows`, the terms and `router` there is. Each may be zero.
 
+    With no `router_dtype` there are neither rows nor a router, whose registers would keep fewer tokens in flight.
     With a `cast`, it also writes the norm's codes, their swizzled scales, and any tensor scale of each row.
     """
-    chunk, depth = tiling.chunk, tiling.depth
+    chunk, depth, is_plain = tiling.chunk, tiling.depth, router_dtype is None
+    gates_dtype, holds_gates = router_dtype or dtype, depth == 1 and not is_plain
     codes_dtype = torch.int8 if cast is None else DATA_DTYPES[cast.format.element]
 
     @T.macro
@@ -37,7 +39,7 @@ def add_norm(dtype: torch.dtype, router_dtype: torch.dtype, tiling: Tiling, cast
             for r in T.unroll(_ROUTES_AT_ONCE):
                 routes.unpack(r, values)
                 for i in T.unroll(chunk):
-                    total[i] += values[i] * factors[r]
+                    total[i] += T.Select(factors[r] != 0, values[i], T.float32(0)) * factors[r]
 
     @T.prim_func
     def add_norm(
@@ -47,7 +49,7 @@ def add_norm(dtype: torch.dtype, router_dtype: torch.dtype, tiling: Tiling, cast
         first_term: matrix("first_term", dtype),
         second_term: matrix("second_term", dtype),
         weight: vector("weight", dtype),
-        router: matrix("router", router_dtype),
+        router: matrix("router", gates_dtype),
         summed: matrix("summed", dtype),
         normed: matrix("normed", dtype),
         logits: matrix("logits", torch.float32),
@@ -68,7 +70,7 @@ def add_norm(dtype: torch.dtype, router_dtype: torch.dtype, tiling: Tiling, cast
             thread, first_expert = T.get_thread_binding(), part * EXPERTS_A_BLOCK
             inputs, weights = Chunks(dtype, chunk, True, depth), Chunks(dtype, chunk, True, depth)
             addends, scratch = Chunks(dtype, chunk, True, 2), Chunks(dtype, chunk, True)
-            gates = Chunks(router_dtype, chunk, True, EXPERTS_A_BLOCK)
+            gates = Chunks(gates_dtype, chunk, True, EXPERTS_A_BLOCK)
             values, other = T.alloc_local((chunk,), T.float32), T.alloc_local((chunk,), T.float32)
             squares, products = T.alloc_local((1,), T.float32), T.alloc_local((EXPERTS_A_BLOCK,), T.float32)
             T.pdl_trigger()
@@ -76,7 +78,10 @@ def add_norm(dtype: torch.dtype, router_dtype: torch.dtype, tiling: Tiling, cast
                 column = (d * tiling.threads + thread) * chunk
                 weights.load(d, weight, None, column, width, True)
                 for e in T.unroll(EXPERTS_A_BLOCK):
-                    gates.prefetch(router, first_expert + e, column, width, first_expert + e < experts)
+                    if holds_gates:
+                        gates.load(e, router, first_expert + e, column, width, first_expert + e < experts)
+                    elif not is_plain:
+                        gates.prefetch(router, first_expert + e, column, width, first_expert + e < experts)
             T.pdl_sync()
 
             squares[0] = 0.0
@@ -87,7 +92,8 @@ def add_norm(dtype: torch.dtype, router_dtype: torch.dtype, tiling: Tiling, cast
                 addends.load(1, second_term, token, column, width, terms > 1)
                 for i in T.unroll(chunk):
                     values[i] = 0.0
-                add_routes(values, rows, row_weights, top_k, token, column, width)
+                if not is_plain:
+                    add_routes(values, rows, row_weights, top_k, token, column, width)
                 for term in T.unroll(2):
                     round_to(scratch, values)
                     addends.unpack(term, other)
@@ -118,14 +124,15 @@ def add_norm(dtype: torch.dtype, router_dtype: torch.dtype, tiling: Tiling, cast
                 scratch.store(0, normed, token, column, width, part == 0)
                 if cast is not None:
                     inputs.pack(d, values)
-                if experts > 0:
-                    for e in T.unroll(EXPERTS_A_BLOCK):
-                        gates.load(e, router, first_expert + e, column, width, first_expert + e < experts)
+                if not is_plain and experts > 0:
+                    if not holds_gates:
+                        for e in T.unroll(EXPERTS_A_BLOCK):
+                            gates.load(e, router, first_expert + e, column, width, first_expert + e < experts)
                     for e in T.unroll(EXPERTS_A_BLOCK):
                         gates.unpack(e, other)
                         for i in T.unroll(chunk):
                             products[e] += values[i] * other[i]
-            if experts > 0:
+            if not is_plain and experts > 0:
                 scaling.block_reduce(products, tiling, (1, WHOLE_ROW), scaling.add)
                 for e in T.unroll(EXPERTS_A_BLOCK):
                     if thread == e and first_expert + e < experts:
