@@ -172,6 +172,10 @@ class Hopper(CheckedCuda):
     decode_attention = _checked_in_new_formats(reference.decode_attention, attention_steps.decode_attention)
     project = _checked_in_new_formats(reference.project, project)
 
+    def rope_and_attend(self, *arguments: Any) -> Tensor:
+        mixed = None if self.replaced_steps else attention_steps.rope_and_attend(*arguments)
+        return super().rope_and_attend(*arguments) if mixed is None else mixed
+
     def has_run(self, kernel_id: compiler.KernelId) -> bool:
         return not (str(kernel_id[0]).startswith(_NEVER_RUN) or _has_new_format(kernel_id))
 
