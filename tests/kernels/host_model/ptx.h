@@ -109,6 +109,8 @@ inline void execute(const char *text, void **at) {
     word(0) = bytes;
   } else if (is("lop3.b32 %0, %1, %2, 0x88008800, 0xe4")) {
     word(0) = word(1) & 0x88008800 | word(2) & ~0x88008800;
+  } else if (is("lop3.b32 %0, %1, 0x000f000f, %2, 0xea")) {
+    word(0) = word(1) & 0x000f000f | word(2);
   } else if (is("mul.rn.f16x2 %0, %0") || is("mul.rn.bf16x2 %0, %0")) {
     word(0) = multiply_add(text[7], word(0), word(1), 0x80008000);
   } else if (is("fma.rn.f16x2 %0, %0") || is("fma.rn.bf16x2 %0, %0")) {
