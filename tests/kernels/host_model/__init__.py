@@ -168,7 +168,8 @@ class _Kernels(dict):
 
         if key[0][0].startswith("cuda.attention.whole_step:"):
             return clusters.kernel(*key)
-        if key[0][0].startswith(("cuda.attention.sparse:", "cuda.attention.absorb:")):  # they have no stand-ins
+        # These have no stand-ins.
+        if key[0][0].startswith(("cuda.attention.sparse:", "cuda.attention.absorb:", "cuda.gemm.widening:")):
             return warps.Kernels()[key]
         self[key] = stand_ins.for_kernel(key[0]) or _host_kernel(key[0])
         return self[key]
