@@ -18,7 +18,7 @@ MOST_CHOSEN = 4096  # keys that an indexer's kernels pick for a query
 class Update(NamedTuple):
     """What a block adds to the residual: up to two `terms`, after any weighted sum of each token's `rows`.
 
-    A GEMV leaves a row unwritten if its weight is zero, so the steps that follow one skip such rows.
+    `add_norm` skips a row whose weight is zero, as is that of another rank's route, which a GEMV doesn't write.
     """
 
     terms: tuple[Tensor, ...] = ()
@@ -373,7 +373,7 @@ class Steps(Protocol):
     def norm_and_project(
         self, projections: Sequence[Projection], update: Update, multiplier: float, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """`add_norm` of a residual that is each projection's x, and their products of its norm. For a token or two."""
+        """`add_norm` of a residual that is each projection's x, and their products of its norm. For one token."""
 
     def route_and_project(
         self,
