@@ -1,6 +1,5 @@
 """Launchers with the signatures of `reference.steps`."""
 
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
