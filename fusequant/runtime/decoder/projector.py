@@ -17,6 +17,7 @@ from fusequant.runtime.modules.linear import QuantLinear, is_plain_linear
 from fusequant.runtime.modules.mlp import QuantMLP
 
 GEMV_TOKENS = 2
+MOST_GEMV_TOKENS = 2
 _FEW_CPU_TOKENS = 16
 _First = TypeVar("_First")
 _Second = TypeVar("_Second")
