@@ -18,7 +18,7 @@ from fusequant.runtime.decoder.decoder import Decoder
 from fusequant.runtime.decoder.forward_batch import ForwardBatch, Request
 from fusequant.runtime.decoder.graph_runner import DecodeStep, GraphRunner, Shape
 from fusequant.runtime.decoder.kv_cache import BlockTables, Ints, PagePool, flatten
-from fusequant.runtime.decoder.projector import GEMV_TOKENS, Projector
+from fusequant.runtime.decoder.projector import MOST_GEMV_TOKENS, Projector
 from fusequant.runtime.decoder.sampler import Samplers
 
 CHUNK_TOKENS = 8192
@@ -237,7 +237,7 @@ def rehearse(decoder: Decoder, projector: Projector) -> None:
     runner = ModelRunner(decoder, projector, False)
     runner.graphs.captures = False
     runner._cos_sin_cache = decoder.embedding.new_zeros(1, decoder.rope.width, dtype=torch.float32)
-    for count in (1, GEMV_TOKENS + 1):
+    for count in (1, 2, MOST_GEMV_TOKENS + 1):
         tables, counts, zeros = BlockTables(runner.pool, 1), np.array([count]), np.zeros(count, np.int64)
         ids = decoder.embedding.new_zeros(count, dtype=torch.int64)
         with runner.pool.locked():
