@@ -48,6 +48,9 @@ MODELS = {
 def _built(spec: Model, device: torch.device) -> Stock:
     model = random_model(spec.config(spec.layers), spec.recipe, device)
     fill_routing_tables(model)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if any(part in name for part in model._keep_in_fp32_modules_strict or ()):  # as a loaded model has them
+            tensor.data = tensor.data.float()
     return model
 
 
