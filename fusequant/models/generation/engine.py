@@ -1,6 +1,7 @@
 """Decides whether a model runs on the fused decoder, and keeps its runner, pages and graphs between calls."""
 
 import contextlib
+import itertools
 import threading
 import weakref
 from dataclasses import dataclass, field, replace
@@ -92,8 +93,8 @@ def kernels_of(decoder: Decoder, projector: Projector, arch: str, *heads: nn.Mod
     """Every kernel that a batch or a prompt of any size needs."""
     with compiler.listing(arch) as kernels, decoder.alone():
         rehearse(decoder, projector)
-        for head in heads:
-            projector.linears(decoder.embedding[:1].detach(), head)
+        for head, tokens in itertools.product(heads, (1, 2)):
+            projector.linears(decoder.embedding.new_zeros(tokens, decoder.embedding.shape[1]), head)
     for dtype in (decoder.embedding.dtype, torch.float32):  # the logits', and a processor's scores'
         kernels += sampling.kernel_ids(dtype)
     return list(dict.fromkeys(kernels))
