@@ -21,8 +21,8 @@ def on_gpu_only(*values):
     return pytest.param("gpu", *values, marks=pytest.mark.gpu)
 
 
-def everywhere(*values):
-    return ("host_model", *values), on_gpu_only(*values)
+def everywhere(*values, marks=pytest.mark.matrix):
+    return pytest.param("host_model", *values, marks=marks), on_gpu_only(*values)
 
 
 def step_of(rotary, heads, key_heads, lengths, dtype=BF16, window=None, input_scale=None):
@@ -63,7 +63,7 @@ def grouped(width, normed, rotated):
     ("place", "rotary", "heads", "key_heads", "dtype", "lengths", "window"),
     [
         *everywhere(grouped(128, 128, 128), 16, 2, BF16, [1, 65, 600], None),
-        *everywhere(grouped(64, 0, 32), 11, 1, FP16, [64, 700], 130),
+        *everywhere(grouped(64, 0, 32), 11, 1, FP16, [64, 700], 130, marks=()),
         on_gpu_only(grouped(128, 128, 128), 32, 4, BF16, [1024, 513, 129, 2], None),
         on_gpu_only(grouped(128, 128, 128), 32, 4, BF16, list(range(1, 1000, 40)), None),
         on_gpu_only(grouped(128, 128, 128), 32, 4, BF16, [2500, *range(1, 140, 2)], None),
@@ -76,17 +76,18 @@ def test_a_grouped_step_in_one_launch(request, place, rotary, heads, key_heads, 
 
 
 @pytest.mark.parametrize(
-    ("place", "recipe", "heads", "own", "width", "pairing", "lengths"),
+    ("place", "recipe", "heads", "dtype", "pairing", "lengths"),
     [
-        *everywhere("fp8", 2, 128, 128, "pairs", [1, 545]),
-        *everywhere("nvfp4-a4", 1, 192, 256, "pairs_to_halves", [64]),
-        *(on_gpu_only(recipe, 2, 128, 128, "pairs", [1024, 161]) for recipe in (*SCHEMES, None)),
+        *everywhere("fp8", 2, BF16, "pairs", [545], marks=()),
+        *everywhere("nvfp4-a4", 2, FP16, "pairs_to_halves", [1, 64]),
+        *(on_gpu_only(recipe, 2, BF16, "pairs", [1024, 161]) for recipe in (*SCHEMES, None)),
+        on_gpu_only("fp8", 16, BF16, "pairs", [1, 256]),
     ],
 )
-def test_a_latent_step_in_one_launch(request, place, recipe, heads, own, width, pairing, lengths):
-    step = step_of(latent(own, 512, 64, pairing, recipe and SCHEMES[recipe].activations), heads, 1, lengths)
-    weight = packed(recipe, heads * (own + width), 512)
-    assert_attends(request.getfixturevalue(place), *step, 0.07, width, None, weight)
+def test_a_latent_step_in_one_launch(request, place, recipe, heads, dtype, pairing, lengths):
+    step = step_of(latent(128, 512, 64, pairing, recipe and SCHEMES[recipe].activations), heads, 1, lengths, dtype)
+    weight = packed(recipe, heads * 256, 512)
+    assert_attends(request.getfixturevalue(place), *step, 0.07, 128, None, weight)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +119,8 @@ def test_only_few_heads_and_keys_take_one_launch(host_model, monkeypatch, heads,
     [
         *everywhere(20, 1, [700, 31], None),
         *everywhere(6, 2, [900, 64], 700),
+        *everywhere(2, 2, [70] * 7, None, marks=()),
+        on_gpu_only(16, 1, [90] * 140, None),
         on_gpu_only(16, 1, [131072], None),
         on_gpu_only(32, 4, [70000], None),
     ],

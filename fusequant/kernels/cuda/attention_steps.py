@@ -16,7 +16,8 @@ from fusequant.kernels.steps import PAGE_SIZE, NewTokens, Pages, Rotary, Varlen
 
 # What the prefill kernel takes: the widths of a head's own key, of the key that heads share, and of a value.
 PREFILL_WIDTHS = (64, 0, 64), (128, 0, 128), (128, 64, 128)
-FEW_KEYS = 1024  # up to which one launch beats four, for latent attention on an H200
+# Up to so many keys, and heads of all tokens, latent attention is faster in one launch than in four, on an H200.
+FEW_KEYS, _FEW_HEADS = 1024, 32
 _NO_WINDOW = 1 << 30
 
 
@@ -91,13 +92,12 @@ def absorb_queries(queries: Tensor, weight: Tensor | Quantized, key_width: int) 
     return out
 
 
-def ring_bytes(row_width: int, stages: int) -> int:
-    """`Attention::shared_bytes`."""
-    return 2 * stages * (32 if row_width > 256 else 64) * (ceil_div(row_width, 16) * 16 + 8) + 8192
-
-
 def _most_keys(pages: Pages, window: int | None) -> int:
     return min(pages.block_table.shape[1] * PAGE_SIZE, window or _NO_WINDOW)
+
+
+def _splits(blocks: int, keys: int, device: torch.device) -> int:
+    return max(1, min(2 * settings.usable_multiprocessors(device) // blocks, ceil_div(keys, PAGE_SIZE)))
 
 
 def decode_attention(
@@ -112,27 +112,37 @@ def decode_attention(
     (tokens, heads, key_width), (_, key_heads, row_width) = queries.shape, cache.shape
     mixed = width if weight is None else matrix_of(weight)[3]
     blocks = tokens * key_heads * ceil_div(heads // key_heads, 16)
-    room = 2 * settings.usable_multiprocessors(cache.device)
-    splits = max(1, min(room // blocks, ceil_div(_most_keys(pages, window), PAGE_SIZE)))
+    splits = _splits(blocks, _most_keys(pages, window), cache.device)
     partials, log_sums = (
         queries.new_empty(shape, dtype=torch.float32)
         for shape in ((tokens * heads * splits, mixed), (tokens * heads, splits))
     )
-    sizes = row_width, key_width, key_width if weight is None else 0, mixed, 2
+    sizes = row_width, key_width, key_width if weight is None else 0, mixed
+    out = queries.new_empty(tokens * heads, mixed)
     launch(
         ("cuda.attention.decode:split_kv_attention", queries.dtype, *sizes),
-        queries.flatten(0, 1), cache.flatten(0, 1), *pages, partials, log_sums,
+        queries.flatten(0, 1), cache.flatten(0, 1), *pages, partials, log_sums, out,
         key_heads, heads // key_heads, window or _NO_WINDOW, scale,
     )  # fmt: skip
-    return merge_partials(partials, log_sums, queries, width, weight)
+    if splits > 1 or is_listing():
+        _merge(partials, log_sums, out)
+    return _expanded(out, queries, width, weight)
+
+
+def _merge(partials: Tensor, log_sums: Tensor, out: Tensor) -> None:
+    teams = next((count for count in (1, 2, 4, 8) if 9 * count >= log_sums.shape[1]), 16)
+    launch(("cuda.attention.merge:merge", out.dtype, out.shape[1]), partials, log_sums, out, teams)
 
 
 def merge_partials(
     partials: Tensor, log_sums: Tensor, queries: Tensor, width: int, weight: Tensor | Quantized | None
 ) -> Tensor:
-    (tokens, heads, _), mixed = queries.shape, queries.new_empty(len(log_sums), partials.shape[1])
-    teams = next((count for count in (1, 2, 4, 8) if 9 * count >= log_sums.shape[1]), 16)
-    launch(("cuda.attention.merge:merge", mixed.dtype, mixed.shape[1]), partials, log_sums, mixed, teams)
+    _merge(partials, log_sums, mixed := queries.new_empty(len(log_sums), partials.shape[1]))
+    return _expanded(mixed, queries, width, weight)
+
+
+def _expanded(mixed: Tensor, queries: Tensor, width: int, weight: Tensor | Quantized | None) -> Tensor:
+    tokens, heads, _ = queries.shape
     if weight is None:
         return mixed.view(tokens, -1)
     out, (operand, tensors, rows, rank) = queries.new_empty((tokens, heads * width)), matrix_of(weight)
@@ -156,14 +166,14 @@ def _rope_and_absorb(tokens: NewTokens, cache: Tensor, weight: Tensor | Quantize
 def _latent_step(
     tokens: NewTokens, cache: Tensor, pages: Pages, scale: float, width: int, weight: Tensor | Quantized
 ) -> Tensor | None:
-    """Each head reads the whole cache for itself, so this is for few heads and few keys."""
+    """Each two heads read the whole cache for themselves, so this is for few heads and few keys."""
     (q, k), (_, norm), eps, input_scale, rotary, *where = tokens
-    heads, own = q.shape[1] // rotary.query.width, rotary.query.rotated_from
-    fits = rotary.key == (576, 512, 512) and rotary.query == (own + 64, 0, own) and own % 32 == width % 32 == 0
-    if not fits or max(own, width) > 256 or len(q) * heads > 32 or _most_keys(pages, None) > FEW_KEYS:
+    heads = q.shape[1] // rotary.query.width
+    fits = (*rotary[:2], width) == ((192, 0, 128), (576, 512, 512), 128) and heads % 2 == 0
+    if not fits or len(q) * heads > _FEW_HEADS or _most_keys(pages, None) > FEW_KEYS:
         return None
     out, (operand, tensors, *_) = q.new_empty(len(q), heads * width), matrix_of(weight)
-    choices = q.dtype, rotary, input_scale is not None, operand, width, 2 - heads % 2, 1
+    choices = q.dtype, rotary, input_scale is not None, operand
     launch(
         ("cuda.attention.whole_step:latent_step", *choices),
         q, k, norm, None if input_scale is None else input_scale.view(1), *where, cache.flatten(0, 1), *pages,
@@ -180,7 +190,7 @@ def _grouped_step(tokens: NewTokens, cache: Tensor, pages: Pages, scale: float, 
     if not fits or rotary.pairing != "halves" or rotated_from or rotary.rotated % 16:
         return None
     units, room = len(q) * cache.shape[1], settings.usable_multiprocessors(cache.device)
-    kernel_ids = {n: ("cuda.attention.whole_step:grouped_step", q.dtype, rotary, group, n, 2) for n in (8, 2, 1)}
+    kernel_ids = {n: ("cuda.attention.whole_step:grouped_step", q.dtype, rotary, group, n) for n in (8, 2, 1)}
     prepare(list(kernel_ids.values()), architecture(q.device))  # so that no later batch size has to
     splits = next((count for count in kernel_ids if units * count <= room), 1)
     if units * splits < room and _most_keys(pages, window) > FEW_KEYS:

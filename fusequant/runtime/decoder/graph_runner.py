@@ -65,8 +65,10 @@ class _Graph:
         slots, tables = ({window: view.numpy() for window, view in each.items()} for each in by_window)
         self.step = DecodeStep(positions.numpy(), seq_lens.numpy(), slots, tables)
         self.input_ids = like.new_zeros(shape.tokens, dtype=torch.int64)
-        inputs = like.new_zeros(shape.tokens, like.shape[1]), self.input_ids
-        self.batch = ForwardBatch(*inputs, *views(self.numbers), cos_sin_cache, one_each=shape.one_each)
+        embedded = like.new_zeros(shape.tokens, like.shape[1])
+        self.batch = ForwardBatch(
+            embedded, self.input_ids, *views(self.numbers), cos_sin_cache, one_each=shape.one_each
+        )
         self.captured: tuple[Replayable, list[Tensor]] | None = None
 
     def load(self, step: DecodeStep) -> None:

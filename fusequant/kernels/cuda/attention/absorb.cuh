@@ -1,23 +1,30 @@
 // Each head's product with its rows of `kv_b_proj`. Needs decode.cuh and scalars.cuh before it.
 namespace fq {
+// Four of a thread's runs of eight weights become four operands of `multiply`, for each of the `Terms` 16-bit terms.
+// With two, a code times its scale is not rounded. `Absorbs` says that the sum runs down the weight's rows: the runs are
+// then of four neighbouring rows. Otherwise they are of two rows eight apart, and then of those 32 columns on.
+template <Kind K, bool Absorbs, int Terms> FQ_DEVICE void as_operands(uint32_t *operands, const float *weights) {
+  FQ_EACH(tile, 4) FQ_EACH(i, 4) {
+    int at = Absorbs ? i / 2 * 16 + tile * 2 + i % 2 : tile / 2 * 16 + i % 2 * 8 + tile % 2 * 4 + i / 2 * 2;
+    float pair[] = {weights[at], weights[at + (Absorbs ? 8 : 1)]}, rounded[2];
+    FQ_EACH(term, Terms) {
+      pack<K, 2>(operands + term * 16 + tile * 4 + i, pair);
+      unpack<K, 2>(rounded, operands + term * 16 + tile * 4 + i);
+      FQ_EACH(j, 2) pair[j] -= rounded[j];
+    }
+  }
+  keep_packed<16 * Terms>(operands);
+}
+
 // A block has `columns` of one head's results for up to 32 tokens, and its eight warps divide the sum. A thread has
-// 4 × `Depth` runs of eight weights, which absorb.py names. They are the product's wide side, and each is two 16-bit
-// terms, so that a code times its scale is not rounded. `Absorbs` says that the sum runs down the weight's rows.
+// 4 × `Depth` runs of weights, which absorb.py names.
 template <Kind K, bool Absorbs, int Depth, int Width>
 FQ_DEVICE void multiply_head(float *shared, const float *weights, const void *x, int64_t x_step, int tokens, void *out,
                              int64_t out_step, int out_width) {
   constexpr int columns = Absorbs ? 64 : 16, line = columns + 4, run = Absorbs ? 4 : 8, runs = Absorbs ? Depth : 2;
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  uint32_t a[2][4 * Depth][4], b[4][runs][run / 2] = {};
-  FQ_EACH(tile, 4 * Depth) FQ_EACH(i, 4) {
-    int at = Absorbs ? tile / 4 * 32 + i / 2 * 16 + tile % 4 * 2 + i % 2 : tile / 2 * 16 + i % 2 * 8 + tile % 2 * 4 + i / 2 * 2;
-    float pair[] = {weights[at], weights[at + (Absorbs ? 8 : 1)]}, rounded[2];
-    pack<K, 2>(a[0][tile] + i, pair);
-    unpack<K, 2>(rounded, a[0][tile] + i);
-    FQ_EACH(j, 2) pair[j] -= rounded[j];
-    pack<K, 2>(a[1][tile] + i, pair);
-  }
-  FQ_EACH(term, 2) FQ_EACH(tile, 4 * Depth) keep_packed<4>(a[term][tile]);
+  uint32_t a[Depth][32], b[4][runs][run / 2] = {};
+  FQ_EACH(d, Depth) as_operands<K, Absorbs, 2>(a[d], weights + 32 * d);
   await_the_kernel_ahead();
   FQ_EACH(group, 4) FQ_EACH(j, runs) {
     int token = group * 8 + lane / 4, column = Absorbs ? j * 128 + warp * 16 + lane % 4 * 4 : warp * 64 + j * 32 + lane % 4 * 8;
@@ -26,9 +33,9 @@ FQ_DEVICE void multiply_head(float *shared, const float *weights, const void *x,
   FQ_EACH(group, 4) {
     if (group * 8 >= tokens) break;
     float totals[4][4] = {}, *by_warp = shared + group % 2 * 64 * line, *own = by_warp + (warp * 8 + lane % 4 * 2) * line;
-    FQ_EACH(term, 2) FQ_EACH(tile, 4 * Depth) {
-      const uint32_t *words = Absorbs ? b[group][tile / 4] : b[group][tile / 2] + tile % 2 * 2;
-      multiply<K>(totals[tile % 4], a[term][tile], words[0], words[1]);
+    FQ_EACH(d, Depth) FQ_EACH(i, 8) {
+      const uint32_t *words = Absorbs ? b[group][d] : b[group][i % 4 / 2] + i % 2 * 2;
+      multiply<K>(totals[i % 4], a[d] + 4 * i, words[0], words[1]);
     }
     FQ_EACH(i, 2) {
       if constexpr (Absorbs) {

@@ -16,7 +16,7 @@ from fusequant.kernels.cuda.common.scalars import SCALARS_HEADER, header_of, kin
 from fusequant.kernels.cuda.specs import Operand
 from fusequant.kernels.steps import Rotary
 
-_HEADER = decode.HEADER + SCALARS_HEADER + header_of(__file__)
+HEADER = decode.HEADER + SCALARS_HEADER + header_of(__file__)
 _CHUNK, _TOKENS = 8, 32
 
 
@@ -85,7 +85,7 @@ def absorb_queries(dtype: torch.dtype, weight: Operand, key_width: int, rotated:
         rows_a_head: T.int32,
     ) -> None:
         with T.Kernel(-(-rank // 64) + 1, heads, T.ceildiv(out.shape[0], _TOKENS), threads=256) as (part, head, group):
-            T.import_source(_HEADER)
+            T.import_source(HEADER)
             thread, tail = T.get_thread_binding(), Chunks(dtype, _CHUNK, True)
             T.pdl_trigger()
             if part * 64 < rank:
@@ -130,7 +130,7 @@ def rope_and_absorb(dtype: torch.dtype, rotary: Rotary, with_input_scale: bool, 
     ) -> None:
         tokens, heads = out.shape[0], q.shape[1] // rotary.query.width
         with T.Kernel(parts + 2, heads, T.ceildiv(tokens, _TOKENS), threads=256) as (part, head, group):
-            T.import_source(_HEADER)
+            T.import_source(HEADER)
             thread, first = T.get_thread_binding(), pinned(group * _TOKENS)
             T.pdl_trigger()
             if part < parts:
@@ -182,7 +182,7 @@ def expand_latents(dtype: torch.dtype, weight: Operand, rank: int, width: int) -
     ) -> None:
         tokens = out.shape[0]
         with T.Kernel(-(-width // 16), heads, T.ceildiv(tokens, _TOKENS), threads=256) as (part, head, group):
-            T.import_source(_HEADER)
+            T.import_source(HEADER)
             thread, weights = T.get_thread_binding(), Weights(weight, codes, scales, tensor_scale, 4)
             shared, first = T.alloc_shared((128 * 20,), T.float32), pinned(group * _TOKENS)
             T.pdl_trigger()

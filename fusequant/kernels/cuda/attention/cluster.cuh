@@ -18,10 +18,12 @@ FQ_DEVICE uint32_t address_in(int rank, const void *own) {
   return address;
 }
 
-// Two or four values, to where `to` lies in the block of that `rank`, which must `receive` them before it ends.
+// One, two or four values, to where `to` lies in the block of that `rank`, which must `receive` them before it ends.
 template <int Count> FQ_DEVICE void send(int rank, float *to, uint64_t *barrier, const float *v) {
   uint32_t target = address_in(rank, to), counter = address_in(rank, barrier);
-  if constexpr (Count == 2)
+  if constexpr (Count == 1)
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(target), "f"(v[0]), "r"(counter) : "memory");
+  else if constexpr (Count == 2)
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(target),
                  "f"(v[0]), "f"(v[1]), "r"(counter) : "memory");
   else

@@ -3,21 +3,27 @@ namespace fq {
 // Rows are an odd number of 16 bytes apart, so that ldmatrix meets no bank conflict.
 template <int Width> constexpr int padded_row = (Width + 15) / 16 * 16 + 8;
 
+// Or rows are whole lines of 128 bytes, which copies fill faster, and each row has its 16-byte chunks in another order.
+template <int Width> constexpr int swizzled_row = (Width + 63) / 64 * 64;
+template <int Width> FQ_DEVICE int swizzled(int row, int chunk) { return row * swizzled_row<Width> + (chunk ^ (row & 7)) * 8; }
+
+FQ_DEVICE void copy_chunk(uint16_t *to, const uint16_t *from, bool is_real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(uint32_t(__cvta_generic_to_shared(to))), "l"(from), "r"(is_real ? 16 : 0));
+}
+
 // Copies `Rows` rows of `Width` 16-bit values, which lie `step` rows apart. Rows outside [begin, end), and the columns
 // up to a multiple of 16, get zeros. A `skipped` row is left alone.
-template <int Rows, int Width>
+template <int Rows, int Width, bool Swizzled = false>
 FQ_DEVICE void copy_rows(uint16_t *to, const void *from, int step, int begin, int end, int skipped = -1) {
   constexpr int chunks = padded_row<Width> / 8 - 1;
   FQ_EACH(pass, (Rows + 31) / 32) { // eight threads to a row, so that a thread's addresses differ by constants
     int row = pass * 32 + threadIdx.x / 8, left = threadIdx.x % 8 * 8;
     bool real = row >= begin && row < end;
-    uint32_t target = __cvta_generic_to_shared(to + row * padded_row<Width> + left);
+    uint16_t *target = to + (Swizzled ? swizzled<Width>(row, left / 8) : row * padded_row<Width> + left);
     const uint16_t *source = static_cast<const uint16_t *>(from) + (real ? row * step * Width : 0) + left;
     if (row < Rows && row != skipped) FQ_EACH(i, (chunks + 7) / 8) {
       bool is_inside = Width % 64 == 0 || i * 64 + left < Width;
-      if (is_inside || i * 64 + left < chunks * 8)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + i * 128),
-                     "l"(is_inside ? source + i * 64 : source - left), "r"(real && is_inside ? 16 : 0));
+      if (is_inside || i * 64 + left < chunks * 8) copy_chunk(target + i * 64, is_inside ? source + i * 64 : source - left, real && is_inside);
     }
   }
 }
@@ -60,8 +66,9 @@ FQ_DEVICE Sequence sequence_of(const void *rows, int key_heads, const int *pages
 // Keys are the first `Key` values of a row of `Width`, and values the `Value` from `From` on. The splits of a sequence
 // take its tiles in turns, from the last one back, so the newest token is in the first tile of the first split.
 template <Kind K, int Width, int Key, int From, int Value, int Stages> struct Attention {
-  static constexpr int tile = Width > 256 ? 32 : 64, stage = tile * padded_row<Width>, own_tiles = (Value + 63) / 64;
-  // A warp scores sixteen keys over one slice of their columns, and keeps that slice of the queries in registers.
+  static constexpr int tile = Width > 256 ? 32 : 64, stage = tile * swizzled_row<Width>, own_tiles = (Value + 63) / 64;
+  // A warp scores sixteen keys over one slice of their columns, every `slices`-th sixteen, and keeps that slice of
+  // the queries in registers.
   static constexpr int slices = 128 / tile, steps = (Key + 15) / 16, own_steps = (steps + slices - 1) / slices;
   static constexpr int shared_bytes = 2 * Stages * stage + 8192;
 
@@ -86,6 +93,7 @@ template <Kind K, int Width, int Key, int From, int Value, int Stages> struct At
   // Starts the tiles of these turns on their way to L2.
   FQ_DEVICE void prefetch_turns(int begin, int end) {
     constexpr int lines = (Width + 63) / 64;
+#pragma unroll 1
     for (int at = begin * tile * lines + threadIdx.x; at < min(end, count) * tile * lines; at += 256) {
       int token = first_of(at / (tile * lines)) + at / lines % tile;
       if (token < keys.end) prefetch(row_at(keys.pages[token / 64], token) + at % lines * 64);
@@ -95,7 +103,7 @@ template <Kind K, int Width, int Key, int From, int Value, int Stages> struct At
   FQ_DEVICE void fetch(int turn, int skipped = -1) {
     if (turn < count) {
       int first = first_of(turn), step = From ? keys.key_heads : 1; // latents have one head
-      copy_rows<tile, Width>(cached + turn % Stages * stage, row_at(page, first), step, keys.begin - first, keys.end - first, skipped);
+      copy_rows<tile, Width, true>(cached + turn % Stages * stage, row_at(page, first), step, keys.begin - first, keys.end - first, skipped);
       if (turn + 1 < count) page = keys.pages[first_of(turn + 1) / 64];
     }
     commit_rows();
@@ -109,7 +117,7 @@ template <Kind K, int Width, int Key, int From, int Value, int Stages> struct At
     float2 *scores = reinterpret_cast<float2 *>(cached + Stages * stage) + lane; // [slice, eight keys, eight heads]
     uint32_t q[own_steps][4];
     FQ_EACH(i, own_steps) {
-      int column = min(slice * own_steps + i, steps - 1) * 16;
+      int column = min(i * slices + slice, steps - 1) * 16;
       load_matrices<false, 4>(q[i], queries() + lane % 16 * padded_row<Key> + column + lane / 16 * 8);
     }
     for (int turn = 0; turn < count; ++turn) {
@@ -120,10 +128,10 @@ template <Kind K, int Width, int Key, int From, int Value, int Stages> struct At
 
       float partial[2][4] = {};
       FQ_EACH(i, own_steps) {
-        if (steps % slices && slice * own_steps + i >= steps) continue;
+        if (steps % slices && i * slices + slice >= steps) continue;
         uint32_t b[4];
-        int column = (slice * own_steps + i) * 16 + lane / 8 % 2 * 8;
-        load_matrices<false, 4>(b, rows + (left + lane / 16 * 8 + lane % 8) * padded_row<Width> + column);
+        int chunk = (i * slices % 4 + slice) * 2 + lane / 8 % 2;
+        load_matrices<false, 4>(b, rows + swizzled<Width>(left + lane / 16 * 8 + lane % 8, chunk) + i * slices / 4 * 64);
         FQ_EACH(j, 2) multiply<K>(partial[j], q[i], b[2 * j], b[2 * j + 1]);
       }
       FQ_EACH(j, 2) FQ_EACH(r, 2) {
@@ -153,7 +161,7 @@ template <Kind K, int Width, int Key, int From, int Value, int Stages> struct At
       FQ_EACH(half, tile / 32) FQ_EACH(j, own_tiles) {
         if (Value % 64 && (j * 8 + warp) * 8 >= Value) continue;
         uint32_t b[4];
-        load_matrices<true, 4>(b, rows + (half * 32 + lane) * padded_row<Width> + From + (j * 8 + warp) * 8);
+        load_matrices<true, 4>(b, rows + swizzled<Width>(half * 32 + lane, From / 8 + warp) + j * 64);
         FQ_EACH(i, 2) multiply<K>(totals[j], weights + 8 * half + 4 * i, b[2 * i], b[2 * i + 1]);
       }
     }
@@ -181,10 +189,10 @@ FQ_DEVICE void await_the_kernel_ahead() {
 }
 
 // One of `splits` partial results, and the base-2 logarithm of its sum. A split that has no tile gives only minus
-// infinity. Past 64 splits, merging one costs more than attending to a second tile.
+// infinity. Past 64 splits, merging one costs more than attending to a second tile. A lone split writes to `out`.
 template <Kind K, int Width, int Key, int From, int Value, int Stages>
 FQ_DEVICE void attend(void *shared, const void *queries, int heads, Sequence keys, int split, int splits, float scale,
-                      float *results, float *log_sums) {
+                      float *results, float *log_sums, void *out) {
   using Block = Attention<K, Width, Key, From, Value, Stages>;
   Block block(shared, keys, split, min(splits, max(64, Block::tiles_of(keys) / 2)));
   block.prefetch_turns(0, Stages);
@@ -196,6 +204,7 @@ FQ_DEVICE void attend(void *shared, const void *queries, int heads, Sequence key
     await_rows<Stages - 1>();
     __syncthreads();
     block.run(heads, scale);
+    if (splits == 1) return block.template write<K>(out, heads, 1);
     block.template write<f32>(results, heads, splits);
   }
   FQ_EACH(r, 2) {

@@ -6,13 +6,18 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from fusequant.kernels.cuda.attention_steps import ring_bytes
 from fusequant.kernels.cuda.common.chunks import extern, matrix, pinned, vector
 from fusequant.kernels.cuda.common.scalars import header_of, kind
 from fusequant.kernels.cuda.gemm import pipeline
 
 HEADER = pipeline.HEADER + header_of(__file__)
+STAGES = 2  # so that two blocks fit a multiprocessor, or one fits beside the kernel ahead
 LOG2_E = math.log2(math.e)
+
+
+def ring_bytes(row_width: int) -> int:
+    """`Attention::shared_bytes`."""
+    return 2 * STAGES * (32 if row_width > 256 else 64) * -(-row_width // 64) * 64 + 8192
 
 
 def sequence_of(cache: Any, head: Any, heads: Any, block_table: Any, token: Any, length: Any, window: Any) -> Any:
@@ -20,11 +25,9 @@ def sequence_of(cache: Any, head: Any, heads: Any, block_table: Any, token: Any,
     return extern("sequence_of", T.address_of(cache[head, 0]), heads, pages, length, window)
 
 
-def split_kv_attention(
-    dtype: torch.dtype, width: int, key_width: int, values_from: int, value_width: int, stages: int
-) -> Any:
+def split_kv_attention(dtype: torch.dtype, width: int, key_width: int, values_from: int, value_width: int) -> Any:
     """`queries` and `log_sums` have a row for each head of each token, and `cache` one for each head of each slot."""
-    function = f"attend<{kind(dtype)}, {width}, {key_width}, {values_from}, {value_width}, {stages}>"
+    function = f"attend<{kind(dtype)}, {width}, {key_width}, {values_from}, {value_width}, {STAGES}>"
 
     @T.prim_func
     def split_kv_attention(
@@ -34,6 +37,7 @@ def split_kv_attention(
         seq_lens: vector("seq_lens", torch.int32),
         partials: matrix("partials", torch.float32),
         log_sums: matrix("log_sums", torch.float32),
+        out: T.Tensor((T.dynamic("out_rows"), value_width), T.dtype(dtype)),
         key_heads: T.int32,
         group: T.int32,
         window: T.int32,
@@ -42,8 +46,8 @@ def split_kv_attention(
         splits = log_sums.shape[1]
         with T.Kernel(seq_lens.shape[0] * key_heads * T.ceildiv(group, 16), splits, threads=256) as (block, split):
             T.import_source(HEADER)
-            T.annotate_min_blocks_per_sm(2 if stages == 2 else 1)
-            shared = T.alloc_shared((ring_bytes(width, stages) // 4,), T.uint32)
+            T.annotate_min_blocks_per_sm(2)
+            shared = T.alloc_shared((ring_bytes(width) // 4,), T.uint32)
             T.pdl_trigger()
             unit = pinned(T.truncdiv(block, T.ceildiv(group, 16)))
             part, token = pinned(block - unit * T.ceildiv(group, 16)), pinned(T.truncdiv(unit, key_heads))
@@ -53,6 +57,7 @@ def split_kv_attention(
                 sequence_of(cache, key_head, key_heads, block_table, token, seq_lens[token], window),
                 split, splits, scale * LOG2_E,
                 T.address_of(partials[head * splits + split, 0]), T.address_of(log_sums[head, split]),
+                T.address_of(out[head, 0]),
             )  # fmt: skip
             T.pdl_sync()  # `attend` has waited. This is how TileLang learns that the launch is a dependent one.
 

@@ -87,7 +87,7 @@ FQ_DEVICE void grouped_step(void *shared, int split, const void *q, const void *
       if (row < Group) {
         store<16>(block.queries() + row * padded_row<Width> + rows.column, rows.words[i]);
       } else if (row < Group + 2 && split == 0) {
-        store<16>(block.cached + newest * padded_row<2 * Width> + column, rows.words[i]);
+        store<16>(block.cached + swizzled<2 * Width>(newest, column / 8), rows.words[i]);
         store<16>(static_cast<uint16_t *>(slot) + column, rows.words[i]);
       }
     }

@@ -31,7 +31,7 @@ class Row:
 
     def __init__(self, dtype: torch.dtype, head: Head, only: Any = None) -> None:
         self.dtype, self.head, self.depth = dtype, head, -(-head.width // (32 * _CHUNK))
-        self.first, self.kept = (0, self.depth) if only is None else (only, 1)
+        self.first, self.kept = 0 if only is None else only, self.depth if only is None else 1
         self.chunks, self.scratch = Chunks(dtype, _CHUNK, True, self.depth), Chunks(dtype, _CHUNK, True)
         self.values, self.others = T.alloc_local((_CHUNK,), T.float32), T.alloc_local((_CHUNK,), T.float32)
         self.common, self.weights = T.alloc_local((1,), T.float32), Chunks(dtype, _CHUNK, True, self.depth)
