@@ -184,8 +184,8 @@ def gemv(config, *arguments):
         out[live] = steps.project([projection], config.dtype, known, config.gated, limit)[0][live]
 
 
-def split_kv_attention(dtype, width, key_width, values_from, value_width, stages, queries, cache, *arguments):
-    table, seq_lens, partials, log_sums, key_heads, group, window, scale = arguments
+def split_kv_attention(dtype, width, key_width, values_from, value_width, queries, cache, *arguments):
+    table, seq_lens, partials, log_sums, out, key_heads, group, window, scale = arguments
     splits, log_sums[:] = log_sums.shape[1], -torch.inf
     for unit in range(len(seq_lens) * key_heads):
         end, heads = int(seq_lens[unit // key_heads]), slice(unit * group, (unit + 1) * group)
@@ -196,7 +196,8 @@ def split_kv_attention(dtype, width, key_width, values_from, value_width, stages
             scores = queries[heads].float() @ rows[:, :key_width].T * scale
             log_sums[heads, split] = scores.logsumexp(1) / math.log(2)
             values = rows[:, values_from : values_from + value_width]
-            partials.view(-1, splits, value_width)[heads, split] = scores.softmax(1) @ values
+            results = out[:, None] if splits == 1 else partials.view(-1, splits, value_width)
+            results[heads, split] = scores.softmax(1) @ values
 
 
 def prefill_attention(dtype, own, shared, value_width, tiling, queries, keys, common, values, spans, *arguments):
