@@ -16,8 +16,8 @@ from tests.kernels.host_model import lower
 _C_LINKAGE = 'extern "C"'
 _HEADERS = (
     "registers", "fragments", "decoding", "float_scaled", "casting", "block_scaled", "tensor_memory", "mxfp4_fp8",
-    "gemv", "decode", "scalars", "rows", "sparse", "sparse_wgmma", "top_k", "streams", "plain", "choice",
-    "merge", "absorb", "cluster", "grouped_step", "latent_step",
+    "decode", "scalars", "rows", "sparse", "sparse_wgmma", "top_k", "streams", "plain", "choice",
+    "merge", "absorb", "cluster", "grouped_step", "latent_step", "router", "gemv_tokens", "gemv_weights", "gemv",
 )  # fmt: skip
 _REGISTERS, _TENSOR_MEMORY_COLUMNS = 65536, 512  # of a multiprocessor
 

@@ -42,6 +42,8 @@ def test_add_norm(kernel_device, width, router_dtype):
     for tokens, terms, top_k, multiplier in [(1, 0, 0, 1.0), (2, 1, 11, 1.0), (3, 2, 0, 0.22), (1, 0, 2, 0.5)]:
         residual, *addends = (activations(tokens, width) for _ in range(1 + terms))
         routes = (activations(tokens * top_k, width), torch.rand(tokens, top_k)) if top_k else ()
+        if top_k:
+            routes[0][1], routes[1][0, 1] = torch.nan, 0  # as for a route to another rank
         arguments = residual, Update(tuple(addends), *routes), multiplier, weight, 1e-6, router
         for actual, expected in zip(*on_both(kernel_device, "add_norm", *arguments), strict=True):
             assert_rows_close(actual, expected.double(), 1e-3)

@@ -11,7 +11,7 @@ from fusequant.kernels.cuda import attention_steps, sdpa, sparse_steps, step_sam
 from fusequant.kernels.cuda.backend import Cuda, Gemm
 from fusequant.kernels.cuda.gemm import samples
 from fusequant.kernels.cuda.gemm.backends.base import Problem
-from fusequant.kernels.cuda.gemm.backends.gemv import project
+from fusequant.kernels.cuda.gemm.backends.gemv import norm_and_project, project, route_and_project
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.reference import activations, casts, fused, sparse, streams
 from fusequant.kernels.reference import steps as reference
@@ -43,8 +43,12 @@ def checked(planner: Callable[..., _Operator], twin: _Operator) -> Callable[...,
 def checked_step(twin: _Step, *candidates: _Step, are_ours: bool = True) -> _Step:
     """A method that runs the first of the candidates that agrees with the step's `twin` in the reference, or that.
 
-    A listing keeps our own kernels from being launched unchecked, but not PyTorch's.
+    A listing keeps our own kernels from being launched unchecked, but not PyTorch's. A step that folds more into a GEMV
+    stands or falls with `project`.
     """
+
+    def name_of(function: _Step) -> str:
+        return "project" if function.__name__.endswith("_and_project") else function.__name__
 
     def step(self: "CheckedCuda", *arguments: Any) -> Any:
         if compiler.is_listing():
@@ -52,10 +56,10 @@ def checked_step(twin: _Step, *candidates: _Step, are_ours: bool = True) -> _Ste
         key, device = step_samples.key_of(twin, arguments), step_samples.device_of(arguments)
         for candidate in candidates:
             agrees = functools.partial(step_samples.agrees, candidate, twin, arguments)
-            if first_use.passes(self.faults, (candidate, key), candidate.__name__, device, agrees):
+            if first_use.passes(self.faults, (candidate, key), name_of(candidate), device, agrees):
                 return candidate(*arguments)
-        self.replaced_steps.add(twin.__name__)
-        forcing.fall_back(f"{twin.__name__} failed its first-use check")
+        self.replaced_steps.add(name_of(twin))
+        forcing.fall_back(f"{name_of(twin)} failed its first-use check")
         return twin(*arguments)
 
     return step
@@ -129,3 +133,5 @@ class UnprovenCuda(CheckedCuda):
     absorb_queries = checked_step(reference.absorb_queries, attention_steps.absorb_queries)
     decode_attention = checked_step(reference.decode_attention, attention_steps.decode_attention)
     project = checked_step(reference.project, project)
+    norm_and_project = checked_step(reference.norm_and_project, norm_and_project)
+    route_and_project = checked_step(reference.route_and_project, route_and_project)

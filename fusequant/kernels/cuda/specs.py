@@ -5,9 +5,11 @@ from typing import NamedTuple
 import torch
 
 from fusequant.kernels.formats import FP8_CHANNEL, INT8, MXFP4, MXFP8, NVFP4, Format
+from fusequant.kernels.steps import Routing
 
 WHOLE_ROW = 0  # as a block's width: one scale for a row of any length
 MAX_EXPERTS = 1024  # routes are sorted by one thread block, with a thread for each expert
+MOST_GROUPED_ROUTES = 64  # that a GEMV can choose, or among which it finds those to one expert
 EXPERTS_A_BLOCK = 4  # whose logits one thread block of the norm finds
 MOST_SPLITS = 64  # into which attention cuts a sequence
 # What the GEMMs can decode, as decoding.cuh and float_scaled.cuh name it.
@@ -145,19 +147,47 @@ class Epilogue(NamedTuple):
 class GemvPart(NamedTuple):
     weights: Format
     activations: Format | None
+    width: int
     with_bias: bool = False
     routed: bool = False
     with_input_scales: bool = False
 
+    @property
+    def is_decoded(self) -> bool:
+        """To 16 bits. Otherwise both sides are E4M3, or both INT8."""
+        return self.weights in WEIGHT_NAMES and not (self.weights.is_per_row and self.activations)
+
+
+class GemvTiling(NamedTuple):
+    """A warp multiplies `slabs` times 16 weight rows by up to `slots` tokens, `depth` times 128 of K at once."""
+
+    warps: int
+    slabs: int
+    depth: int
+    slots: int
+    blocks_per_sm: int
+
+    @property
+    def shared_bytes(self) -> int:
+        """Of `Shared` in gemv.cuh."""
+        return 4 * (self.slots * (116 * self.warps + 32) + MOST_GROUPED_ROUTES)
+
+
+class Scoring(NamedTuple):
+    routing: Routing
+    experts: int
+    with_bias: bool
+
 
 class Gemv(NamedTuple):
-    """Products of `source` tokens in a `dtype` model. A warp loads `depth` times 128 bytes of each row at once."""
+    """Products of `source` tokens in a `dtype` model. `routes` names a `Routing` in gemv.cuh."""
 
     parts: tuple[GemvPart, ...]
     source: torch.dtype
     dtype: torch.dtype
     gated: bool
-    index_dtype: torch.dtype
-    warps: int
-    depth: int
-    blocks_per_sm: int
+    tiling: GemvTiling
+    routes: str = "dense"
+    index_dtype: torch.dtype = torch.int64
+    scoring: Scoring | None = None
+    with_norm: bool = False

@@ -47,7 +47,8 @@ def signature(value: Any) -> Hashable:
 
 def key_of(twin: Callable[..., Any], arguments: _Arguments) -> Hashable:
     """Calls with one key share a check."""
-    return signature(arguments), sparse_samples.variant(twin.__name__, arguments)
+    is_single = twin.__name__.endswith("project") and len(arguments[0][0].x) == 1
+    return signature(arguments), is_single, sparse_samples.variant(twin.__name__, arguments)
 
 
 def device_of(arguments: Any) -> torch.device:
@@ -132,12 +133,30 @@ def _project(
     indices: Tensor | None = None,
     *rest: Any,
 ) -> _Arguments:
-    """As many tokens as the call has, which are very few."""
+    """As many tokens as the call has, which are few."""
     samples = [each._replace(x=random_values(generator, *each.x.shape).to(each.x.dtype)) for each in projections]
     if indices is not None:
         experts = next(len(each.weight.data) for each in projections if each.routed)
         indices = torch.randint(experts, indices.shape, generator=generator, device=indices.device, dtype=indices.dtype)
     return samples, dtype, indices, *rest
+
+
+def _of_one_input(generator: Generator, projections: Sequence[Projection]) -> list[Projection]:
+    x = like(generator, projections[0].x, len(projections[0].x))
+    return [each._replace(x=x) for each in projections]
+
+
+def _norm_and_project(
+    generator: Generator, projections: Sequence[Projection], update: Update, *rest: Any
+) -> _Arguments:
+    return _of_one_input(generator, projections), update_like(generator, update, len(projections[0].x)), *rest
+
+
+def _route_and_project(
+    generator: Generator, projections: Sequence[Projection], logits: Tensor, *rest: Any
+) -> _Arguments:
+    own, *rest_of_sample = _route(generator, logits, *rest)
+    return _of_one_input(generator, projections), own[torch.arange(len(logits)) % len(own)], *rest_of_sample
 
 
 _SAMPLERS: Mapping[str, Callable[..., _Arguments]] = {
@@ -149,6 +168,8 @@ _SAMPLERS: Mapping[str, Callable[..., _Arguments]] = {
     "absorb_queries": _absorb_queries,
     "decode_attention": _decode_attention,
     "project": _project,
+    "norm_and_project": _norm_and_project,
+    "route_and_project": _route_and_project,
     **sparse_samples.SAMPLERS,
 }
 

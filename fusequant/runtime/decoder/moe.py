@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
 from fusequant.kernels.steps import Projection, Routing, Steps, Update
@@ -25,6 +26,11 @@ class Router(NamedTuple):
     table: Tensor | None = None
     logit_bias: Tensor | None = None  # counts in the weights too, where `bias` counts only in the choice
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether `route` does all of it."""
+        return self.table is None and self.logit_bias is None
+
     def __call__(self, x: Tensor, logits: Tensor, input_ids: Tensor | None, steps: Steps) -> tuple[Tensor, Tensor]:
         logits = logits if self.logit_bias is None else logits + self.logit_bias
         if self.table is None:
@@ -32,20 +38,43 @@ class Router(NamedTuple):
         return steps.route_by_table(logits, self.table, cast(Tensor, input_ids), self.routing, x.dtype)
 
 
-def _gemv_mlps(
-    x: Tensor, modules: Sequence[QuantMLP | QuantExperts], indices: Tensor | None, steps: Steps
-) -> list[Tensor]:
-    """Two launches, for shared and routed experts together."""
+def _projections(modules: Sequence[QuantMLP | QuantExperts], name: str, inputs: Sequence[Tensor]) -> list[Projection]:
+    return [
+        Projection(x, getattr(m, name).part(), m.scheme.activations, getattr(m, f"{name}_bias", None), routed)
+        for x, m in zip(inputs, modules, strict=True)
+        for routed in [isinstance(m, QuantExperts)]
+    ]
 
-    def projections(name: str, inputs: Sequence[Tensor]) -> list[Projection]:
-        return [
-            Projection(x, getattr(m, name).part(), m.scheme.activations, getattr(m, f"{name}_bias", None), routed)
-            for x, m in zip(inputs, modules, strict=True)
-            for routed in [isinstance(m, QuantExperts)]
-        ]
 
-    hidden = steps.project(projections("gate_up", [x] * len(modules)), x.dtype, indices, True, modules[0].clamp)
-    return steps.project(projections("down", hidden), x.dtype, indices)
+def _gemv_mlp(x: Tensor, mlp: QuantMLP, steps: Steps) -> Tensor:
+    hidden = steps.project(_projections([mlp], "gate_up", [x]), x.dtype, None, True, mlp.clamp)
+    return steps.project(_projections([mlp], "down", hidden), x.dtype)[0]
+
+
+def _gemv_experts(
+    x: Tensor,
+    modules: Sequence[QuantMLP | QuantExperts],
+    router: Router,
+    logits: Tensor,
+    input_ids: Tensor | None,
+    steps: Steps,
+    first: int = 0,
+) -> Update:
+    """Two launches, for the routing and the shared and routed experts together. The stack starts at expert `first`."""
+    gate_up, clamp = _projections(modules, "gate_up", [x] * len(modules)), modules[0].clamp
+    if router.is_plain:
+        indices, weights, hidden = steps.route_and_project(gate_up, logits, router.bias, router.routing, clamp, first)
+    else:
+        indices, weights = router(x, logits, input_ids, steps)
+        hidden = steps.project(gate_up, x.dtype, indices, True, clamp)
+    *shared, rows = steps.project(_projections(modules, "down", hidden), x.dtype, indices, False, None, True)
+    return Update(tuple(shared), rows, weights)
+
+
+def _total(update: Update, x: Tensor, steps: Steps) -> Tensor:
+    """In one launch, whose norm is of no use: its first term, or a zero, takes the residual's place."""
+    first, *others = update.terms or (torch.zeros_like(x),)
+    return steps.add_norm(first, update._replace(terms=tuple(others)), 1.0, x[0], 1.0)[0]
 
 
 class FeedForward(NamedTuple):
@@ -74,20 +103,33 @@ class FeedForward(NamedTuple):
     def _gated(self, x: Tensor, shared: Tensor) -> Tensor:
         return shared if self.mlp_gate is None else self.mlp_gate(x).sigmoid() * shared
 
+    def _gemv_modules(self, x: Tensor, projector: Projector) -> list[QuantMLP | QuantExperts]:
+        """All of them, if GEMVs can take them together, or else none."""
+        mlp, experts, router, _ = self
+        packed = [module for module in (mlp, experts) if isinstance(module, QuantMLP | QuantExperts)]
+        if not packed or not isinstance(mlp, QuantMLP | None) or isinstance(experts, HostExperts):
+            return []
+        is_alike = packed[0].clamp == packed[-1].clamp and (experts is None or experts.alpha is None)
+        return packed if is_alike and projector.takes_gemv(x, packed, router.routing.top_k if router else 0) else []
+
     def _across(
         self, ranks: Ranks, x: Tensor, logits: Tensor | None, input_ids: Tensor | None, projector: Projector
     ) -> Update:
-        """With one collective. The experts stay out of the MLP's GEMV, which would leave the rows of other ranks'
-        routes unwritten. Their own sum skips those."""
+        """With one collective."""
         (mlp, experts, router, _), steps, shard = self, projector.steps, self.shard
 
         def dense() -> tuple[Tensor, ...]:
             if isinstance(mlp, QuantMLP) and projector.takes_gemv(x, [mlp]):
-                return (self._gated(x, *_gemv_mlps(x, [mlp], None, steps)),)
+                return (self._gated(x, _gemv_mlp(x, mlp, steps)),)
             return () if mlp is None else (self._gated(x, mlp.forward(x)),)
 
         if experts is None or router is None or logits is None or shard is None:
             return Update((ranks.sum(*dense()),))
+        if shard.with_tensors and router.is_plain and (packed := self._gemv_modules(x, projector)):
+            update = _gemv_experts(x, packed, router, logits, input_ids, steps, shard.first)
+            terms = tuple(self._gated(x, each) for each in update.terms)
+            within, beside = (terms, ()) if split_of(mlp) else ((), terms)
+            return Update((ranks.sum(_total(update._replace(terms=within), x, steps)), *beside))
 
         def routed() -> Tensor:
             indices, weights = router(x, logits, input_ids, steps)
@@ -103,23 +145,19 @@ class FeedForward(NamedTuple):
     def __call__(self, x: Tensor, logits: Tensor | None, input_ids: Tensor | None, projector: Projector) -> Update:
         if ranks := self.ranks:
             return self._across(ranks, x, logits, input_ids, projector)
-        (mlp, experts, router, _), steps = self, projector.steps
-        packed = [module for module in (mlp, experts) if isinstance(module, QuantMLP | QuantExperts)]
-        is_gemv = isinstance(mlp, QuantMLP | None) and projector.takes_gemv(x, packed)
-        is_gemv = is_gemv and packed[0].clamp == packed[-1].clamp and (experts is None or experts.alpha is None)
+        (mlp, experts, router, _), steps, packed = self, projector.steps, self._gemv_modules(x, projector)
 
         def dense() -> tuple[Tensor, ...]:
             return () if mlp is None else (self._gated(x, projector.call(mlp, x)),)
 
         if experts is None or router is None or logits is None:
-            return Update(tuple(_gemv_mlps(x, packed, None, steps)) if is_gemv else dense())
+            return Update((_gemv_mlp(x, mlp, steps),) if packed and isinstance(mlp, QuantMLP) else dense())
         if isinstance(experts, HostExperts):
             routes = router(x, logits, input_ids, steps)
             return Update(tuple(experts.beside(dense, x, *routes, between_graphs)))
-        if is_gemv:
-            indices, weights = router(x, logits, input_ids, steps)
-            *shared, rows = _gemv_mlps(x, packed, indices, steps)
-            return Update(tuple(self._gated(x, each) for each in shared), rows, weights)
+        if packed:
+            update = _gemv_experts(x, packed, router, logits, input_ids, steps)
+            return update._replace(terms=tuple(self._gated(x, each) for each in update.terms))
 
         def routed() -> tuple[Tensor, ...]:
             return (experts(x, *router(x, logits, input_ids, steps)),)

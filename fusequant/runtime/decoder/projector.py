@@ -1,4 +1,4 @@
-"""A decoder's products: a GEMV for very few tokens, and else the modules' own GEMMs."""
+"""A decoder's products: a GEMV for few tokens, and else the modules' own GEMMs."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fusequant.kernels.cpu import Cpu
-from fusequant.kernels.cuda.gemm.backends.gemv import casts_to
+from fusequant.kernels.cuda.gemm.backends import gemv
+from fusequant.kernels.cuda.specs import MOST_GROUPED_ROUTES
 from fusequant.kernels.formats import Quantized
 from fusequant.kernels.steps import Projection, Reader, Steps, Update
 from fusequant.runtime.distributed.splits import joined
@@ -16,17 +17,25 @@ from fusequant.runtime.modules.base import QuantModule
 from fusequant.runtime.modules.linear import QuantLinear, is_plain_linear
 from fusequant.runtime.modules.mlp import QuantMLP
 
-GEMV_TOKENS = 2
-MOST_GEMV_TOKENS = 2
+GEMV_TOKENS = 2  # from four on, the tiled GEMMs read experts faster
+MOST_GEMV_TOKENS = gemv.MOST_TOKENS  # for small linears, whose launches count most
 _FEW_CPU_TOKENS = 16
 _First = TypeVar("_First")
 _Second = TypeVar("_Second")
 
 
 def _has_gemv(module: nn.Module) -> bool:
-    if not isinstance(module, QuantModule) or any(weight.shape[-1] % 32 for weight in module._weights()):
+    if not isinstance(module, QuantModule) or not gemv.casts_to(module.scheme.activations):
         return False
-    return casts_to(module.scheme.activations)
+    return all(weight.shape[-1] % 32 == 0 for weight in module._weights())
+
+
+def _outputs(modules: Sequence[nn.Module]) -> int:
+    return sum(module.weight.shape[-2] for module in modules if isinstance(module, QuantLinear))
+
+
+def _projections(x: Tensor, modules: Sequence[QuantLinear]) -> list[Projection]:
+    return [Projection(x, module.weight.part(), module.scheme.activations, module.bias) for module in modules]
 
 
 def _reader(module: QuantModule) -> Reader:
@@ -35,10 +44,11 @@ def _reader(module: QuantModule) -> Reader:
 
 
 class _Fed(NamedTuple):
-    """These modules take their codes in place of x."""
+    """What a norm's launch made of its result x: some modules' codes of it, or their whole products."""
 
     x: Tensor
     codes: dict[nn.Module, Quantized]
+    products: dict[nn.Module, Tensor]
 
 
 class Projector:
@@ -51,8 +61,11 @@ class Projector:
         self.steps, self.uses_gemv, self.side = steps, uses_gemv, side
         self._fed: _Fed | None = None
 
-    def takes_gemv(self, x: Tensor, modules: Sequence[nn.Module]) -> bool:
-        return self.uses_gemv and len(x) <= GEMV_TOKENS and all(map(_has_gemv, modules))
+    def takes_gemv(self, x: Tensor, modules: Sequence[nn.Module], top_k: int = 0) -> bool:
+        """Any experts take `top_k` routes of each token."""
+        is_small = all(isinstance(module, QuantLinear) for module in modules) and gemv.is_small(_outputs(modules))
+        is_few = len(x) <= (MOST_GEMV_TOKENS if is_small else GEMV_TOKENS) and len(x) * top_k <= MOST_GROUPED_ROUTES
+        return self.uses_gemv and is_few and all(map(_has_gemv, modules))
 
     def together(self, first: Callable[[], _First], second: Callable[[], _Second]) -> tuple[_First, _Second]:
         if self.side is None:
@@ -74,25 +87,36 @@ class Projector:
         readers: Sequence[nn.Module],
         router: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None, Self]:
-        """The step's results, and a projector that gives the norm's `readers` any casts that the step also made."""
+        """The step's results, and a projector that has any casts or products that it made for the norm's `readers`."""
+        linears = [module for module in readers if isinstance(module, QuantLinear)]
+        is_small = gemv.takes_norm(residual.shape[1], _outputs(linears))
+        is_alone = len(residual) == 1 and router is None and 0 < len(linears) == len(readers)
+        if is_alone and is_small and self.takes_gemv(residual, linears):
+            summed, x, products = self.steps.norm_and_project(
+                _projections(residual, linears), update, multiplier, *norm
+            )
+            return summed, x, None, self._with(_Fed(x, {}, dict(zip(linears, products, strict=True))))
         packed = [module for module in readers if isinstance(module, QuantLinear | QuantMLP)]
         arguments = residual, update, multiplier, *norm, router
         summed, x, logits, casts = self.steps.add_norm_for(map(_reader, packed), *arguments)
-        if not casts:
-            return summed, x, logits, self
-        fed = copy.copy(self)
-        fed._fed = _Fed(x, {packed[place]: codes for place, codes in casts.items()})
-        return summed, x, logits, fed
+        codes: dict[nn.Module, Quantized] = {packed[place]: own for place, own in casts.items()}
+        return summed, x, logits, self._with(_Fed(x, codes, {})) if casts else self
+
+    def _with(self, fed: _Fed) -> Self:
+        own = copy.copy(self)
+        own._fed = fed
+        return own
 
     def call(self, module: nn.Module, x: Tensor) -> Tensor:
         fed = self._fed
         return module(fed.codes[module], dtype=x.dtype) if fed and x is fed.x and module in fed.codes else module(x)
 
     def linears(self, x: Tensor, *modules: nn.Module) -> list[Tensor]:
-        packed = [module for module in modules if isinstance(module, QuantLinear)]
+        packed, fed = [module for module in modules if isinstance(module, QuantLinear)], self._fed
+        if fed and x is fed.x and all(module in fed.products for module in modules):
+            return [joined(module, fed.products[module]) for module in modules]
         if len(packed) == len(modules) and self.takes_gemv(x, packed):
-            projections = [Projection(x, m.weight.part(), m.scheme.activations, m.bias) for m in packed]
-            return list(map(joined, packed, self.steps.project(projections, x.dtype)))
+            return list(map(joined, packed, self.steps.project(_projections(x, packed), x.dtype)))
         if len(modules) == 1:
             return [self.call(modules[0], x)]
         first, others = self.together(

@@ -13,7 +13,7 @@ from fusequant.kernels.cuda.specs import Product
 from fusequant.kernels.formats import MXFP4, Quantized, Weight
 from fusequant.kernels.options import Prologue
 from fusequant.kernels.reference import activations, casts, elements, scales, steps
-from fusequant.kernels.steps import Projection
+from fusequant.kernels.steps import Projection, Update
 from tests.kernels.host_model import accumulator
 
 
@@ -171,14 +171,23 @@ def mxfp4_fp8_gemm(tiling, dtype, grouped, with_bias, x, x_sf, w, w_sf, bias, ti
 
 
 def gemv(config, *arguments):
-    indices, limit = arguments[18:]
+    indices, logits, router_bias, route_weights, first_expert = arguments[18:23]
+    rows, row_weights, *terms, norm, summed, normed = arguments[23:30]
+    top_k, count, multiplier, eps, *_, limit = arguments[30:]
+    if config.scoring:
+        experts = len(arguments[6 * len(config.parts) - 5]) // 2
+        routes = steps.route(logits, router_bias, config.scoring.routing, config.dtype)
+        indices[:], route_weights[:] = steps.routes_among(*routes, first_expert, experts)
+    if config.with_norm:
+        update = Update(tuple(terms[:count]), *((rows, row_weights) if top_k else ()))
+        summed[:], normed[:], _ = steps.add_norm(arguments[0], update, multiplier, norm, eps)
     for i, part in enumerate(config.parts):
         x, w, w_sf, outer, bias, out = arguments[6 * i : 6 * i + 6]
         shape = (-1,) * part.routed + (2,) * config.gated
         w, w_sf = (tensor.view(*shape, *tensor.shape[1:]) for tensor in (w, w_sf))
         outer = None if outer is None else outer.view(shape)
         weight = Weight.of(w, w_sf, *((None, outer) if part.with_input_scales else (outer, None)), part.weights)
-        projection = Projection(x, weight, part.activations, bias, part.routed)
+        projection = Projection(normed if config.with_norm else x, weight, part.activations, bias, part.routed)
         live = ((indices >= 0) & (indices < len(w))).flatten() if part.routed else slice(None)
         known = indices.clamp(0, len(w) - 1) if part.routed else None
         out[live] = steps.project([projection], config.dtype, known, config.gated, limit)[0][live]

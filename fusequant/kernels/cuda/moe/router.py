@@ -1,56 +1,30 @@
-"""From a token's logits to its experts and their weights. Each expert has a thread, which counts those that beat it."""
+"""From a token's logits to its experts and their weights."""
 
 from typing import Any
 
 import tilelang.language as T
 import torch
 
-from fusequant.kernels.cuda.common import scaling
-from fusequant.kernels.cuda.common.chunks import begin, matrix, pinned, vector
-from fusequant.kernels.cuda.common.rows import keep_shared_buffers_apart
-from fusequant.kernels.cuda.specs import WHOLE_ROW, Tiling
+from fusequant.kernels.cuda.common.chunks import HEADER, begin, extern, matrix, pinned, vector
+from fusequant.kernels.cuda.common.scalars import SCALARS_HEADER, header_of, kind, start
+from fusequant.kernels.cuda.specs import Scoring
 from fusequant.kernels.steps import Routing
 
-
-def _lowest() -> Any:
-    return -T.infinity(T.float32)
+ROUTER_HEADER = header_of(__file__)
 
 
-@T.macro
-def _rank(scores: Any, own: Any) -> Any:
-    """How many scores beat number `own`. Of equal ones, the first wins."""
-    rank = T.alloc_local((1,), T.int32)
-    rank[0] = 0
-    mine = scores[own]
-    for other in T.unroll(scores.shape[0], unroll_factor=16):
-        rank[0] += T.int32(T.Or(scores[other] > mine, T.And(scores[other] == mine, other < own)))
-    return rank[0]
-
-
-@T.macro
-def _keep_best_groups(choices: Any, routing: Routing) -> None:
-    expert, size = T.get_thread_binding(), choices.shape[0] // routing.groups
-    totals, best = T.alloc_shared((routing.groups,), T.float32), T.alloc_local((2,), T.float32)
-    if expert < routing.groups:
-        best[0] = _lowest()
-        best[1] = _lowest()
-        for i in T.unroll(size, unroll_factor=16):
-            best[1] = T.max(best[1], T.min(best[0], choices[expert * size + i]))
-            best[0] = T.max(best[0], choices[expert * size + i])
-        totals[expert] = T.max(best[0] + best[1] if routing.group_top == 2 else best[0], _lowest())
-    T.sync_threads()
-    if expert < choices.shape[0]:
-        if _rank(totals, expert // size) >= routing.top_groups:
-            choices[expert] = _lowest()
-    T.sync_threads()
+def router_type(scoring: Scoring, dtype: torch.dtype) -> str:
+    routing = scoring.routing
+    choices = (
+        scoring.experts, routing.top_k, f"fq::Scoring::{routing.scoring}", routing.groups, routing.top_groups,
+        routing.group_top, int(routing.normalized), kind(dtype if routing.rounded else torch.float32),
+    )  # fmt: skip
+    return f"fq::Router<{', '.join(map(str, choices))}>"
 
 
 def route(routing: Routing, experts: int, with_bias: bool, dtype: torch.dtype) -> Any:
-    threads = -(-experts // 32) * 32
-    tiling = Tiling(1, threads, threads, one_row=True)
-
-    def rounded(value: Any) -> Any:
-        return T.float32(T.cast(value, T.dtype(dtype))) if routing.rounded else value
+    """A warp takes a token."""
+    router = router_type(Scoring(routing, experts, with_bias), dtype)
 
     @T.prim_func
     def route(
@@ -59,44 +33,12 @@ def route(routing: Routing, experts: int, with_bias: bool, dtype: torch.dtype) -
         indices: matrix("indices", torch.int64),
         weights: matrix("weights", torch.float32),
     ) -> None:
-        keep_shared_buffers_apart()
-        with T.Kernel(logits.shape[0], threads=threads) as token:
-            expert = T.get_thread_binding()
-            choices, chosen = T.alloc_shared((experts,), T.float32), T.alloc_shared((routing.top_k,), T.float32)
-            score, common = T.alloc_local((1,), T.float32), T.alloc_local((1,), T.float32)
-            begin()
-            offset = bias[T.min(expert, experts - 1)] if with_bias else 0.0
-            score[0] = T.if_then_else(expert < experts, rounded(logits[token, expert]), _lowest())
-            if routing.scoring == "softmax":
-                common[0] = score[0]
-                scaling.block_reduce(common, tiling, (1, WHOLE_ROW), T.max)
-                score[0] = T.exp(score[0] - common[0])
-                common[0] = score[0]
-                scaling.block_reduce(common, tiling, (1, WHOLE_ROW), scaling.add)
-                score[0] /= common[0]
-            elif routing.scoring == "sqrtsoftplus":
-                score[0] = rounded(T.if_then_else(score[0] > 20, score[0], T.log1p(T.exp(score[0]))))
-                score[0] = rounded(T.sqrt(score[0]))
-            else:
-                score[0] = 1 / (1 + T.exp(-score[0]))
-            if expert < experts:
-                choices[expert] = T.if_then_else(T.isnan(score[0] + offset), _lowest(), score[0] + offset)
-            T.sync_threads()
-            if routing.top_groups < routing.groups:
-                _keep_best_groups(choices, routing)
-            rank = _rank(choices, T.min(expert, experts - 1))
-            is_chosen = T.And(expert < experts, rank < routing.top_k)
-            if routing.normalized:
-                if is_chosen:
-                    chosen[rank] = score[0]
-                T.sync_threads()
-                common[0] = 0.0
-                for slot in T.unroll(routing.top_k):
-                    common[0] += chosen[slot]
-                score[0] /= common[0] + 1e-20
-            if is_chosen:
-                indices[token, rank] = expert
-                weights[token, rank] = rounded(score[0] * routing.factor)
+        with T.Kernel(logits.shape[0], threads=32) as token:
+            start(HEADER + SCALARS_HEADER + ROUTER_HEADER)
+            extern(
+                f"route<{router}>", T.address_of(logits[token, 0]), T.address_of(bias[0]) if with_bias else 0,
+                T.address_of(indices[token, 0]), T.address_of(weights[token, 0]), T.float32(routing.factor),
+            )  # fmt: skip
 
     return route
 

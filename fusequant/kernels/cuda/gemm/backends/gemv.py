@@ -1,5 +1,6 @@
-"""GEMVs: products for very few tokens, and the expert path for routes that are too few to be worth sorting."""
+"""GEMVs: products for few tokens, and the expert path for routes that are too few to be worth a launch that sorts."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,16 +11,19 @@ from torch import Tensor
 
 from fusequant.kernels import plans
 from fusequant.kernels.backend import ExpertsPlan, RoutedLinearPlan, WeightTensors
-from fusequant.kernels.cuda import tilings
 from fusequant.kernels.cuda.gemm.backends.base import Job, Problem, tensors_of
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.moe.routes import plan_combine
-from fusequant.kernels.cuda.specs import Gemv, GemvPart
+from fusequant.kernels.cuda.specs import MOST_GROUPED_ROUTES, Gemv, GemvPart, GemvTiling, Scoring
 from fusequant.kernels.formats import Format, ceil_div, input_scale_of
 from fusequant.kernels.plans import TensorSpec
-from fusequant.kernels.steps import Projection
+from fusequant.kernels.steps import Projection, Routing, Update
 
+MOST_TOKENS = 8  # the columns of a matrix instruction
 _TENSORS = 18  # six for each of up to three products
+_NO_SCORES, _NO_NORM = (None, None, None, 0), (*(None,) * 7, 0, 0, 1.0, 0.0)
+_GRID_HEIGHT = 65535
+_WAVE = 132  # thread blocks, at one for each of a Hopper's multiprocessors
 
 
 class _Product(NamedTuple):
@@ -28,33 +32,98 @@ class _Product(NamedTuple):
     outputs: int
 
 
+class _Options(NamedTuple):
+    gated: bool = False
+    clamp: float | None = None
+    indices: TensorSpec | None = None
+    settled: bool = False
+    scoring: Scoring | None = None
+    with_norm: bool = False
+    one_kernel: bool = False  # for any number of tokens
+
+
 def casts_to(fmt: Format | None) -> bool:
     """Whether a GEMV can cast its own token to it."""
     return fmt is None or fmt.bits == 8
 
 
+def is_small(outputs: int) -> bool:
+    """Whether all thread blocks of dense products run at once. Only then do more than two tokens' casts cost little."""
+    return outputs <= 2 * _WAVE * 32
+
+
+def takes_norm(width: int, outputs: int) -> bool:
+    """A thread block must hold the token, and all must run at once."""
+    return is_small(outputs) and width <= (4096 if outputs <= _WAVE * 32 else 2048)
+
+
+def _tiling(products: Sequence[_Product], slots: int, options: _Options) -> GemvTiling:
+    """Streaming warps hold 4 KB of weights each, in 80 registers. A small launch's hold as much of K as they can."""
+    part, bits = products[-1].part, max(product.part.weights.bits for product in products)
+    outputs, blocks = sum(product.outputs for product in products) << options.gated, ceil_div(part.width, 128)
+    if part.routed or not is_small(outputs):
+        slabs, most_warps, depth, warps_per_sm = 2, 8, min(8 // bits, blocks), 24
+    else:
+        slabs, most_warps = 2 if options.gated or outputs > _WAVE * 20 else 1, 16 if outputs <= _WAVE * 32 else 8
+        most_depth = 2 if options.with_norm else 256 // (most_warps * bits * slabs)
+        depth, warps_per_sm = min(most_depth, ceil_div(blocks, most_warps)), 16
+    warps = ceil_div(blocks, depth * ceil_div(blocks, depth * most_warps))
+    return GemvTiling(warps, slabs, depth, slots, min(warps_per_sm // warps, 16))
+
+
 def _plan(
-    products: tuple[_Product, ...], dtype: torch.dtype, indices: TensorSpec | None, gated: bool, clamp: float | None
+    products: tuple[_Product, ...], dtype: torch.dtype, options: _Options
 ) -> tuple[Callable[..., None], list[TensorSpec]]:
-    """The launch and its results. It takes any indices, then each product's x, weight stack, bias and result."""
+    """The launch and its results. It takes six tensors for each product, any indices, and then any further ones."""
+    (gated, clamp, indices, *_), (last, x, _) = options, products[-1]
+    routes, tokens = (0, x.shape[0]) if indices is None else (indices.numel(), indices.shape[0])
     results = [
-        x.new(
-            indices.numel() if part.routed and indices is not None else x.shape[0],
-            outputs,
-            dtype=torch.float32 if gated else dtype,
-        )
-        for part, x, outputs in products
+        own.new(routes if part.routed else own.shape[0], outputs, dtype=torch.float32 if gated else dtype)
+        for part, own, outputs in products
     ]
-    # The tiles of one token decide, so that a new batch size compiles nothing.
-    tiles = sum(rows * ceil_div(outputs, 16 if gated else 32) for rows, outputs in (out.shape for out in results))
-    parts, x = tuple(product.part for product in products), products[0].x
-    tiling = tilings.for_gemv(
-        tiles // min(out.shape[0] for out in results), indices is not None, parts[-1].weights.bits == 4
-    )
-    spec = Gemv(parts, x.dtype, dtype, gated, torch.int64 if indices is None else indices.dtype, *tiling)
-    kernel = compiler.kernel(("cuda.gemm.gemv:gemv", spec), x.device)
-    absent, limit = (None,) * (_TENSORS - 6 * len(parts)), math.inf if clamp is None else clamp
-    return lambda indices, *tensors: kernel(*tensors, *absent, indices, limit), results
+    if any(not part.routed and own.shape[0] > (1 if options.with_norm else MOST_TOKENS) for part, own, _ in products):
+        raise ValueError(f"a GEMV takes {MOST_TOKENS} tokens, or one with their norm; not {tokens}")
+    if routes >= _GRID_HEIGHT:
+        return _in_pieces(products, dtype, options), results
+    tiling = _tiling(products, 1 if tokens == 1 or options.one_kernel else MOST_TOKENS, options)
+    source = "dense" if indices is None else "scored" if options.scoring else "settled" if options.settled else "given"
+    parts, index_dtype = tuple(product.part for product in products), torch.int64 if indices is None else indices.dtype
+    config = Gemv(parts, x.dtype, dtype, gated, tiling, source, index_dtype, options.scoring, options.with_norm)
+    kernel = compiler.kernel(("cuda.gemm.gemv:gemv", config), x.device)
+
+    # With routes, the grid has a row for each, after the rows that the dense products' tiles fill.
+    tiles = [ceil_div(product.outputs, 16 if gated else 16 * tiling.slabs) for product in products]
+    firsts = [0, *itertools.accumulate(tiles[:-1])]
+    grid, dense_rows = (sum(tiles), 1), ceil_div(firsts[-1], tiles[-1])
+    if last.routed:
+        grid, firsts[-1] = (tiles[-1], dense_rows + routes), dense_rows * tiles[-1]
+    groups = dense_rows, int(tokens > 1 and routes <= MOST_GROUPED_ROUTES), x.shape[0] / max(routes, 1)
+    choices = *grid, *(*firsts, 0, 0)[1:3], *groups, math.inf if clamp is None else clamp
+    absent = (None,) * (_TENSORS - 6 * len(parts))
+
+    def launch(
+        tensors: Sequence[Tensor | None],
+        indices: Tensor | None,
+        scores: Sequence[Tensor | int | None] = _NO_SCORES,
+        norm: Sequence[Tensor | float | None] = _NO_NORM,
+    ) -> None:
+        kernel(*tensors, *absent, indices, *scores, *norm, *choices)
+
+    return launch, results
+
+
+def _in_pieces(products: tuple[_Product, ...], dtype: torch.dtype, options: _Options) -> Callable[..., None]:
+    """For more routes than a grid has rows, of a product that stands alone."""
+    ((part, _, outputs),) = products
+
+    def launch(tensors: Sequence[Tensor], indices: Tensor) -> None:
+        x, *weight, out = tensors
+        by_route = x.repeat_interleave(indices.numel() // len(x), 0), indices.reshape(-1, 1), out
+        for rows, routes, results in zip(*(each.split(_GRID_HEIGHT - 1) for each in by_route), strict=True):
+            product, own = _Product(part, plans.spec_of(rows), outputs), options._replace(indices=plans.spec_of(routes))
+            plans.cached(_plan, (product,), dtype, own)[0]((rows, *weight, results), routes)
+
+    return launch
 
 
 def _outer(weight: WeightTensors) -> Tensor | None:
@@ -63,30 +132,73 @@ def _outer(weight: WeightTensors) -> Tensor | None:
     return None if outer is None else outer.view(-1)
 
 
+def _prepared(
+    projections: Sequence[Projection], dtype: torch.dtype, options: _Options
+) -> tuple[Callable[..., None], list[Tensor | None], list[Tensor]]:
+    """The launch, its products' tensors, and the results among those."""
+    products = tuple(
+        _Product(
+            GemvPart(
+                weight.format, activations, x.shape[1], bias is not None, routed, input_scale_of(weight) is not None
+            ),
+            plans.spec_of(x),
+            weight.data.shape[-2],
+        )
+        for x, weight, activations, bias, routed in projections
+    )
+    launch, specs = plans.cached(_plan, products, dtype, options)
+    results = [projections[0].x.new_empty(spec.shape, dtype=spec.dtype) for spec in specs]
+    tensors: list[Tensor | None] = []
+    for (x, weight, _, bias, _), out in zip(projections, results, strict=True):
+        data, sf = (part.view(-1, *part.shape[-2:]) for part in weight)
+        tensors += x, data, sf, _outer(tensors_of(weight)), None if bias is None else bias.to(dtype), out
+    return launch, tensors, results
+
+
 def project(
     projections: Sequence[Projection],
     dtype: torch.dtype,
     indices: Tensor | None = None,
     gated: bool = False,
     clamp: float | None = None,
+    settled: bool = False,
 ) -> list[Tensor]:
-    products = tuple(
-        _Product(
-            GemvPart(weight.format, activations, bias is not None, routed, input_scale_of(weight) is not None),
-            plans.spec_of(x),
-            weight.data.shape[-2],
-        )
-        for x, weight, activations, bias, routed in projections
-    )
-    launch, specs = plans.cached(_plan, products, dtype, plans.describe(indices), gated, clamp)
-    results = [projections[0].x.new_empty(spec.shape, dtype=spec.dtype) for spec in specs]
-    tensors: list[Tensor | None] = []
-    for (x, weight, _, bias, _), out in zip(projections, results, strict=True):
-        data, sf = (part.view(-1, *part.shape[-2:]) for part in weight)
-        outer = _outer(tensors_of(weight))
-        tensors += x, data, sf, outer, None if bias is None else bias.to(dtype), out
-    launch(indices, *tensors)
+    options = _Options(gated, clamp, None if indices is None else plans.spec_of(indices), settled)
+    launch, tensors, results = _prepared(projections, dtype, options)
+    launch(tensors, indices)
     return results
+
+
+def norm_and_project(
+    projections: Sequence[Projection], update: Update, multiplier: float, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    residual, (terms, rows, row_weights) = projections[0].x, update
+    summed, normed = residual.new_empty(residual.shape), residual.new_empty(residual.shape)
+    launch, tensors, results = _prepared(projections, residual.dtype, _Options(with_norm=True))
+    # What is absent is never read, so any tensor of its type stands in for it.
+    routes = (residual, residual.view(torch.float32)) if row_weights is None else (rows, row_weights)
+    counts = 0 if row_weights is None else row_weights.shape[1], len(terms)
+    launch(
+        tensors,
+        None,
+        norm=(*routes, *(*terms, residual, residual)[:2], weight, summed, normed, *counts, multiplier, eps),
+    )
+    return summed, normed, results
+
+
+def route_and_project(
+    projections: Sequence[Projection],
+    logits: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    clamp: float | None,
+    first_expert: int,
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    indices, weights = (logits.new_empty((len(logits), routing.top_k), dtype=t) for t in (torch.int64, torch.float32))
+    options = _Options(True, clamp, plans.spec_of(indices), scoring=Scoring(routing, logits.shape[1], bias is not None))
+    launch, tensors, results = _prepared(projections, projections[0].x.dtype, options)
+    launch(tensors, indices, (logits, None if bias is None else bias.float(), weights, first_expert))
+    return indices, weights, results
 
 
 @dataclass(frozen=True)
@@ -106,33 +218,39 @@ class Unsorted:
 
     def plan_routed_linear(self, job: Job, indices: TensorSpec) -> RoutedLinearPlan:
         problem, (x, as_aligned) = job.problem, plans.aligned(job.values)
-        part = GemvPart(problem.weights, problem.activations, False, True, problem.with_input_scales)
-        launch, (rows,) = _plan((_Product(part, x, problem.outputs),), problem.dtype, indices, False, None)
+        part = GemvPart(problem.weights, problem.activations, problem.width, False, True, problem.with_input_scales)
+        launch, (rows,) = _plan(
+            (_Product(part, x, problem.outputs),), problem.dtype, _Options(indices=indices, one_kernel=True)
+        )
         new_rows = plans.allocator(rows)
 
         def product(x: Tensor, indices: Tensor, weight: WeightTensors) -> Tensor:
-            launch(indices, as_aligned(x), *weight[:2], _outer(weight), None, rows := new_rows())
+            launch((as_aligned(x), *weight[:2], _outer(weight), None, rows := new_rows()), indices)
             return rows
 
         return product
 
     def plan_experts(self, first: Job, second: Job, indices: TensorSpec, weights: TensorSpec) -> ExpertsPlan:
         problem, (x, as_aligned) = first.problem, plans.aligned(first.values)
-        shared = problem.dtype, indices
+        dtype, options = problem.dtype, _Options(indices=indices, one_kernel=True)
         part, last = (
-            GemvPart(problem.weights, problem.activations, False, True, job.problem.with_input_scales)
+            GemvPart(
+                problem.weights, problem.activations, job.problem.width, False, True, job.problem.with_input_scales
+            )
             for job in (first, second)
         )
-        gate_up, (hidden,) = _plan((_Product(part, x, problem.outputs),), *shared, True, first.clamp)
-        down, (rows,) = _plan((_Product(last, hidden, second.problem.outputs),), *shared, False, second.clamp)
+        gate_up, (hidden,) = _plan(
+            (_Product(part, x, problem.outputs),), dtype, options._replace(gated=True, clamp=first.clamp)
+        )
+        down, (rows,) = _plan((_Product(last, hidden, second.problem.outputs),), dtype, options._replace(settled=True))
         combine = plan_combine(rows, indices, weights, problem.experts)
         new_hidden, new_rows = plans.allocator(hidden), plans.allocator(rows)
         first_stack, second_stack = first.weight_stack(), second.weight_stack()
 
         def experts(x: Tensor, indices: Tensor, weights: Tensor, first: WeightTensors, second: WeightTensors) -> Tensor:
             hidden, rows = new_hidden(), new_rows()
-            gate_up(indices, as_aligned(x), *first_stack(first)[:2], _outer(first), None, hidden)
-            down(indices, hidden, *second_stack(second)[:2], _outer(second), None, rows)
+            gate_up((as_aligned(x), *first_stack(first)[:2], _outer(first), None, hidden), indices)
+            down((hidden, *second_stack(second)[:2], _outer(second), None, rows), indices)
             return combine(rows, indices, weights)
 
         return experts

@@ -1,0 +1,85 @@
+// 16 weight rows by 128 of K in a warp's registers, and their product with eight tokens. Needs gemv_tokens.cuh before it.
+#include <type_traits>
+
+namespace fq::gemv {
+template <class S> constexpr uint32_t row_bytes = S::width / 8 * S::bits;
+template <class S> constexpr uint32_t scale_row_bytes = (S::width + S::scale_width - 1) / S::scale_width * S::scale_bytes;
+template <class S> constexpr bool is_mx = S::product == decoded && S::scale_bytes == 1;
+template <class S> constexpr bool is_nvfp4 = S::scale_bytes == 2 && std::is_same_v<decltype(S::weights), const Weights>;
+
+// A thread has a run of each of two rows, eight apart.
+template <class S> struct Slab {
+  uint32_t codes[2 * S::bits], scales[2];
+
+  // `rows` count from the stack's first, and so does the `scale_row` of weights in square blocks. Only `Ragged` blocks
+  // may reach past a row's end, where they get zeros.
+  template <bool Ragged>
+  FQ_DEVICE void fetch(const uint8_t *all_codes, const uint8_t *all_scales, const uint32_t *rows, uint32_t scale_row, uint32_t block) {
+    uint32_t run = threadIdx.x % 4;
+    FQ_EACH(r, 2) {
+      FQ_EACH(i, S::bits / 4) {
+        constexpr uint32_t run_values = S::product == decoded ? 32 : 16, gap = S::product == decoded ? 16 : 64;
+        uint32_t column = block * 128 + run * run_values, *words = codes + r * S::bits + 4 * i;
+        FQ_EACH(j, 4 * Ragged) words[j] = 0;
+        if (!Ragged || column + i * gap < S::width)
+          stream<mxfp4>(words, all_codes + column / 8 * S::bits + uint64_t(rows[r]) * row_bytes<S> + i * gap);
+      }
+      scales[r] = 0;
+      if constexpr (S::product == decoded && S::scale_bytes > 0) {
+        uint32_t column = block * 128 + run * 32;
+        const uint8_t *at = all_scales + column / S::scale_width * S::scale_bytes + uint64_t(rows[r]) * scale_row_bytes<S>;
+        if (!Ragged || column < S::width) scales[r] = scale_bytes<S::weights>(at);
+      }
+    }
+    if constexpr (S::product != decoded && S::scale_bytes > 0) load<4>(scales, all_scales + (scale_row * S::blocks + min(block, S::blocks - 1u)) * 4);
+  }
+
+  template <bool Modest> FQ_DEVICE void add_decoded(float *total, const uint32_t *x) {
+    if constexpr (is_mx<S> && Modest) {
+      if (__builtin_expect(__any_sync(all_lanes, max(scales[0], scales[1]) >= modest_below<S::weights>), 0)) {
+        // ptxas can't see through a shuffle. It would do what both ways share before the branch, and spill it.
+        FQ_EACH(i, 2 * S::bits) codes[i] = __shfl_sync(all_lanes, codes[i], threadIdx.x);
+        return add_decoded<false>(total, x);
+      }
+    }
+    FQ_EACH(half, 2) {
+      uint32_t a[16];
+      if constexpr (is_mx<S>) decode<S::weights, S::operand, Modest>(a, codes, scales, half);
+      else decode<S::weights, S::operand>(a, codes, scales, half);
+      FQ_EACH(step, 4) multiply<S::operand>(total, a + 4 * step, x[8 * half + 2 * step], x[8 * half + 2 * step + 1]);
+    }
+  }
+
+  FQ_DEVICE void add_e4m3(float *total, const uint32_t *x, const float *x_scales) const {
+    float partial[2][4] = {};  // two chains, since each product waits for the one before
+    FQ_EACH(step, 8) {
+      uint32_t a[4];
+      FQ_EACH(i, 4) {
+        __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(uint16_t(codes[i % 2 * 8 + step] >> i / 2 * 16), __NV_E4M3);
+        memcpy(a + i, &pair, 4);
+      }
+      multiply<f16>(partial[step % 2], a, x[2 * step], x[2 * step + 1]);
+    }
+    FQ_EACH(i, 4) {
+      float scale = S::scale_bytes > 0 ? x_scales[i % 2] * __uint_as_float(scales[0]) : 1;
+      total[i] += (partial[0][i] + partial[1][i]) * scale;
+    }
+  }
+
+  FQ_DEVICE void add_int8(float *total, const uint32_t *x) const {
+    float partial[] = {int8_origin, int8_origin, int8_origin, int8_origin};
+    FQ_EACH(step, 4) {
+      uint32_t a[] = {codes[2 * step], codes[8 + 2 * step], codes[2 * step + 1], codes[9 + 2 * step]};
+      multiply_int8(partial, a, x[4 * step], x[4 * step + 1]);
+    }
+    FQ_EACH(i, 4) total[i] += partial[i] - int8_origin;
+  }
+
+  // `x` is this thread's run of its token, and `x_scales` are those of its two tokens' totals.
+  FQ_DEVICE void add(float *total, const uint32_t *x, const float *x_scales) {
+    if constexpr (S::product == decoded) add_decoded<true>(total, x);
+    else if constexpr (S::product == in_e4m3) add_e4m3(total, x, x_scales);
+    else add_int8(total, x);
+  }
+};
+} // namespace fq::gemv
