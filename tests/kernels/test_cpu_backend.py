@@ -121,9 +121,27 @@ def test_two_processes_start_at_once_on_an_odd_path(tmp_path):
 
 @pytest.mark.matrix
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
-def test_avx512_compiles_on_any_x86():
-    code = subprocess.run(["objdump", "-d", build.built("AVX512")], capture_output=True, text=True, check=True).stdout
-    assert all(f"{name} " in code for name in ("vpermps", "vcvtph2ps", "vfmadd231ps")) and "%zmm31" in code
+@pytest.mark.parametrize(("name", "own"), [("AVX512", ()), ("AMX", ("tdpbf16ps", "vpdpbusd"))])
+def test_it_compiles_on_any_x86(name, own):
+    code = subprocess.run(["objdump", "-d", build.built(name)], capture_output=True, text=True, check=True).stdout
+    assert all(f"{each} " in code for each in ("vpermps", "vcvtph2ps", "vfmadd231ps", *own)) and "%zmm31" in code
+
+
+@pytest.mark.parametrize(
+    ("has_tiles", "is_allowed", "setting", "best"),
+    [
+        (True, True, "", "AMX"),
+        (False, True, "", "AVX512"),
+        (True, False, "", "AVX512"),
+        (True, True, "avx512", "AVX512"),
+    ],
+)
+def test_amx_needs_the_cpu_the_system_and_the_user_to_agree(monkeypatch, has_tiles, is_allowed, setting, best):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_tiles)
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: is_allowed)
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", setting)
+    assert build.instruction_sets()[0] == best
 
 
 @pytest.mark.matrix

@@ -1,6 +1,9 @@
 """Each of the CPU's kernels against the reference, in every instruction set that this machine has."""
 
 import itertools
+import zlib
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -29,13 +32,17 @@ INT4_FORMATS = [
 ]
 CHANNEL_FORMATS = [FP8_CHANNEL, INT8]
 WEIGHT_FORMATS, ACTIVATION_FORMATS = FORMATS + INT4_FORMATS + CHANNEL_FORMATS, ROW_FORMATS + CHANNEL_FORMATS
+AMX_MODEL = "AMX-model"
 SUMS = 2e-6  # FP32 sums in another order
 
 
-@pytest.fixture(scope="module", params=build.instruction_sets())
+@pytest.fixture(scope="module", params=[*build.instruction_sets(), pytest.param(AMX_MODEL, marks=pytest.mark.matrix)])
 def cpu(request):
-    backend = Cpu()
-    backend.library = Library(build.built(request.param))
+    backend, model = Cpu(), Path(__file__).with_name("amx_model.h")
+    plain = next(name for name in build.instruction_sets() if name != "AMX")
+    flags = (*build.INSTRUCTION_SETS[plain], "-DFQ_TILES", f"-DMODEL={zlib.crc32(model.read_bytes())}")
+    with mock.patch.dict(build.INSTRUCTION_SETS, {AMX_MODEL: (*flags, "-include", str(model))}):
+        backend.library = Library(build.built(request.param))
     return backend
 
 
@@ -106,6 +113,17 @@ def test_rows_of_several_segments(cpu, fmt):
         assert_close(cpu.linear(*arguments), layers.linear(*arguments))
 
 
+@pytest.mark.parametrize("recipe", [*SCHEMES, None])
+@pytest.mark.parametrize(("tokens", "rows", "width"), [(12, 17, 128), (49, 97, 2048 + 161), (150, 33, 640)])
+def test_bf16_tokens_lose_nothing_before_their_sums(cpu, recipe, tokens, rows, width):
+    fmt, cast = vars(SCHEMES[recipe]).values() if recipe else (None, None)
+    x, weight = activations(tokens, width), weight_of(fmt, rows, width)
+    decoded = casts.dequantize(weight)[:, :width] if fmt else weight
+    with poisoned():
+        actual = cpu.product(x, weight, None, cast, FP32)
+    assert_close(actual, (layers.as_activations(x, cast, BF16).double() @ decoded.double().T).float())
+
+
 @pytest.mark.parametrize("recipe", SCHEMES)
 def test_a_token_that_is_not_finite_spoils_its_own_row_alone(cpu, recipe):
     x, scheme = with_non_finite(activations(40, 200)), SCHEMES[recipe]
@@ -132,6 +150,7 @@ def test_every_code_decodes_exactly(cpu, fmt):
     weight = Quantized(codes.view(like.data.dtype), like.sf, fmt, like.tensor_scale)
     x, expected = torch.eye(width), casts.dequantize(weight).T
     assert_same_values(cpu.linear(x, weight, None, None), expected)
+    assert_same_values(cpu.product(x.to(BF16), weight, None, None, FP32), expected)
     for row in range(0, width, 3):
         assert_same_values(cpu.linear(x[row : row + 1], weight, None, None)[0], expected[row])
 

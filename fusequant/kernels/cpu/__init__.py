@@ -29,12 +29,12 @@ class Cpu(CpuSteps):
     def _agrees(self) -> bool:
         """These reach all the code that differs between instruction sets."""
         generator = torch.Generator().manual_seed(0)
-        x = samples.random_values(generator, 7, 256).float()
+        x = samples.random_values(generator, 19, 256).float()
         weights = [samples.random_weight(fmt, (9, 256), False, generator) for fmt in _CHECKED]
         return all(
             first_use.is_close(self.linear(rows, weight, None, NVFP4), linear(rows, weight, None, NVFP4), 1e-5)
             for weight in weights
-            for rows in (x, x[:1])
+            for rows in (x, x[:7], x[:1])
         )
 
     @functools.cached_property

@@ -15,8 +15,10 @@ from fusequant.kernels.cache import CACHE_VARIABLE, cache_folder
 
 SOURCES = Path(__file__).with_name("csrc")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = ("-DFQ_AVX512", *_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")))
 INSTRUCTION_SETS = {
-    "AVX512": ("-DFQ_AVX512", *_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl"))),
+    "AMX": ("-DFQ_AMX", "-DFQ_TILES", "-DFQ_VNNI", *_AVX512, "-mavx512vnni", "-mavx512vbmi"),
+    "AVX512": _AVX512,
     "AVX2": ("-DFQ_AVX2", *_AVX2),
     "portable": (),
 }
@@ -25,9 +27,16 @@ FLAGS = ("-std=c++17", "-O3", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fn
 _QUIET = "-w"  # Python's own flags have -Wall, under which GCC 12 prints pages about its AVX-512 headers
 
 
+def _has_amx() -> bool:
+    """Linux lends the tile registers only to a process that asks for them, as this does."""
+    is_lowered = os.environ.get("ATEN_CPU_CAPABILITY") == "avx512"
+    return not is_lowered and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+
 def instruction_sets() -> list[str]:
     """This machine's, best first. PyTorch detects them, so `ATEN_CPU_CAPABILITY` can lower the choice."""
     names, best = list(INSTRUCTION_SETS), torch.backends.cpu.get_cpu_capability()
+    best = "AMX" if best == "AVX512" and _has_amx() else best
     return names[names.index(best) if best in names else -1 :]
 
 

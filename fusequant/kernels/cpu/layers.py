@@ -118,7 +118,7 @@ class CpuLayers(Reference):
         self.library.launch("Combine", values(rows), values(weights), indices, sizes, values(out))
         return out
 
-    def linear(self, x: Tensor, weight: Quantized, bias: Tensor | None, activations: Format | None) -> Tensor:
+    def linear(self, x: Tensor, weight: Tensor | Quantized, bias: Tensor | None, activations: Format | None) -> Tensor:
         return _by_parts(lambda x: self.product(x, weight, bias, activations, x.dtype), x.shape[1], x)
 
     def linear_of_codes(self, x: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,8 @@
 // Casts to block-scaled formats, bit for bit as in `reference.casts`.
 #pragma once
 
+#include <utility>
+
 #include "rows.h"
 
 enum Element : Int { E4M3, E2M1, INT8, INT4, UINT4, UNQUANTIZED };
@@ -59,18 +61,21 @@ INLINE BlockScale choose_scale(float amax, const Format& format, float floor, fl
 }
 
 template <int BLOCK>
-void cast_blocks_and_back(float* row, Int width, const Format format, float tensor_scale) {
+void cast_blocks_and_back(float* row, Int width, const Format format, float tensor_scale, float* apart) {
   const Limits limits = LIMITS[format.element];
   for (float* x = row; x < row + width; x += BLOCK) {
     BlockScale block = choose_scale(amax_of(x, BLOCK), format, limits.amax_floor, tensor_scale);
+    float outer = tensor_scale;
+    if (apart) apart[(x - row) / CHUNK] = std::exchange(format.scale == FP32_SCALE ? block.scale : outer, 1);
 #pragma omp simd
-    for (int i = 0; i < BLOCK; i++) x[i] = nearest(block.scaled(x[i]), limits) * block.scale * tensor_scale;
+    for (int i = 0; i < BLOCK; i++) x[i] = nearest(block.scaled(x[i]), limits) * block.scale * outer;
   }
 }
 
-static void cast_row_and_back(float* row, Int width, const Format format, float given) {
+static void cast_row_and_back(float* row, Int width, const Format format, float given, float* apart) {
   BlockScale block = choose_scale(amax_of(row, width), format, LIMITS[format.element].amax_floor, 1);
   if (given > 0 && std::isfinite(block.scale)) block = {given, 1 / given};
+  if (apart) std::fill_n(apart, ceil_div(width, CHUNK), std::exchange(block.scale, 1));
   if (format.element == INT8)
     for (Int i = 0; i < width; i++)
       row[i] = (std::clamp(block.scaled(row[i]), -128.0f, 127.0f) + 0x1.8p23f - 0x1.8p23f) * block.scale;
@@ -88,22 +93,25 @@ INLINE void with_block(Int block, const Body& body) {
 }
 
 // As `reference.layers.as_activations`, in place, for a padded row. A `given` input scale of 0 asks for the row's own.
-static void as_activations(float* row, Int width, const Format& format, DType dtype, float given) {
+// With `apart`, each chunk's FP32 scale goes there, and not into its values.
+static void as_activations(float* row, Int width, const Format& format, DType dtype, float given,
+                           float* apart = nullptr) {
   if (format.element == UNQUANTIZED) return round_to(dtype, row, width);
-  if (format.is_per_row()) return cast_row_and_back(row, width, format, given);
+  if (format.is_per_row()) return cast_row_and_back(row, width, format, given, apart);
   float tensor_scale = 1;
   if (format.scale == E4M3_SCALE) tensor_scale = given > 0 ? given : std::max(amax_of(row, width) / 2688, 0x1p-117f);
-  with_block(format.block, [&](auto block) { cast_blocks_and_back<block>(row, width, format, tensor_scale); });
+  with_block(format.block, [&](auto size) { cast_blocks_and_back<size>(row, width, format, tensor_scale, apart); });
 }
 
-INLINE uint8_t code_of(float value, Element element) {
+// As in `nearest`, the sum rounds. Its low bits then count steps, and each binade above the first adds its own.
+INLINE int32_t code_of(float value, Element element) {
   const Limits limits = LIMITS[element];
-  int mantissa = limits.mantissa_bits;
-  float magnitude = std::fabs(nearest(value, limits));
-  int32_t above = bits_as<int32_t>(magnitude) - bits_as<int32_t>(limits.smallest_normal);
-  int32_t subnormal = int32_t(std::min(magnitude, limits.smallest_normal) * ((1 << mantissa) / limits.smallest_normal));
+  int shift = 23 - limits.mantissa_bits;
+  float magnitude = std::min(std::fabs(value), limits.largest);
+  int32_t power = bits_as<int32_t>(std::max(magnitude, limits.smallest_normal)) & 0x7F800000;
+  int32_t steps = bits_as<int32_t>(magnitude + bits_as<float>(power + (shift << 23))) & 0xFF;
   int32_t sign = bits_as<uint32_t>(value) >> 31 << (element == E4M3 ? 7 : 3);
-  return sign | (subnormal + (std::max(above, 0) >> (23 - mantissa)));
+  return sign | (steps + ((power - bits_as<int32_t>(limits.smallest_normal)) >> shift));
 }
 
 // A matrix to codes and scales, all contiguous.
@@ -135,16 +143,16 @@ struct Cast {
     store_scale(down * ceil_div(width, format.block) + across, chosen.scale);
     for (Int row = top; row < bottom; row++) {
       if (bottom - top > 1) (x + (row * width + left)).read(values, count);
+      int32_t own[CHUNK + 1];
       if (format.element == E4M3) {
-        uint8_t* out = codes + row * width + left;
-        for (Int i = 0; i < count; i++) out[i] = code_of(chosen.scaled(values[i]), E4M3);
+        for (Int i = 0; i < count; i++) own[i] = code_of(chosen.scaled(values[i]), E4M3);
+        std::copy_n(own, count, codes + row * width + left);
         continue;
       }
-      int32_t nibbles[CHUNK + 1];
-      for (Int i = 0; i < count; i++) nibbles[i] = code_of(chosen.scaled(values[i]), E2M1);
-      nibbles[count] = 0;
+      for (Int i = 0; i < count; i++) own[i] = code_of(chosen.scaled(values[i]), E2M1);
+      own[count] = 0;
       uint8_t* out = codes + row * ceil_div(width, 2) + left / 2;
-      for (Int i = 0; i < ceil_div(count, 2); i++) out[i] = nibbles[2 * i] | nibbles[2 * i + 1] << 4;
+      for (Int i = 0; i < ceil_div(count, 2); i++) out[i] = own[2 * i] | own[2 * i + 1] << 4;
     }
   }
 

@@ -4,7 +4,11 @@
 #include "weights.h"
 
 // A task is this many rows against this many tokens, whose segments fill half of a small L2.
-constexpr Int TASK_ROWS = 64, TASK_TOKENS = 66;
+#ifdef FQ_TILES
+constexpr Int TASK_ROWS = 64, TASK_TOKENS = 128, TOKEN_MULTIPLE = 16;
+#else
+constexpr Int TASK_ROWS = 64, TASK_TOKENS = 66, TOKEN_MULTIPLE = TILE_TOKENS;
+#endif
 
 // totals[token][row] += x[token] · panel[row], for TILE_ROWS rows. `count` is a multiple of LANES.
 template <int TOKENS>

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "gemm.h"
-#ifdef FQ_AVX2
+#if defined(FQ_AVX2)
 #include "limbs.h"
+#elif defined(FQ_VNNI)
+#include "vnni_limbs.h"
 #endif
 
 // A padded, interleaved token in the form that its weights take. It lies over a power of two, so that the products
@@ -16,7 +18,7 @@ class GemvInput {
 
   // A group is the steps whose lanes keep their scales.
   template <class Row> METHOD Floats dot(Row row, Int first, Int count, Floats total) const {
-#ifdef FQ_AVX2
+#if defined(FQ_AVX2) || defined(FQ_VNNI)
     if constexpr (is_nibble(Row::ELEMENT)) return Limbs::dot(data + first, data + first + padded(count), row, total);
 #endif
     constexpr int GROUP = std::max(Row::VALUES, Row::BLOCK), CHAINS = std::clamp(GROUP / LANES / 4, 1, 4);
@@ -39,6 +41,7 @@ class GemvInput {
     Floats sums[4] = {};
     for (Int at = 0; at < width; at += 4 * LANES) {
       __builtin_prefetch(bf16 + at + PREFETCH / 2);
+      if (FAR_PREFETCH) __builtin_prefetch(bf16 + at + FAR_PREFETCH / 2, 0, 2);
       UNROLL for (int v = 0; v < 4; v++) {
         Floats weight = Floats(widened(bf16 + at + v * LANES) << 16);
         sums[v] = multiply_add(weight, load<Floats>(data + at + v * LANES), sums[v]);
@@ -56,6 +59,7 @@ class GemvInput {
       Segments segments(weights, first, count);
       for (Int row = 0; row < rows; row++) {
         segments.go_to<Row::ELEMENT>(top + row);
+        if (FAR_PREFETCH) segments.prefetch_scales(top + row + 8);
         partials[row] = dot(Row{segments.codes, segments.scales}, first, count, partials[row]);
       }
     }
@@ -76,7 +80,7 @@ class GemvInput {
     factor() = std::max(bits_as<float>(bits_as<uint32_t>(amax_of(x, width)) & 0x7F800000), 0x1p-126f);
     float inverse = 1 / factor(), shift = weights.format.element == E4M3 ? E4M3_SHIFT : 1;
     for (Int i = 0; i < width; i++) data[i] = x[i] * inverse * shift;
-#ifdef FQ_AVX2
+#if defined(FQ_AVX2) || defined(FQ_VNNI)
     if (Element element = weights.format.element; is_nibble(element))
       for (float* chunk = data; chunk < data + width; chunk += CHUNK) store(chunk, Limbs::of(chunk, element));
 #endif

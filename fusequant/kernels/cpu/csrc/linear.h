@@ -5,6 +5,12 @@
 
 #include "gemm.h"
 #include "gemv.h"
+#ifdef FQ_AMX
+#include "amx.h"
+#endif
+#ifdef FQ_TILES
+#include "bf16_gemm.h"
+#endif
 
 constexpr Int GEMV_TOKENS = 2;  // more are faster through a panel
 
@@ -44,7 +50,7 @@ struct Linear {
     std::vector<Group> groups;
     for (Int expert = 0; expert < experts; expert++) {
       Int first = starts[expert], count = starts[expert + 1], end = starts[expert + 1] += first;
-      Int size = count ? padded(ceil_div(count, ceil_div(count, TASK_TOKENS)), TILE_TOKENS) : 0;
+      Int size = count ? padded(ceil_div(count, ceil_div(count, TASK_TOKENS)), TOKEN_MULTIPLE) : 0;
       for (; first < end; first += size) groups.push_back({expert, first, std::min(size, end - first)});
     }
     for (Int route = 0; route < routes; route++) order[starts[expert_of(route)]++] = route;
@@ -55,16 +61,12 @@ struct Linear {
 
   GemvInput gemv_input(float* row) const { return GemvInput(row + padded(weights.width), weights); }
 
-  void task(Group group, Int top, const Int* own_routes, float* const* inputs) const {
+  // product(matrix, rows, totals) gives totals[token][TASK_ROWS].
+  template <class Product> void task(Group group, Int top, const Int* order, const Product& product) const {
     Int rows = std::min(TASK_ROWS, weights.rows - top);
     alignas(64) float totals[2][TASK_TOKENS * TASK_ROWS], added[TASK_ROWS];
     for (Int part = 0; part < parts(); part++) {
-      Weights own = weights[group.expert * parts() + part];
-      std::fill_n(totals[part], group.count * TASK_ROWS, 0.0f);
-      if (!takes_gemv(group)) multiply(own, top, rows, inputs, group.count, totals[part]);
-      else
-        for (Int i = 0; i < group.count; i++)
-          gemv_input(inputs[i]).multiply(own, top, rows, totals[part] + i * TASK_ROWS);
+      product(weights[group.expert * parts() + part], rows, totals[part]);
       if (bias) {
         (bias + (part * weights.rows + top)).read(added, rows, TASK_ROWS);
         for (Int i = 0; i < group.count * TASK_ROWS; i++) totals[part][i] += added[i % TASK_ROWS];
@@ -78,33 +80,95 @@ struct Linear {
       store(totals[0] + i, gate / (1 + exponential(-gate)) * up);
     }
     for (Int i = 0; i < group.count; i++)
-      (out + (own_routes[i] * weights.rows + top)).write(totals[0] + i * TASK_ROWS, rows);
+      (out + (order[group.first + i] * weights.rows + top)).write(totals[0] + i * TASK_ROWS, rows);
   }
+
+  // A token is cast once, unless its experts each have an input scale.
+  Int casts() const { return input_scale ? routes : tokens; }
+  Int cast_of(Int route) const { return route / (routes / casts()); }
+
+  // Calls body(cast, given scale, row) for each cast that is `wanted`, with its token in its own of `rows`.
+  template <class Body>
+  void cast_each(const std::vector<bool>& wanted, const Scratch& rows, Int threads, const Body& body) const {
+    Int width = weights.width;
+    parallel(casts(), threads_for(8 * casts() * width, threads), [&](Int cast, int) {
+      if (!wanted[cast]) return;
+      (x + cast / (casts() / tokens) * width).read(rows[cast], width, padded(width));
+      body(cast, given_scale(input_scale ? expert_of(cast) : 0), rows[cast]);
+    });
+  }
+
+  // Which casts the groups read.
+  std::vector<bool> read_by(const std::vector<Group>& groups, const Int* order, bool gemv_only = false) const {
+    std::vector<bool> read(casts());
+    for (Group group : groups)
+      if (!gemv_only || takes_gemv(group))
+        for (Int i = 0; i < group.count; i++) read[cast_of(order[group.first + i])] = true;
+    return read;
+  }
+
+  std::vector<float*> inputs_in(const Scratch& rows, const Int* order) const {
+    std::vector<float*> inputs(routes);
+    for (Int i = 0; i < routes; i++) inputs[i] = rows[cast_of(order[i])];
+    return inputs;
+  }
+
+  // Calls body(group, top, thread) for each task.
+  template <class Body> void share(const std::vector<Group>& groups, Int threads, const Body& body) const {
+    Int down = ceil_div(weights.rows, TASK_ROWS);
+    parallel(groups.size() * down, threads_for(routes * weights.rows * weights.width, threads),
+             [&](Int index, int thread) { body(groups[index / down], index % down * TASK_ROWS, thread); });
+  }
+
+  void in_fp32(const std::vector<Group>& groups, const Int* order, Int threads) const {
+    Int width = weights.width;
+    std::vector<bool> for_gemv = read_by(groups, order, true);
+    bool has_gemv = std::find(for_gemv.begin(), for_gemv.end(), true) != for_gemv.end();
+    Scratch rows(casts(), padded(width) + has_gemv * GemvInput::room(width));
+    cast_each(read_by(groups, order), rows, threads, [&](Int cast, float given, float* row) {
+      if (!is_cast) as_activations(row, width, activations, dtype, given);
+      interleave(row, width, weights);
+      if (for_gemv[cast]) gemv_input(row).fill(row, weights);
+    });
+    std::vector<float*> inputs = inputs_in(rows, order);
+    share(groups, threads, [&](Group group, Int top, int) {
+      task(group, top, order, [&](const Weights& own, Int count, float* totals) {
+        std::fill_n(totals, group.count * TASK_ROWS, 0.0f);
+        if (!takes_gemv(group)) return multiply(own, top, count, &inputs[group.first], group.count, totals);
+        for (Int i = 0; i < group.count; i++)
+          gemv_input(inputs[group.first + i]).multiply(own, top, count, totals + i * TASK_ROWS);
+      });
+    });
+  }
+
+#ifdef FQ_TILES
+  // Takes those of the groups that tiles serve. A thread's tasks mostly follow each other, so it keeps their tokens.
+  void in_bf16(std::vector<Group>& all, const Int* order, Int threads) const {
+    if (is_cast || !Bf16Tokens::serves(weights, activations, dtype == BF16 || x.dtype == BF16)) return;
+    auto rest = std::stable_partition(all.begin(), all.end(), [](Group group) { return group.count < LEAST_TILED; });
+    std::vector<Group> groups(rest, all.end());
+    if (groups.empty()) return;
+    all.erase(rest, all.end());
+    Scratch rows(casts(), Bf16Tokens::token_room(weights.width)), kept(threads, Bf16Tokens::room(weights.width));
+    cast_each(read_by(groups, order), rows, threads,
+              [&](Int, float given, float* row) { Bf16Tokens::cast(row, weights, activations, given); });
+    std::vector<float*> inputs = inputs_in(rows, order);
+    std::vector<Int> firsts(threads, -1);
+    share(groups, threads, [&](Group group, Int top, int thread) {
+      Bf16Tokens tiles(kept[thread], weights.width, group.count);
+      if (std::exchange(firsts[thread], group.first) != group.first) tiles.fill(&inputs[group.first]);
+      task(group, top, order,
+           [&](const Weights& own, Int count, float* totals) { tiles.multiply(own, activations, top, count, totals); });
+    });
+  }
+#endif
 
   void run(Int threads) const {
     std::vector<Int> order(routes);
     std::vector<Group> groups = sort(order);
-    // A token is cast once, unless its experts each have an input scale.
-    Int width = weights.width, casts = input_scale ? routes : tokens, tiles_down = ceil_div(weights.rows, TASK_ROWS);
-    std::vector<bool> for_gemv(casts);
-    for (Group group : groups)
-      for (Int i = 0; i < group.count * takes_gemv(group); i++)
-        for_gemv[order[group.first + i] / (routes / casts)] = true;
-    bool has_gemv = std::find(for_gemv.begin(), for_gemv.end(), true) != for_gemv.end();
-    Scratch cast(casts, padded(width) + has_gemv * GemvInput::room(width));
-    parallel(casts, threads_for(8 * casts * width, threads), [&](Int row, int) {
-      Int expert = input_scale ? expert_of(row) : 0;
-      if (expert == experts) return;
-      (x + row / (casts / tokens) * width).read(cast[row], width, padded(width));
-      if (!is_cast) as_activations(cast[row], width, activations, dtype, given_scale(expert));
-      interleave(cast[row], width, weights);
-      if (for_gemv[row]) gemv_input(cast[row]).fill(cast[row], weights);
-    });
-    std::vector<float*> inputs(routes);
-    for (Int i = 0; i < routes; i++) inputs[i] = cast[order[i] / (routes / casts)];
-    parallel(groups.size() * tiles_down, threads_for(routes * weights.rows * width, threads), [&](Int index, int) {
-      Group group = groups[index / tiles_down];
-      task(group, index % tiles_down * TASK_ROWS, &order[group.first], &inputs[group.first]);
-    });
+#ifdef FQ_TILES
+    in_bf16(groups, order.data(), threads);
+#endif
+    if (!groups.empty()) in_fp32(groups, order.data(), threads);
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <memory>
 #include <new>
@@ -138,16 +139,21 @@ constexpr Int LEAST_WORK = 1 << 16;
 
 INLINE int threads_for(Int work, Int most) { return std::clamp<Int>(work / LEAST_WORK, 1, most); }
 
-// Calls body(index, thread) for each index, on PyTorch's own pool where that is OpenMP's.
+// Calls body(index, thread) for each index, on PyTorch's own pool where that is OpenMP's. A thread takes half of its
+// share of what is left at a time. With all of it, as in a guided schedule, one slow core holds up the others.
 template <class Body>
 void parallel(Int count, int threads, const Body& body) {
 #ifdef _OPENMP
   if (threads > 1 && count > 1) {
+    std::atomic<Int> next = 0;
 #pragma omp parallel num_threads(threads)
     {
       KeepSubnormals keep;
-#pragma omp for schedule(guided) nowait
-      for (Int index = 0; index < count; index++) body(index, omp_get_thread_num());
+      for (Int index = next; index < count; index = next) {
+        Int end = index + ceil_div(count - index, 2 * threads);
+        if (next.compare_exchange_weak(index, end))
+          for (; index < end; index++) body(index, omp_get_thread_num());
+      }
     }
     return;
   }

@@ -6,8 +6,14 @@
 constexpr Int SEGMENT = 1024;       // values of a row at a time, so that a panel of TILE_ROWS rows stays in L1
 constexpr Int GEMV_SEGMENT = 4096;  // whole rows stream best, but the token must stay in L1
 constexpr Int PANEL_STRIDE = SEGMENT + 16;
-constexpr Int PREFETCH = 2048;             // bytes ahead
 constexpr Int ZEROS = GEMV_SEGMENT / 32;  // from a decoded scale to its zero point
+
+// Bytes ahead, to L1 and to L2. A Xeon's memory is far enough away to need both.
+#ifdef FQ_AVX512
+constexpr Int PREFETCH = 1024, FAR_PREFETCH = 8192;
+#else
+constexpr Int PREFETCH = 2048, FAR_PREFETCH = 0;
+#endif
 
 // A stack of matrices. Those that are UNQUANTIZED have `dtype`, and no scales.
 struct Weights {
@@ -111,6 +117,12 @@ class Segments {
     }
   }
 
+  // To L2. The row may lie beyond the matrix.
+  METHOD void prefetch_scales(Int row) const {
+    const uint8_t* stored = first_scales + (row >> row_shift) * scale_stride;
+    for (Int at = 0; at < scale_reach; at += 64) __builtin_prefetch(stored + at, 0, 2);
+  }
+
  private:
   template <int PARTS, class Stored, class Function> METHOD void convert(const uint8_t* stored, Function to_float) {
     for (Int i = 0, end = scale_count; i < end; i++)
@@ -172,7 +184,10 @@ template <Element ELEMENT_, int BLOCK_> struct Decoding {
   }
 
   METHOD void next_chunk() {
-    UNROLL for (int line = 0; line < CHUNK / PER_BYTE; line += 64) __builtin_prefetch(codes + line + PREFETCH);
+    UNROLL for (int line = 0; line < CHUNK / PER_BYTE; line += 64) {
+      __builtin_prefetch(codes + line + PREFETCH);
+      if (FAR_PREFETCH) __builtin_prefetch(codes + line + FAR_PREFETCH, 0, 2);
+    }
     codes += CHUNK / PER_BYTE, scales += CHUNK / BLOCK;
   }
 };
