@@ -39,7 +39,7 @@ def measure() -> list[dict[str, str | float]]:
         "offloaded": functools.partial(fq.load, device_map=_offloading(model)),
     }
     with tempfile.TemporaryDirectory() as folder:
-        fq.save(model, folder)
+        fq.save(model.cpu(), folder)  # in a few large copies
         del model, stack
         for way, load in ways.items():
             gc.collect()

@@ -1,5 +1,7 @@
 """Experts in main memory. Without a GPU the rest of the model is there too, but every call takes the same way."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -88,6 +90,16 @@ def test_experts_with_biases(device, tmp_path, monkeypatch):
     for streams in (False, True):
         monkeypatch.setattr(HostExperts, "_streams", lambda *_, streams=streams: streams)
         assert stacks(model) and relative_error(model(ids).logits, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "count"),
+    [("AVX512", torch.bfloat16, 480), ("AMX", torch.float16, 480), ("AMX", torch.bfloat16, 1152)],
+)
+def test_v2_lite_streams_beyond_the_documented_lengths(monkeypatch, name, dtype, count):
+    monkeypatch.setattr(host_experts, "CPU", SimpleNamespace(unsupported_reason=None, instruction_set=name))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+    assert HostExperts.of(fq.nn.QuantExperts(64, 32, 32, "nvfp4"))._most_routes(dtype) == 6 * count
 
 
 def test_an_adapter_is_refused(folder):

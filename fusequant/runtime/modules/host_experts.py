@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusequant.kernels.cpu.graph import CpuGraph
+from fusequant.kernels.dispatch import CPU
 from fusequant.kernels.formats import Quantized
 from fusequant.runtime.modules.base import QuantModule, refuse_dtype
 from fusequant.runtime.modules.experts import QuantExperts
@@ -16,8 +17,8 @@ _Module = TypeVar("_Module", bound=nn.Module)
 _Section = Callable[[], Sequence[Tensor]]
 _MOST_REPLAYED = 8  # tokens, since a recording holds its tensors, and more hide Python's time
 _STREAMED_BYTES = 1 << 29  # on the GPU at once
-# A thread's multiply-adds in the time that one byte takes to cross from pageable memory: 50 G/s against 10 GB/s.
-_PRODUCTS_A_BYTE = 5
+# A thread's multiply-adds in the time that one byte crosses from pageable memory. On a Xeon: 35 or 75 G/s, and 6 GB/s.
+_PRODUCTS_A_BYTE, _PRODUCTS_A_BYTE_WITH_AMX = 5, 12
 
 
 def _copy_of(module: _Module, experts: slice, device: torch.device) -> _Module:
@@ -93,10 +94,14 @@ class HostExperts(QuantExperts):
         """`model.to` leaves it where it is."""
         return self
 
+    def _most_routes(self, dtype: torch.dtype) -> float:
+        """That the CPU computes in the time that the weights take to cross."""
+        has_tiles = dtype == torch.bfloat16 and not CPU.unsupported_reason and CPU.instruction_set == "AMX"
+        products = (_PRODUCTS_A_BYTE_WITH_AMX if has_tiles else _PRODUCTS_A_BYTE) * torch.get_num_threads()
+        return self.num_experts * self.scheme.weights.bytes_per_value() * products
+
     def _streams(self, x: Tensor, indices: Tensor) -> bool:
-        routes_an_expert = indices.numel() / self.num_experts
-        crossing = self.scheme.weights.bytes_per_value() * _PRODUCTS_A_BYTE * torch.get_num_threads()
-        return x.is_cuda and routes_an_expert > crossing
+        return x.is_cuda and indices.numel() > self._most_routes(x.dtype)
 
     def _streamed(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         most = _STREAMED_BYTES * self.num_experts // sum(tensor.nbytes for tensor in self.buffers())
