@@ -16,7 +16,7 @@ from fusequant.kernels.cuda.chips import CHIPS, HOPPER
 from fusequant.kernels.cuda.gemm.backends.base import GemmBackend, GemmPlan, Job, Problem, Tokens, TokensPlan, TwoSteps
 from fusequant.kernels.cuda.gemm.backends.decoding import SKINNY_DENSE, SKINNY_GROUPED, Decoding, MXFP4InFP8, Skinny
 from fusequant.kernels.cuda.gemm.backends.fp8 import BlockFP8, CastingFP8, SplitFP8, plan_fp8_tokens
-from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted, project
+from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted, norm_and_project, project, route_and_project
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.moe.routes import Routes
 from fusequant.kernels.cuda.specs import GemmTiling, SkinnyTiling
@@ -171,6 +171,8 @@ class Hopper(CheckedCuda):
     absorb_queries = _checked_in_new_formats(reference.absorb_queries, attention_steps.absorb_queries)
     decode_attention = _checked_in_new_formats(reference.decode_attention, attention_steps.decode_attention)
     project = _checked_in_new_formats(reference.project, project)
+    norm_and_project = _checked_in_new_formats(reference.norm_and_project, norm_and_project)
+    route_and_project = _checked_in_new_formats(reference.route_and_project, route_and_project)
 
     def rope_and_attend(self, *arguments: Any) -> Tensor:
         mixed = None if self.replaced_steps else attention_steps.rope_and_attend(*arguments)

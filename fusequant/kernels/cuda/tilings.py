@@ -61,10 +61,3 @@ def for_swiglu(dtype: torch.dtype, target: Operand) -> Tiling:
 
 def for_swiglu_backward(width: int, weighted: bool) -> Tiling:
     return one_row(width) if weighted else Tiling(8, 32, 128, 1)
-
-
-def for_gemv(tiles: int, routed: bool, in_fp4: bool) -> tuple[int, int, int]:
-    """Warps, depth and blocks a multiprocessor. Few tiles need many warps each to keep the memory busy."""
-    if not routed and tiles <= 264:
-        return 16, 1, 1
-    return (4, 1, 4) if in_fp4 else (8, 1, 3)
