@@ -42,6 +42,7 @@ KERNELS = (
 )
 SEGMENT = 16384  # scores that a thread block of the top-k holds
 KEYS_A_SPLIT = 64  # or more
+_KEYS_A_TILE = 32  # a split of 16 heads may have just one, since each takes it over 2 µs
 MOST_EXPANDED = 256  # tokens whose latents our kernels absorb and expand; more are worth decoding the weight for
 _FEW_TOKENS = 2
 _JOBS, _COMPRESSIONS, _PLAIN_WEIGHTS = 3, 2, 5  # that a launch has arguments for
@@ -185,8 +186,8 @@ def attention_tiling(queries: Tensor, sources: Sequence[Keys], key_width: int, v
     blocks, most = tokens * key_heads * ceil_div(heads // key_heads, 16 * slabs), sum(keys.most for keys in sources)
     by_wgmma = chip.wgmma and slabs == 4 and _fits_wgmma(format_of(*sources[0][:2]), key_width, value_width)
     room = (1 if width >= 512 else 2) * settings.usable_multiprocessors(queries.device)  # by their registers
-    splits = min(room // blocks, ceil_div(most, KEYS_A_SPLIT), MOST_SPLITS)
-    return AttentionTiling(slabs, by_wgmma, splits if splits > 1 else 0)
+    splits = min(room // blocks, ceil_div(most, KEYS_A_SPLIT if slabs > 1 else _KEYS_A_TILE), MOST_SPLITS)
+    return AttentionTiling(slabs, by_wgmma, splits if splits > 1 and most > KEYS_A_SPLIT else 0)
 
 
 def _attend(

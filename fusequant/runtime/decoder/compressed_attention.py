@@ -3,6 +3,7 @@
 Groups are counted from each sequence's first token.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Self, cast
 
@@ -160,18 +161,29 @@ class CompressedAttention(NamedTuple):
     def _rope(self, width: int) -> Transform:
         return Transform(width, rotated_from=width - self.rotated, rotated=self.rotated)
 
+    def _quantized_products(self, x: Tensor, chooser: EntryIndexer | None, projector: Projector) -> list[Tensor]:
+        """The key, the queries, and any of the indexer's."""
+        (norm, second), (low_rank, keys) = self.low_rank_query, projector.linears(x, *self.projections)
+        # `add_norm` would need a launch before it, to round this FP32 weight.
+        job = Rows(low_rank, Transform(len(norm.weight), "rms", norm.eps), (norm.weight,))
+        (normed,) = projector.steps.make_rows([job])
+        return [keys, *projector.linears(normed[:, 0], second, *[chooser.queries] if chooser else [])]
+
     def _prepare(
         self, x: Tensor, cache: LayerCache, angles: Angles, chooses: bool, batch: ForwardBatch, projector: Projector
     ) -> list[Tensor]:
         """Fills the caches. Returns the queries, and if the indexer `chooses`, its queries and head weights."""
-        (norm, second), compressor, indexer = self.low_rank_query, self.compressor, self.indexer
+        compressor, indexer = self.compressor, self.indexer
         steps, rope, chooser = projector.steps, self._rope(self.width), indexer if chooses else None
-        low_rank, keys = projector.linears(x, *self.projections)
-        # `add_norm` would need a launch before it, to round this FP32 weight.
-        low_rank = steps.make_rows([Rows(low_rank, Transform(len(norm.weight), "rms", norm.eps), (norm.weight,))])[0][
-            :, 0
-        ]
-        queries = projector.linears(low_rank, second, *[chooser.queries] if chooser else [])
+        modules = (
+            *(compressor[:2] if compressor else ()),
+            *(indexer.compressor[:2] if indexer else ()),
+            *([chooser.head_weights] if chooser else ()),
+        )
+        quantized = functools.partial(self._quantized_products, x, chooser, projector)
+        unquantized = functools.partial(_plain_products, x, modules, projector)
+        products, plain = projector.together(quantized, unquantized) if modules else (quantized(), [])
+        keys, *queries = products
         normed, slots = rope._replace(norm="rms", eps=self.key_norm.eps), batch.slot_mapping[self.window]
         jobs = [
             Rows(queries[0], normed),
@@ -179,12 +191,6 @@ class CompressedAttention(NamedTuple):
         ]
         if not compressor:
             return steps.make_rows(jobs, angles)
-        modules = (
-            *compressor[:2],
-            *(indexer.compressor[:2] if indexer else ()),
-            *([chooser.head_weights] if chooser else ()),
-        )
-        plain = _plain_products(x, modules, projector)
         compressions = [compressor.job(plain, cache[1:], self._format, rope)]
         if indexer:
             index_rope = self.rounding.indexing(self._rope(indexer.compressor.width), MXFP4)

@@ -23,15 +23,16 @@ FQ_DEVICE Keys keys_of(const uint8_t *rows, const int *pages, const int *chosen,
   return {rows, pages, chosen, most_chosen, stride, window, seq_len};
 }
 
-// How many of `total` keys each split has: whole tiles, and at least 64.
+// How many of `total` keys each split has: whole tiles.
 FQ_DEVICE int split_size(int total, int tile, int splits) {
-  return max(((total + tile - 1) / tile + max(splits, 1) - 1) / max(splits, 1) * tile, 64);
+  return max(((total + tile - 1) / tile + max(splits, 1) - 1) / max(splits, 1), 1) * tile;
 }
 
 // These two start rows on their way to L2 while the kernels ahead still run, which write neither lengths nor tables.
 // A split's first 64 rows. Keys that are still to be chosen have only their table prefetched.
 template <class R> FQ_DEVICE void prefetch_keys(Keys first, Keys second, int key_heads, int key_head, int splits) {
-  int index = blockIdx.y * split_size(first.count() + second.count(), 32, splits) + threadIdx.x / 4, later = index - first.count();
+  int size = split_size(first.count() + second.count(), 32, splits), index = blockIdx.y * size + threadIdx.x / 4, later = index - first.count();
+  if (threadIdx.x / 4 >= size) return;
   if (second.most_chosen && later >= 0) {
     if (threadIdx.x * 32 * 64 < second.seq_len) prefetch(second.pages + threadIdx.x * 32);
     return;

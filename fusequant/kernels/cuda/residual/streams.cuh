@@ -78,32 +78,42 @@ FQ_DEVICE void spread_columns(float *shared, float *weights, const void *streams
   if (token < tokens && lane == 0) products[product_at(token, rows)] = squares;
 }
 
-template <int Count> FQ_DEVICE void normalize_lines(float *mix, int line_step, int step, float eps) {
-  FQ_EACH(line, Count) {
-    float total = eps;
-    FQ_EACH(i, Count) total += mix[line * line_step + i * step];
-    total = __fdividef(1, total);
-    FQ_EACH(i, Count) mix[line * line_step + i * step] *= total;
+FQ_DEVICE float fast_inverse(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
+// Divides each line of diag(1 / rows' divisors) × mix × diag(1 / columns' divisors) by its sum plus `eps`. That changes
+// only the lines' own `divisors`, in half the instructions that scaling the matrix would take.
+template <int Count> FQ_DEVICE void normalize_lines(float *divisors, const float *others, const float *mix, int line_step, int step, float eps) {
+  FQ_EACH(line, Count) divisors[line] *= eps;
+  FQ_EACH(i, Count) {
+    float factor = fast_inverse(others[i]);
+    FQ_EACH(line, Count) divisors[line] += mix[line * line_step + i * step] * factor;
   }
 }
 
 // One thread holds a token's mix, through all rounds of Sinkhorn's normalization.
 template <int Streams> FQ_DEVICE void find_mixing(float *mixing, const float *logits, int rounds, float eps) {
-  float mix[Streams * Streams];
+  float mix[Streams * Streams], rows[Streams], columns[Streams];
   FQ_EACH(s, Streams) {
     const float *own = logits + (2 + s) * Streams;
-    float largest = own[0];
+    float largest = own[0], total = 0;
     FQ_EACH(i, Streams) largest = fmaxf(largest, own[i]);
-    FQ_EACH(i, Streams) mix[s * Streams + i] = expf(own[i] - largest);
-    mixing[Streams * Streams + s] = 2 / (1 + expf(-logits[Streams + s]));
+    FQ_EACH(i, Streams) total += mix[s * Streams + i] = __expf(own[i] - largest);
+    FQ_EACH(i, Streams) mix[s * Streams + i] = mix[s * Streams + i] * fast_inverse(total) + eps;
+    mixing[Streams * Streams + s] = 2 * fast_inverse(1 + __expf(-logits[Streams + s]));
+    rows[s] = columns[s] = 1;
   }
-  normalize_lines<Streams>(mix, Streams, 1, 0.f);
-  FQ_EACH(i, Streams * Streams) mix[i] += eps;
-  normalize_lines<Streams>(mix, 1, Streams, eps);
+  normalize_lines<Streams>(columns, rows, mix, 1, Streams, eps);
 #pragma unroll 1
   for (int round = 1; round < rounds; ++round)
-    normalize_lines<Streams>(mix, Streams, 1, eps), normalize_lines<Streams>(mix, 1, Streams, eps);
-  FQ_EACH(i, Streams * Streams) mixing[i] = mix[i];
+    normalize_lines<Streams>(rows, columns, mix, Streams, 1, eps), normalize_lines<Streams>(columns, rows, mix, 1, Streams, eps);
+  FQ_EACH(s, Streams) FQ_EACH(i, Streams) mixing[s * Streams + i] = mix[s * Streams + i] * fast_inverse(rows[s]) * fast_inverse(columns[i]);
 }
 
 // A thread's eight columns of each 2,048, of `Rows` rows from `top` on. What lies past an end repeats what is before it.
@@ -127,6 +137,7 @@ FQ_DEVICE void merge_token(float *shared, const void *streams, const float *prod
   uint32_t old[depth * Streams][2 * bytes_of<K>];
   if (!mixes) fetch_columns<K, Streams, Width>(old[0], streams, 0, Streams);
   float scale = value_at<B>(scales, min(row / Streams, 2)), shift = value_at<B>(bias, row), own_sums[line / 32] = {};
+#pragma unroll 1
   for (int top = warp; top < parts; top += 32) FQ_EACH(i, 4) FQ_EACH(j, line / 32) {
     float product = products[min(top + 8 * i, parts - 1) * (rows + 1) + min(j * 32 + lane, rows)];
     own_sums[j] += top + 8 * i < parts ? product : 0.f;
