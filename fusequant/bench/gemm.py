@@ -12,9 +12,10 @@ from fusequant.bench.compare import check_close
 from fusequant.bench.timing import best_in_turns, copies, graph_us
 from fusequant.kernels import settings
 from fusequant.kernels.cuda.gemm.backends.base import Problem, multiply
-from fusequant.kernels.cuda.hopper import CUBLAS_ROW_ALIGNMENT, Cublas, Hopper
+from fusequant.kernels.cuda.hopper import Hopper
 
 _OUTPUTS, _WIDTH = 4096, 7168
+_HAS_CUBLAS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)  # with block scales
 CHARTED = {"× DeepGEMM": "dense FP8 GEMM / DeepGEMM"}
 
 
@@ -27,7 +28,7 @@ def _layer_s_gemm(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
 
 
 def _cublas(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
-    return multiply(Cublas(), Problem(weight.format, x.format, torch.bfloat16, (_OUTPUTS, _WIDTH)), x, weight)
+    return torch._scaled_mm(x.data, weight.data.T, x.sf, weight.sf.T, out_dtype=torch.bfloat16)
 
 
 def _deep_gemm(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
@@ -42,7 +43,7 @@ def measure() -> list[dict[str, Any]]:
     ours = [fq.nn.QuantLinear.from_linear(linear) for linear in stock]
     weights = [fq.Quantized(layer.weight.codes, layer.weight.scales, layer.weight.format) for layer in ours]
     rows = []
-    for tokens in (1, 16, 128, 1024, 4096):
+    for tokens in (1, 16, 128, 256, 512, 1024, 4096):
         x = torch.randn(tokens, _WIDTH, device="cuda", dtype=torch.bfloat16)
         cast = fq.ops.per_token_cast(x, "e4m3", 128, use_tma_aligned_col_major_sf=True)
         with fq.set_backend("reference"):
@@ -53,7 +54,7 @@ def measure() -> list[dict[str, Any]]:
         row["speed-up"] = row["cuBLAS BF16"] / row["fp8 layer"]
         gemms = {
             "our GEMM": _layer_s_gemm,
-            "cuBLAS FP8": None if tokens % CUBLAS_ROW_ALIGNMENT else _cublas,
+            "cuBLAS FP8": None if tokens % 4 or not _HAS_CUBLAS else _cublas,
             "DeepGEMM": peers.installed("deep_gemm") and _deep_gemm,
         }
         clocks = {}

@@ -117,8 +117,9 @@ def test_tokens_are_cast_under_their_own_scale_or_a_static_one(kernel_device, fm
 
 
 def offered(arch, scheme, experts=0):
-    shape = (experts, 2, 256, 256) if experts else (256, 256)
-    problems = [Problem(scheme.weights, scheme.activations, BF16, shape, experts=experts)]
+    """Those that take any shape and a bias. The others have their tests in test_fused_gemms.py."""
+    shape = (experts, 2, 70, 160) if experts else (2, 70, 1440)
+    problems = [Problem(scheme.weights, scheme.activations, BF16, shape, with_bias=not experts, experts=experts)]
     backend = {"sm_90a": hopper.Hopper(), "sm_120a": dispatch.CUDA_BACKENDS["blackwell"]}.get(arch, Ampere())
     return [gemm for gemm in backend.gemms(problems, arch) if gemm != hopper.UNSORTED]
 

@@ -22,7 +22,15 @@ from fusequant.kernels.backend import (
     WeightTensors,
 )
 from fusequant.kernels.cuda import sdpa
-from fusequant.kernels.cuda.gemm.backends.base import GemmBackend, Job, Problem
+from fusequant.kernels.cuda.gemm.backends.base import (
+    GemmBackend,
+    Job,
+    PairPlan,
+    Problem,
+    ProductPlan,
+    TwoSteps,
+    plan_pair,
+)
 from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.moe import routes
@@ -65,18 +73,21 @@ def plan_by_route(gemm: Gemm, job: Job, indices: TensorSpec) -> RoutedLinearPlan
     return by_route
 
 
+def _plan_product(gemm: GemmBackend, job: Job) -> ProductPlan:
+    return gemm.plan(job)
+
+
 def _plan_experts(
     gemm: Gemm, first: Job, second: Job, indices: TensorSpec, weights: TensorSpec
 ) -> Callable[..., Tensor]:
     if isinstance(gemm, Unsorted):
         return gemm.plan_experts(first, second, indices, weights)
-    sort, gate_up, down = plan_sort(gemm, first.problem, indices), gemm.plan(first), gemm.plan(second)
+    sort, pair = plan_sort(gemm, first.problem, indices), plan_pair(gemm, first, second)
     combine = routes.plan_combine(second.result, indices.new(*indices.shape, dtype=torch.int32), weights)
 
     def experts(x: Matrix, indices: Tensor, weights: Tensor, first: WeightTensors, second: WeightTensors) -> Tensor:
         sorted_routes = sort(indices)
-        hidden = gate_up(as_routed(x, sorted_routes), first, None, sorted_routes)
-        rows = down(hidden, second, None, sorted_routes)
+        rows = pair(as_routed(x, sorted_routes), first, second, sorted_routes)
         return combine(rows, sorted_routes.route_rows, weights)
 
     return experts
@@ -125,7 +136,7 @@ class Cuda(ReferenceOnCuda, ABC):
         """One that isn't is never offered. With none left, the reference runs."""
         return True
 
-    def _plan_best(self, jobs: Sequence[Job], plan: Callable[..., _Plan], *others: TensorSpec) -> _Plan | None:
+    def _best(self, jobs: Sequence[Job], plan: Callable[..., object], *others: TensorSpec) -> Gemm | None:
         """A layer's first plan compiles and checks every GEMM back end, so that no later token count has to."""
         problems, device = tuple(job.problem for job in jobs), jobs[0].values.device
         arch = compiler.architecture(device)
@@ -141,15 +152,18 @@ class Cuda(ReferenceOnCuda, ABC):
         if not sound:
             forcing.fall_back(f"no kernel for {problems[0].weights} passed its first-use check")
             return None
-        best = self.pick(sound, problems[0], jobs[0].rows, settings.usable_multiprocessors(device))
-        return plan(best, *jobs, *others)
+        return self.pick(sound, problems[0], jobs[0].rows, settings.usable_multiprocessors(device))
+
+    def _plan_best(self, jobs: Sequence[Job], plan: Callable[..., _Plan], *others: TensorSpec) -> _Plan | None:
+        best = self._best(jobs, plan, *others)
+        return None if best is None else plan(best, *jobs, *others)
 
     def _plan_dense(
         self, x: MatrixSpec, layer: LinearSpec, dtype: torch.dtype, source: str, clamp: float | None = None
     ) -> Callable[[Matrix, WeightTensors, Tensor | None], Tensor] | None:
         rows = (x if isinstance(x, TensorSpec) else x.data).shape[0]
         job = Job(_problem(layer, dtype, source), x, rows, clamp)
-        product = self._plan_best([job], lambda gemm, job: gemm.plan(job))
+        product = self._plan_best([job], _plan_product)
         if product is None:
             return None
         if layer.bias in (None, dtype):
@@ -175,8 +189,24 @@ class Cuda(ReferenceOnCuda, ABC):
         second = self._plan_dense(hidden, down, dtype, "swiglu", clamp) or by_reference
         return lambda x, gate_up, gate_up_bias, down, bias: second(first(x, gate_up, gate_up_bias), down, bias)
 
+    def _plan_fused(self, first: Job, down: LinearSpec) -> PairPlan | None:
+        """A dense MLP whose first GEMM applies SwiGLU, if that is the best one, and of the same kind as the second."""
+        second = Job(_problem(down, first.problem.dtype, "swiglu"), first.result, first.rows, first.clamp)
+        offered = self.gemms([first.problem], compiler.architecture(first.values.device))
+        fusing = [gemm for gemm in offered if isinstance(gemm, TwoSteps) and gemm.fuses(first.problem)]
+        if not fusing or second.problem.with_bias:
+            return None
+        for each in fusing:  # at any token count, so that no later one has to compile
+            each.plan_gated(first)
+        gemm, down_gemm = (self._best([job], _plan_product) for job in (first, second))
+        if isinstance(gemm, TwoSteps) and gemm in fusing and isinstance(down_gemm, type(gemm)):
+            return plan_pair(gemm, first, second, down_gemm)
+        return None
+
     def plan_mlp(self, x: TensorSpec, gate_up: LinearSpec, down: LinearSpec, clamp: float | None) -> MLPPlan:
-        return self._plan_down(self.plan_linear(x, gate_up), x, down, clamp, x.dtype)
+        apart = self._plan_down(self.plan_linear(x, gate_up), x, down, clamp, x.dtype)
+        fused = self._plan_fused(Job(_problem(gate_up, x.dtype, "plain"), x, x.shape[0], clamp), down)
+        return apart if fused is None else lambda x, gate_up, _, down, __: fused(x, gate_up, down, None)
 
     def plan_mlp_of_codes(
         self, x: QuantizedSpec, gate_up: LinearSpec, down: LinearSpec, clamp: float | None, dtype: torch.dtype

@@ -1,66 +1,34 @@
 """The Hopper back end: its GEMM back ends on TMA and WGMMA, and the rule that picks one."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusequant.kernels import plans
-from fusequant.kernels.backend import WeightTensors
 from fusequant.kernels.cuda import attention_steps, sparse_steps, steps
 from fusequant.kernels.cuda.backend import Gemm, narrowest
 from fusequant.kernels.cuda.checked import CheckedCuda, checked_step
 from fusequant.kernels.cuda.chips import CHIPS, HOPPER
-from fusequant.kernels.cuda.gemm.backends.base import GemmBackend, GemmPlan, Job, Problem, Tokens, TokensPlan, TwoSteps
+from fusequant.kernels.cuda.gemm.backends.base import GemmBackend, Problem
 from fusequant.kernels.cuda.gemm.backends.decoding import SKINNY_DENSE, SKINNY_GROUPED, Decoding, MXFP4InFP8, Skinny
-from fusequant.kernels.cuda.gemm.backends.fp8 import BlockFP8, CastingFP8, SplitFP8, plan_fp8_tokens
+from fusequant.kernels.cuda.gemm.backends.fp8 import BlockFP8, CastingFP8, SplitFP8
 from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted, norm_and_project, project, route_and_project
+from fusequant.kernels.cuda.gemm.backends.prefill_fp8 import PrefillFP8, PrefillFP8Tiling, WidenedMXFP4
+from fusequant.kernels.cuda.gemm.backends.streamed import Streamed, StreamedTiling
 from fusequant.kernels.cuda.jit import compiler
-from fusequant.kernels.cuda.moe.routes import Routes
 from fusequant.kernels.cuda.specs import GemmTiling, SkinnyTiling
 from fusequant.kernels.formats import MXFP4, Format, Quantized, ceil_div, is_microscaled
 from fusequant.kernels.reference import steps as reference
 
-CUBLAS_ROW_ALIGNMENT = 4
-_HAS_CUBLAS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 _SHARED_BYTES = CHIPS[HOPPER].shared_bytes - 2048  # less the barriers
 _MOST_CASTING_WEIGHTS = 1536 * 7168
+_LEAST_WIDENING_TOKENS = 512
+_LEAST_STREAMED_WEIGHTS = 1 << 24  # in an expert's gate and up, from which on even one token is worth sorting
 _LEAST_SPLIT_WIDTH, _MOST_SPLIT_COLUMNS = 4096, 66 * 64
 # The kernels that no Hopper has run in any format, by the start of their names.
 _NEVER_RUN = ("cuda.quant.rows:", *sparse_steps.KERNELS)
-
-
-@dataclass(frozen=True)
-class Cublas(TwoSteps):
-    """cuBLAS's block-scaled FP8 GEMM, which beats ours once 128×128 tiles fill the GPU."""
-
-    tile_rows: int = 128
-
-    @staticmethod
-    def fits(problem: Problem) -> bool:
-        # It reads weight scales in rows of whole fours, and takes gate and up only as one matrix.
-        shaped = problem.width % 512 == 0 and problem.outputs % 128 == 0 and problem.source in ("plain", "swiglu")
-        plain = problem.dtype == torch.bfloat16 and not problem.with_bias and not problem.experts
-        return _HAS_CUBLAS and shaped and plain
-
-    def plan_tokens(self, job: Job) -> TokensPlan:
-        return plan_fp8_tokens(job, CUBLAS_ROW_ALIGNMENT)
-
-    def plan_gemm(self, job: Job) -> GemmPlan:
-        """The extra rows of the tokens reach only rows of the result that are cut off."""
-        rows, padded = job.rows, ceil_div(job.rows, CUBLAS_ROW_ALIGNMENT) * CUBLAS_ROW_ALIGNMENT
-        if compiler.is_listing():
-            return lambda *_: plans.allocator(job.result)()
-        empty, is_stack = job.allocator(padded, job.problem.columns, dtype=torch.bfloat16), job.problem.parts > 1
-
-        def gemm(x: Tokens, weight: WeightTensors, bias: Tensor | None, routes: Routes | None) -> Tensor:
-            out, (w, w_sf) = empty(), (weight[0].flatten(0, 1), weight[1].flatten(0, 1)) if is_stack else weight[:2]
-            torch._scaled_mm(x[0], w.T, x[1], w_sf.T, out_dtype=torch.bfloat16, out=out)
-            return out if padded == rows else out[:rows]
-
-        return gemm
 
 
 FP8_DENSE = (
@@ -71,6 +39,16 @@ FP8_DENSE = (
     BlockFP8(GemmTiling(128, 2, 1, 6, 1, 2)),
     BlockFP8(GemmTiling(128, 2, 2, 4)),
 )
+# With the relative time that a tile takes, on an H200.
+PREFILL_DENSE = {
+    PrefillFP8(PrefillFP8Tiling(1, 64, 12, 4, 2, 1)): 1.0,
+    PrefillFP8(PrefillFP8Tiling(2, 64, 8, 1, 1, 4)): 1.6,
+    PrefillFP8(PrefillFP8Tiling(2, 128, 6, 2, 1, 2)): 2.3,
+    PrefillFP8(PrefillFP8Tiling(2, 256, 4, 1, 1, 8)): 3.95,
+}
+PREFILL_GROUPED = PrefillFP8(PrefillFP8Tiling(2, 256, 4, 1, 2, 4))
+WIDENED = WidenedMXFP4([*PREFILL_DENSE][-1].tiling)
+STREAMED = Streamed(StreamedTiling(4))
 FP8_SPLIT = SplitFP8(FP8_DENSE[2].tiling), SplitFP8(GemmTiling(128, 1, 1, 8, 1, 2))
 UNSORTED = Unsorted(16)
 # For weights with at most a tile for each multiprocessor, and for taller ones.
@@ -86,15 +64,15 @@ DECODING_DENSE = (
     *SKINNY_DENSE,
     Decoding(GemmTiling(64, 2, 1), _SHARED_BYTES, split=True),
     Decoding(GemmTiling(128, 2, 1), _SHARED_BYTES, split=True),
-    Decoding(GemmTiling(128, 2, 2), _SHARED_BYTES),
+    Decoding(GemmTiling(128, 2, 2), _SHARED_BYTES, gates=True),
 )
 # Tokens that a kernel casts anyway can be interleaved for free, and then a tiled GEMM wins at 16 already.
 CAST_DENSE = (SKINNY_DENSE[0], Decoding(GemmTiling(16, 2, 1), _SHARED_BYTES, split=True), *DECODING_DENSE[2:])
 DECODING_GROUPED = (
     SKINNY_GROUPED[0],
-    Decoding(GemmTiling(32, 2, 2), _SHARED_BYTES),
-    Decoding(GemmTiling(64, 2, 2), _SHARED_BYTES),
-    Decoding(GemmTiling(144, 2, 2), _SHARED_BYTES),
+    Decoding(GemmTiling(32, 2, 2), _SHARED_BYTES, gates=True),
+    Decoding(GemmTiling(64, 2, 2), _SHARED_BYTES, gates=True),
+    Decoding(GemmTiling(144, 2, 2), _SHARED_BYTES, gates=True),
 )
 # With many tokens, MXFP4 takes the FP8 tensor cores, which are twice as fast and need half as much decoding.
 MXFP4_DENSE = (*CAST_DENSE[:-1], MXFP4InFP8(GemmTiling(256, 2, 1, 4, in_flight=2, pieces=4)))
@@ -114,34 +92,44 @@ def _for_few_fp8_tokens(problem: Problem) -> GemmBackend:
     return FP8_DENSE[0] if problem.source == "swiglu" else CASTING[1]  # every tile would repeat the exponentials
 
 
-def _sorting_or_dense(problems: Sequence[Problem]) -> Sequence[GemmBackend]:
+def _for_decoded_weights(problems: Sequence[Problem]) -> Sequence[GemmBackend]:
     problem = problems[0]
     is_fp8 = problem.activations == Format("e4m3", (1, 128), "pow2") and problem.source != "swizzled"
-    if problem.weights == MXFP4 and is_fp8 and all(each.width % 128 == 0 for each in problems):
-        return MXFP4_GROUPED if problem.experts else MXFP4_DENSE
-    if problem.is_decoded:
-        return DECODING_GROUPED if problem.experts else CAST_DENSE if problem.activations else DECODING_DENSE
+    in_fp8 = problem.weights == MXFP4 and is_fp8 and all(each.width % 128 == 0 for each in problems)
     if problem.experts:
-        return FP8_GROUPED
+        skinny, *tiled = MXFP4_GROUPED if in_fp8 else DECODING_GROUPED
+        return (STREAMED if all(map(Streamed.fits, problems)) else skinny, *tiled)
+    if in_fp8:
+        return (*MXFP4_DENSE, *[WIDENED] * WIDENED.fits(problem))
+    return CAST_DENSE if problem.activations else DECODING_DENSE
+
+
+def _sorting_or_dense(problems: Sequence[Problem]) -> Sequence[GemmBackend]:
+    problem, takes_prefill = problems[0], all(map(PrefillFP8.fits, problems))
+    if problem.is_decoded:
+        return _for_decoded_weights(problems)
+    if problem.experts:
+        return (*FP8_GROUPED[:3], PREFILL_GROUPED) if takes_prefill else FP8_GROUPED
+    wider = (*FP8_DENSE[1:4], *(PREFILL_DENSE if takes_prefill else FP8_DENSE[4:]))
     if problem.rows_format:
-        return FP8_DENSE
+        return (FP8_DENSE[0], *wider)
     splits = FP8_SPLIT if problem.width >= _LEAST_SPLIT_WIDTH and problem.columns <= _MOST_SPLIT_COLUMNS else ()
-    return (_for_few_fp8_tokens(problem), *FP8_DENSE[1:], *splits, *[Cublas()] * Cublas.fits(problem))
+    return (_for_few_fp8_tokens(problem), *wider, *splits)
 
 
 def _dense_fp8(offered: Sequence[Gemm], problem: Problem, tokens: int, multiprocessors: int) -> Gemm:
     """The narrowest tile with which the GPU finishes in one wave: a tile's time grows with its width."""
 
-    def load(gemm: BlockFP8) -> float:
-        tiles = ceil_div(tokens, gemm.tile_rows) * ceil_div(problem.columns, gemm.tiling.weight_rows)
-        return tiles / multiprocessors
+    def load(gemm: BlockFP8 | PrefillFP8) -> float:
+        cluster = gemm.tiling.cluster if isinstance(gemm, PrefillFP8) else 1
+        tiles = ceil_div(tokens, gemm.tile_rows * cluster) * cluster
+        return tiles * ceil_div(problem.columns, gemm.tiling.weight_rows) / multiprocessors
 
-    split, most_load = (FP8_SPLIT[0], 3 / 8) if tokens <= 64 else (FP8_SPLIT[1], 1 / 2)
+    split, most_load = (FP8_SPLIT[0], 3 / 8) if tokens <= 64 else (FP8_SPLIT[1], 1 / 4)
     if split in offered and load(split) <= most_load:
         return split
-    least_load = 3 / 8 if problem.width >= _LEAST_SPLIT_WIDTH else 1 / 2
-    if Cublas() in offered and tokens > 64 and load(FP8_DENSE[4]) > least_load:
-        return Cublas()
+    if tokens > 64 and (prefills := [gemm for gemm in PREFILL_DENSE if gemm in offered]):
+        return min(prefills, key=lambda gemm: math.ceil(load(gemm)) * PREFILL_DENSE[gemm])
     for gemm, most_load in zip(FP8_DENSE[1:4], (1, 2, 2), strict=True):
         if tokens <= gemm.tile_rows or load(gemm) <= most_load:
             return gemm
@@ -190,8 +178,10 @@ class Hopper(CheckedCuda):
         return (*_sorting_or_dense(problems), *[UNSORTED] * takes_routes_unsorted)
 
     def pick(self, offered: Sequence[Gemm], problem: Problem, rows: int, multiprocessors: int) -> Gemm:
-        if offered[-1] == UNSORTED and (rows <= UNSORTED.most_routes or len(offered) == 1):
+        streams = STREAMED in offered and problem.columns * problem.width >= _LEAST_STREAMED_WEIGHTS
+        if offered[-1] == UNSORTED and ((rows <= UNSORTED.most_routes and not streams) or len(offered) == 1):
             return UNSORTED
+        offered = [gemm for gemm in offered if gemm != WIDENED or rows >= _LEAST_WIDENING_TOKENS] or offered
         if problem.experts or rows <= 8:
             return narrowest(offered, problem, rows)
         if not problem.is_decoded:

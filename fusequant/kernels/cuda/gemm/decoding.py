@@ -3,6 +3,7 @@
 x is "interleaved": each 128 of its values are in the order in which threads decode the weights.
 """
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,23 +12,54 @@ import torch
 
 from fusequant.kernels.cuda.common.chunks import KINDS, extern, held, matrix, vector
 from fusequant.kernels.cuda.gemm import pipeline, totals
+from fusequant.kernels.cuda.gemm.cpp_bodies import sources
 from fusequant.kernels.cuda.gemm.operands import load_rows, start_wgmma
 from fusequant.kernels.cuda.gemm.pipeline import Ring, Work
 from fusequant.kernels.cuda.gemm.weights import Weights
 from fusequant.kernels.cuda.specs import GemmTiling, Product
 
 
+@dataclass
+class _Rows:
+    """Which weight rows a consumer's thread multiplies.
+
+    When `gated`, its first slab is of gate and its second the same rows of up. They are taken in the interleaved order,
+    in which the next GEMM reads its tokens.
+    """
+
+    tiling: GemmTiling
+    group: Any
+    gated: bool
+
+    def in_matrix(self, slab: Any, r: Any) -> Any:
+        if not self.gated:
+            return totals.own_row(self.tiling, self.group, slab, r)
+        thread = T.get_thread_binding()
+        return (
+            thread % 32 // 8 * 32
+            + (self.group * 2 + thread % 128 // 64) * 8
+            + thread // 4 % 2 * 4
+            + thread // 32 % 2 * 2
+            + r
+        )
+
+    def in_stage(self, slab: Any, r: Any) -> Any:
+        return self.in_matrix(slab, r) + (slab * pipeline.BLOCK if self.gated else 0)
+
+    def matrix(self, work: Work, slab: Any) -> Any:
+        return 2 * work.matrix + slab if self.gated else work.matrix
+
+
 @T.macro
-def _load_scales(tiling: GemmTiling, weights: Weights, work: Work, group: Any, k: Any, to: Any) -> None:
+def _load_scales(own: _Rows, weights: Weights, work: Work, k: Any, to: Any) -> None:
     """Straight from global memory: rows of scales are too short and too ragged for TMA."""
-    thread = T.get_thread_binding()
-    for i in T.unroll(2 * tiling.slabs):
-        row = work.weight_row + totals.tile_row(tiling, group, i // 2) + i % 2 * 8 + thread % 32 // 4
-        to[i] = weights.scale_bytes(work.matrix, row, (work.first_k + k) * 4 + thread % 4)
+    for i in T.unroll(2 * own.tiling.slabs):
+        row, run = work.weight_row + own.in_matrix(i // 2, i % 2), (work.first_k + k) * 4 + T.get_thread_binding() % 4
+        to[i] = weights.scale_bytes(own.matrix(work, i // 2), row, run)
 
 
 @T.macro
-def _add_stage(ring: Ring, weights: Weights, kind: str, group: Any, scales: Any, busy: Any, total: Any) -> None:
+def _add_stage(ring: Ring, weights: Weights, kind: str, own: _Rows, scales: Any, busy: Any, total: Any) -> None:
     """Half a slab is decoded while the half before it multiplies, so a stage stays `busy` into the next one."""
     tiling = ring.tiling
     rows = T.alloc_local((2, weights.words), T.uint32)
@@ -35,7 +67,7 @@ def _add_stage(ring: Ring, weights: Weights, kind: str, group: Any, scales: Any,
     stage = ring.await_filled()
     ring.advance()
     for slab in T.unroll(tiling.slabs):
-        load_rows(ring, weights, stage, totals.tile_row(tiling, group, slab), rows)
+        load_rows(ring, weights, stage, partial(own.in_stage, slab), rows)
         for half in T.unroll(2):
             panel = 2 * stage + half
             weights.decode(kind, held(a, half, 0), held(rows), held(scales, 2 * slab), half)
@@ -52,40 +84,57 @@ def _add_stage(ring: Ring, weights: Weights, kind: str, group: Any, scales: Any,
 
 
 @T.macro
-def _consume(ring: Ring, weights: Weights, kind: str, result: totals.Result, work: Work, group: Any) -> None:
-    tiling = ring.tiling
+def _consume(
+    ring: Ring, weights: Weights, kind: str, result: totals.Result, limit: Any, work: Work, group: Any
+) -> None:
+    """With a `limit`, the product is gated."""
+    tiling, own = ring.tiling, _Rows(ring.tiling, group, limit is not None)
     total = totals.zeroed(tiling)
     scales = T.alloc_local((2 * tiling.slabs,), T.uint32)
     coming = T.alloc_local((2 * tiling.slabs,), T.uint32)
     busy = T.alloc_local((1,), T.int32)
     busy[0] = -1
-    _load_scales(tiling, weights, work, group, 0, coming)
+    _load_scales(own, weights, work, 0, coming)
     if tiling.wgmma:
         T.warpgroup_fence_operand(total, 0, tiling.slabs * tiling.tokens // 2)
     for k in T.unroll(work.k_count, unroll_factor=1):
         for i in T.unroll(2 * tiling.slabs):
             scales[i] = coming[i]
-        _load_scales(tiling, weights, work, group, k + 1, coming)
-        _add_stage(ring, weights, kind, group, scales, busy, total)
+        _load_scales(own, weights, work, k + 1, coming)
+        _add_stage(ring, weights, kind, own, scales, busy, total)
     if tiling.wgmma:
         T.warpgroup_wait(0)
         T.warpgroup_fence_operand(total, 0, tiling.slabs * tiling.tokens // 2)
     T.mbarrier_arrive(ring.empty[busy[0]])
-    result.store(tiling, work, group, total)
+    if limit is None:
+        result.store(tiling, work, group, total)
+    else:
+        extern(
+            f"swiglu<fq::{kind}, {tiling.tokens // 2}>", held(total), result.factor(own.matrix(work, 0)),
+            result.factor(own.matrix(work, 1)), limit,
+        )  # fmt: skip
+        totals.Result(result.out, result.dtype, result.outputs).store(tiling._replace(slabs=1), work, group, total)
 
 
 @T.macro
-def _prefetch_scales(ring: Ring, weights: Weights, work: Work) -> None:
+def _prefetch_scales(ring: Ring, weights: Weights, gated: bool, work: Work) -> None:
     """It then keeps in step with the ring, so that the next tile's scales aren't asked for too early."""
-    weights.prefetch_scales(work.matrix, work.weight_row, ring.tiling.weight_rows)
+    parts = 1 + gated
+    for part in T.serial(parts):
+        weights.prefetch_scales(work.matrix * parts + part, work.weight_row, ring.tiling.weight_rows // parts)
     for _ in T.serial(work.k_count):
         T.evaluate(ring.claim())
         T.mbarrier_arrive(ring.full[ring.place[0]])
         ring.advance()
 
 
-def decoding_gemm(tiling: GemmTiling, product: Product, split: bool) -> Any:
-    """When `split`, `out` gets `splits` FP32 partials, for the epilogue to add."""
+def decoding_gemm(tiling: GemmTiling, product: Product, split: bool, gated: bool) -> Any:
+    """When `split`, `out` gets `splits` FP32 partials, for the epilogue to add.
+
+    When `gated`, it gets the SwiGLU of gate and up, interleaved. That takes two consumers of two slabs, and one part.
+    """
+    walked = tiling._replace(slabs=1) if gated else tiling
+    header = sources("swiglu") if gated else ""
     tokens, x_width = T.dynamic("tokens"), T.dynamic("x_width")
     kind = KINDS[product.operand][0]
     w_type, w_sf_type = Weights.types(product.weights)
@@ -100,6 +149,7 @@ def decoding_gemm(tiling: GemmTiling, product: Product, split: bool) -> Any:
         bias: vector("bias", product.dtype),
         tiles: matrix("tiles", torch.int32),
         out: matrix("out", product.dtype),
+        limit: T.float32,
         parts: T.int32,
         splits: T.int32,
         blocks: T.int32,
@@ -111,12 +161,12 @@ def decoding_gemm(tiling: GemmTiling, product: Product, split: bool) -> Any:
             grouping, partials = tiles if product.grouped else None, splits if split else None
             pipeline.run(
                 ring,
-                pipeline.Schedule(tiling, grouping, tokens, w.shape[1], parts, x_width // pipeline.BLOCK, partials),
+                pipeline.Schedule(walked, grouping, tokens, w.shape[1], parts, x_width // pipeline.BLOCK, partials),
                 blocks,
-                lambda work: pipeline.produce_codes(ring, work, x, w),
-                partial(_prefetch_scales, ring, weights),
-                partial(_consume, ring, weights, kind, result),
-                weights.header,
+                lambda work: pipeline.produce_codes(ring, work, x, w, gated=gated),
+                partial(_prefetch_scales, ring, weights, gated),
+                partial(_consume, ring, weights, kind, result, limit if gated else None),
+                weights.header + header,
             )
 
     return decoding_gemm

@@ -48,7 +48,9 @@ template <FloatScaled W, Kind K> FQ_DEVICE void decode_group(uint32_t *a, const 
   unpack<K, 2>(high, &scale);
   uint32_t rest = twice<K>(stored[0] - high[0]), offset = twice<K>(-whole<K> - (group_bytes<W> == 4 ? stored[1] : 8));
   FQ_EACH(j, 2) FQ_EACH(i, 4) {
-    uint32_t pair = times_plus<K>(words[j] >> 4 * i & 0x000f000f | whole_pair<K>, one_pair<K>, offset);
+    uint32_t pair; // one instruction can hold only one of the two constants, and the compiler would take two
+    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(pair) : "r"(words[j] >> 4 * i), "r"(whole_pair<K>));
+    pair = times_plus<K>(pair, one_pair<K>, offset);
     if constexpr (scale_kind<W> == f16 && K == bf16) a[8 * j + 2 * i] = times_plus<K>(pair, scale, times<K>(pair, rest));
     else a[8 * j + 2 * i] = times<K>(pair, scale);
   }

@@ -67,13 +67,13 @@ template <int Tokens> FQ_DEVICE void apply_bases(float *total, const int *bases)
   FQ_EACH(i, Tokens / 2) total[i] = total[i] * 0x1p-6f * __uint_as_float(e8m0_bits(bases[i / 2 % 2]));
 }
 
-// Of a block's codes and a token's, whose words lie four apart.
-FQ_DEVICE float block_product(const uint32_t *codes, const uint32_t *x) {
+// Of a block's codes and a token's, whose words lie so far `Apart`.
+template <int Apart> FQ_DEVICE float block_product(const uint32_t *codes, const uint32_t *x) {
   float sum = 0;
   FQ_EACH(step, 4) {
     float weights[8], values[8];
     unpack<e2m1, 8>(weights, codes + step);
-    FQ_EACH(i, 2) unpack<e4m3, 4>(values + 4 * i, x + 8 * step + 4 * i);
+    FQ_EACH(i, 2) unpack<e4m3, 4>(values + 4 * i, x + (2 * step + i) * Apart);
     FQ_EACH(i, 8) sum += weights[i] * values[i];
   }
   return sum;
@@ -96,7 +96,7 @@ FQ_DEVICE void add_far_blocks(float *total, const void *codes, const void *expon
 #pragma unroll 1
     for (int j = 0; j < Tokens / 4 && magnitudes(own); ++j) {
       int token = min(j / 2 * 8 + int(threadIdx.x) % 4 * 2 + j % 2, count - 1);
-      float product = block_product(own, static_cast<const uint32_t *>(x) + (token * stages + block / 4) * 32 + block % 4);
+      float product = block_product<4>(own, static_cast<const uint32_t *>(x) + (token * stages + block / 4) * 32 + block % 4);
       sums[j] += product * x_sf[token * x_sf_stride + block / 4] * __uint_as_float(e8m0_bits(exponent));
     }
   }

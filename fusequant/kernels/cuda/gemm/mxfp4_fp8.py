@@ -77,7 +77,7 @@ def _add_stages(scales: ScaleRing, work: Work, group: Any, tokens: int, sums: _S
         ring.advance()
         for slab in T.unroll(ring.tiling.slabs, explicit=True):
             row = totals.tile_row(ring.tiling, group, slab)
-            load_rows(ring, scales.weights, stage, row, rows)
+            load_rows(ring, scales.weights, stage, partial(totals.own_row, ring.tiling, group, slab), rows)
             extern(
                 f"decode_near_blocks<{tokens}>", held(a), held(sums.total, slab, 0), held(sums.bases, slab, 0),
                 held(sums.left_out), held(rows), T.address_of(scales.w[slot, row + T.get_thread_binding() % 32 // 4]),

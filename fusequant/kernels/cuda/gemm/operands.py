@@ -1,5 +1,6 @@
 """A consumer's steps from packed weights in a stage to a product with them in registers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
@@ -10,10 +11,11 @@ from fusequant.kernels.cuda.gemm.weights import Weights
 
 
 @T.macro
-def load_rows(ring: Ring, weights: Weights, stage: Any, first_row: Any, rows: Any) -> None:
+def load_rows(ring: Ring, weights: Weights, stage: Any, row_of: Callable[[Any], Any], rows: Any) -> None:
+    """`row_of(r)` is this thread's first or second row of the stage."""
     lane, size = T.get_thread_binding() % 32, 4 * weights.words
     for r in T.unroll(2):
-        row = first_row + r * 8 + lane // 4
+        row = row_of(r)
         extern(f"load<{size}>", held(rows, r, 0), T.address_of(ring.w[stage, row, lane % 4 * size]))
 
 

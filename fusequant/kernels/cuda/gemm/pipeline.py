@@ -195,12 +195,21 @@ def _copy_reading_ahead(ring: Ring, work: Work, w: Any, stage: Any, byte: Any) -
 
 
 @T.macro
-def produce_codes(ring: Ring, work: Work, x: Any, w: Any, read_ahead: bool = False) -> None:
+def produce_codes(ring: Ring, work: Work, x: Any, w: Any, read_ahead: bool = False, gated: bool = False) -> None:
+    """When `gated`, a stage holds rows of `work.matrix`'s gate, and below them the same rows of its up."""
+    half = ring.tiling.weight_rows // 2
     row, token, tiling = work.weight_row, work.first_token, ring.tiling
     for k in T.unroll(work.k_count, unroll_factor=1):
         stage, byte = ring.claim(), (work.first_k + k) * ring.w_bytes
         if read_ahead:
             _copy_reading_ahead(ring, work, w, stage, byte)
+        elif gated:
+            for part in T.unroll(2, explicit=True):
+                T.tma_copy(
+                    w[2 * work.matrix + part, row : row + half, byte : byte + ring.w_bytes],
+                    ring.w[stage, part * half : (part + 1) * half, :],
+                    barrier=ring.full[stage],
+                )
         else:
             T.tma_copy(
                 w[work.matrix, row : row + tiling.weight_rows, byte : byte + ring.w_bytes],

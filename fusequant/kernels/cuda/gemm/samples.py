@@ -8,12 +8,20 @@ from torch import Tensor
 from fusequant.kernels import layouts, samples
 from fusequant.kernels.backend import Matrix
 from fusequant.kernels.cuda.backend import Gemm, as_routed, plan_by_route, plan_sort
-from fusequant.kernels.cuda.gemm.backends.base import GemmBackend, Job, Problem, multiply, tensors_of
+from fusequant.kernels.cuda.gemm.backends.base import (
+    GemmBackend,
+    Job,
+    Problem,
+    TwoSteps,
+    multiply,
+    plan_pair,
+    tensors_of,
+)
 from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted
 from fusequant.kernels.cuda.moe.routes import combine
 from fusequant.kernels.formats import Format, Quantized
 from fusequant.kernels.layouts import most_tiles
-from fusequant.kernels.plans import spec_of
+from fusequant.kernels.plans import describe, spec_of
 from fusequant.kernels.reference import activations, casts, fused
 from fusequant.kernels.reference import layers as reference
 from fusequant.kernels.samples import random_values
@@ -74,8 +82,12 @@ def _grouped_results(gemm: Gemm, problems: Sequence[Problem], generator: torch.G
         return [(actual, reference.experts(x, indices, weights, gate_up, down, fmt, None))]
     sorted_routes = plan_sort(gemm, first, spec_of(indices))(indices)
     tokens = x if first.source == "plain" or fmt is None else _codes(x, fmt, False)
-    hidden = multiply(gemm, first, as_routed(tokens, sorted_routes), gate_up, None, sorted_routes)
+    tokens, fused_pairs = as_routed(tokens, sorted_routes), []
+    hidden = multiply(gemm, first, tokens, gate_up, None, sorted_routes)
     rows = multiply(gemm, second, hidden, down, None, sorted_routes)
+    if isinstance(gemm, TwoSteps) and gemm.fuses(first):
+        pair = plan_pair(gemm, Job(first, describe(tokens), len(rows)), Job(second, spec_of(hidden), len(rows)))
+        fused_pairs.append((pair(tokens, tensors_of(gate_up), tensors_of(down), sorted_routes), rows))
     row_of, experts = sorted_routes.route_rows.long(), indices.flatten()
     hidden, by_route = hidden[row_of.flatten()], rows[row_of]
 
@@ -87,6 +99,7 @@ def _grouped_results(gemm: Gemm, problems: Sequence[Problem], generator: torch.G
         (hidden, expected(x.repeat_interleave(2, 0), gate_up)),
         (by_route.flatten(0, 1), expected(fused.activate(hidden), down)),
         (combine(rows, sorted_routes.route_rows, weights), (by_route * weights[..., None]).sum(1).to(x.dtype)),
+        *fused_pairs,
     ]
 
 

@@ -28,6 +28,11 @@ def tile_row(tiling: GemmTiling, group: Any, slab: Any) -> Any:
     return (group * tiling.slabs + slab) * 64 + T.get_thread_binding() % 128 // 32 * 16
 
 
+def own_row(tiling: GemmTiling, group: Any, slab: Any, r: Any) -> Any:
+    """The first or second of this thread's two."""
+    return tile_row(tiling, group, slab) + r * 8 + T.get_thread_binding() % 32 // 4
+
+
 @dataclass
 class Result:
     """out = total · gain · tensor_scales[matrix] · row_scales[token] · channel_scales[matrix, weight row] + bias.

@@ -41,6 +41,9 @@ class Weights:
             T.Tensor((*stack, T.dynamic("scale_count")), T.dtype(SCALE_DTYPES[fmt.scale])),
         )
 
+    def gain(self, operand: torch.dtype) -> float:
+        return _GAINS.get((self.name, operand), 1.0)
+
     def result(
         self, product: Product, out: Any, bias: Any, tensor_scales: Any, row_scales: Any, decoded: bool = True
     ) -> Result:
@@ -51,7 +54,7 @@ class Weights:
             bias if product.with_bias else None,
             tensor_scales if self.name == "nvfp4" else None,
             row_scales if product.with_row_scales else None,
-            _GAINS.get((self.name, product.operand), 1.0) if decoded else 1.0,
+            self.gain(product.operand) if decoded else 1.0,
             self.scales if self.format.is_per_row else None,
         )
 

@@ -25,6 +25,8 @@ _MOST_SPLITS, _LEAST_BLOCKS_A_SPLIT = 8, 3
 Tokens = tuple[Tensor, Any, Tensor | None]  # data, any scales, and any row scales, as a GEMM reads them
 TokensPlan = Callable[[Any, WeightTensors, Routes | None], Tokens]  # from a `Matrix`
 GemmPlan = Callable[[Tokens, WeightTensors, Tensor | None, Routes | None], Tensor]  # with a bias and routes
+GatedPlan = Callable[[Tokens, WeightTensors, Routes | None], Tokens]  # gate and up, then SwiGLU
+PairPlan = Callable[[Matrix, WeightTensors, WeightTensors, Routes | None], Tensor]  # gate and up, then down
 ProductPlan = Callable[[Matrix, WeightTensors, Tensor | None, Routes | None], Tensor]  # both in turn
 
 
@@ -163,6 +165,24 @@ class TwoSteps(ABC):
     def plan(self, job: Job) -> ProductPlan:
         tokens, gemm = self.plan_tokens(job), self.plan_gemm(job)
         return lambda x, weight, bias, routes: gemm(tokens(x, weight, routes), weight, bias, routes)
+
+    def fuses(self, problem: Problem) -> bool:
+        """Whether `plan_gated` takes this gate and up."""
+        return False
+
+    def plan_gated(self, job: Job) -> GatedPlan:
+        """The GEMM with SwiGLU and any cast in its epilogue. Its result is what `plan_gemm` takes as tokens."""
+        raise NotImplementedError
+
+
+def plan_pair(gemm: GemmBackend, first: Job, second: Job, down_gemm: GemmBackend | None = None) -> PairPlan:
+    """An MLP without biases. A `down_gemm` must read tokens as `gemm` does."""
+    down_gemm = down_gemm or gemm
+    if isinstance(gemm, TwoSteps) and isinstance(down_gemm, TwoSteps) and gemm.fuses(first.problem):
+        tokens, gated, last = gemm.plan_tokens(first), gemm.plan_gated(first), down_gemm.plan_gemm(second)
+        return lambda x, up, down, routes: last(gated(tokens(x, up, routes), up, routes), down, None, routes)
+    gate_up, product = gemm.plan(first), down_gemm.plan(second)
+    return lambda x, up, down, routes: product(gate_up(x, up, None, routes), down, None, routes)
 
 
 def tensors_of(weight: Quantized) -> WeightTensors:

@@ -1,5 +1,6 @@
 """The GEMM back ends that decode their weights on chip."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from fusequant.kernels import plans
 from fusequant.kernels.backend import WeightTensors
 from fusequant.kernels.cuda.gemm.backends.base import (
+    GatedPlan,
     GemmPlan,
     Job,
     Problem,
@@ -22,6 +24,7 @@ from fusequant.kernels.cuda.moe.routes import Routes, plan_dispatch
 from fusequant.kernels.cuda.specs import GemmTiling, Product, SkinnyTiling
 
 _MOST_STAGES = 8
+_GEMM = "cuda.gemm.decoding:decoding_gemm"
 
 
 def operand_of(problem: Problem) -> torch.dtype:
@@ -62,11 +65,15 @@ class Skinny(TwoSteps):
 
 @dataclass(frozen=True)
 class Decoding(TwoSteps):
-    """The tiling gets as many stages as fit in `shared_bytes`. With `split`, K is split until the GPU is full."""
+    """The tiling gets as many stages as fit in `shared_bytes`. With `split`, K is split until the GPU is full.
+
+    One that `gates` can apply SwiGLU, to tokens that are not cast. It needs two consumers of two slabs.
+    """
 
     tiling: GemmTiling
     shared_bytes: int
     split: bool = False
+    gates: bool = False
 
     @property
     def tile_rows(self) -> int:
@@ -75,17 +82,36 @@ class Decoding(TwoSteps):
     def plan_tokens(self, job: Job) -> TokensPlan:
         return plan_tokens(job, "interleaved", operand_of(job.problem))
 
+    def _staged(self, problem: Problem) -> GemmTiling:
+        tiling, token_bytes = self.tiling, 128 * operand_of(problem).itemsize + 12
+        stage = tiling.weight_rows * problem.weights.data_columns(128) + tiling.tokens * token_bytes
+        return tiling._replace(stages=min(self.shared_bytes // stage, _MOST_STAGES))
+
+    def fuses(self, problem: Problem) -> bool:
+        is_uncast = problem.activations is None and not problem.weights.is_per_row
+        return self.gates and is_uncast and problem.outputs % 128 == 0 and not problem.with_bias
+
+    def plan_gated(self, job: Job) -> GatedPlan:
+        problem, limit, tiling = job.problem, math.inf if job.clamp is None else job.clamp, self._staged(job.problem)
+        kernel = job.kernel(_GEMM, tiling, product_of(problem, problem.dtype), False, True)
+        empty, stack = job.allocator(job.rows, problem.outputs, dtype=problem.dtype), job.weight_stack()
+        numbers = limit, 1, 1, job.blocks(tiling)
+
+        def gated(x: Tokens, weight: WeightTensors, routes: Routes | None) -> Tokens:
+            kernel(x[0], None, *stack(weight), None, routes and routes.tiles, out := empty(), *numbers)
+            return out, None, None
+
+        return gated
+
     def plan_gemm(self, job: Job) -> GemmPlan:
-        problem, tiling, operand = job.problem, self.tiling, operand_of(job.problem)
-        stage = tiling.weight_rows * problem.weights.data_columns(128) + tiling.tokens * (128 * operand.itemsize + 12)
-        tiling = tiling._replace(stages=min(self.shared_bytes // stage, _MOST_STAGES))
-        splits, product = 1, product_of(problem, operand)
+        problem, tiling = job.problem, self._staged(job.problem)
+        splits, product = 1, product_of(problem, operand_of(problem))
         if self.split:
             splits, product = job.splits(tiling), product._replace(dtype=torch.float32, with_bias=False)
-        kernel = job.kernel("cuda.gemm.decoding:decoding_gemm", tiling, product, self.split)
+        kernel = job.kernel(_GEMM, tiling, product, self.split, False)
         epilogue = plan_epilogue(job, torch.float32, splits) if self.split else None
         empty, stack = job.allocator(splits * job.rows, problem.columns, dtype=product.dtype), job.weight_stack()
-        sizes = problem.parts, splits, job.blocks(tiling, splits)
+        sizes = math.inf, problem.parts, splits, job.blocks(tiling, splits)
 
         def gemm(x: Tokens, weight: WeightTensors, bias: Tensor | None, routes: Routes | None) -> Tensor:
             out = empty()

@@ -47,8 +47,8 @@ def _plan_rows(job: Job, x: TensorSpec, fmt: Format) -> TokensPlan:
     return tokens
 
 
-def plan_fp8_tokens(job: Job, row_multiple: int = 1) -> TokensPlan:
-    """With column-major scales, which make each stage's copy contiguous. Added rows are not written."""
+def plan_fp8_tokens(job: Job) -> TokensPlan:
+    """With column-major scales, which make each stage's copy contiguous."""
     x, fmt, width, rows = job.x, job.problem.activations, job.problem.width, job.rows
     if job.problem.source == "swizzled":
         return plan_tokens(job, "linear")
@@ -56,13 +56,11 @@ def plan_fp8_tokens(job: Job, row_multiple: int = 1) -> TokensPlan:
         return lambda x, *_: (x[0], x[1], None)
     if fmt.is_per_row:
         return _plan_rows(job, x, fmt)
-    padded, count = ceil_div(rows, row_multiple) * row_multiple, ceil_div(width, 128)
-    data = x.new(padded, width, dtype=torch.float8_e4m3fn)
-    sf = TensorSpec((padded, count), (1, padded), torch.float32, x.device)
+    data = x.new(rows, width, dtype=torch.float8_e4m3fn)
+    sf = TensorSpec((rows, ceil_div(width, 128)), (1, rows), torch.float32, x.device)
     if job.problem.gathers:
         return plan_dispatch(x, fmt, data, sf)
     new_data, new_sf = plans.allocator(data), plans.allocator(sf)
-    data, sf = data._replace(shape=(rows, width)), sf._replace(shape=(rows, count))
     if job.problem.source == "swiglu":
         options: SwiGLU[Any] = SwiGLU(job.clamp)
         swiglu = elementwise.plan_swiglu(x, options, QuantizedSpec(data, sf, fmt), _FLOOR)
@@ -78,10 +76,7 @@ def plan_fp8_tokens(job: Job, row_multiple: int = 1) -> TokensPlan:
 
     def tokens(x: Tensor, weight: WeightTensors, routes: Routes | None) -> Tokens:
         data, sf = new_data(), new_sf()
-        if padded == rows:
-            fill(x, data, sf)
-        else:
-            fill(x, data[:rows], sf[:rows])
+        fill(x, data, sf)
         return data, sf, None
 
     return tokens
