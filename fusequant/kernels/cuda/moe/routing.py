@@ -14,6 +14,7 @@ from fusequant.kernels.cuda.common.chunks import Chunks, begin, launch, matrix, 
 from fusequant.kernels.cuda.specs import MAX_EXPERTS, Operand, Tiling
 
 _SLOTS_AT_ONCE = 8  # independent loads in flight for each token
+_MOST_SORTING_BLOCKS = 64
 
 
 @T.macro
@@ -46,12 +47,28 @@ def _exclusive_sums(counts: Any, before: Any) -> None:
             before[i] += by_warp[i, warp]
 
 
+@T.macro
+def _count_routes(indices: Any, first: Any, end: Any, experts: Any, counts: Any) -> None:
+    chosen, top_k = T.alloc_local((_SLOTS_AT_ONCE,), indices.dtype), indices.shape[1]
+    for start in T.serial(first + T.get_thread_binding(), end, MAX_EXPERTS * _SLOTS_AT_ONCE):
+        for i in T.unroll(_SLOTS_AT_ONCE):
+            route = pinned(start + i * MAX_EXPERTS)
+            chosen[i] = -1
+            if route < end:
+                token = pinned(T.truncdiv(route, top_k))
+                chosen[i] = indices[token, pinned(route - token * top_k)]
+        for i in T.unroll(_SLOTS_AT_ONCE):
+            if chosen[i] >= 0 and chosen[i] < experts:
+                T.evaluate(_increment(counts, chosen[i]))
+    T.sync_threads()
+
+
 def sort_routes(index_dtype: torch.dtype, inverse: bool) -> Any:
     """Give each route its row, or -1 if its index names no expert, and cut each expert's rows into GEMM tiles.
 
     `tiles[0, 0]` is the number of tiles, and `tiles[1 + i]` is tile i's expert, first row and row count. With
     `inverse`, also write each row's token and expert, which are 0 for the rows of no route, and where each expert's
-    rows end.
+    rows end. Every thread block counts all routes, so that none waits for another, and places its share of them.
     """
 
     @T.prim_func
@@ -65,40 +82,43 @@ def sort_routes(index_dtype: torch.dtype, inverse: bool) -> Any:
         experts: T.int32,
         tile_rows: T.int32,
     ) -> None:
-        with T.Kernel(1, threads=MAX_EXPERTS):
-            thread = T.get_thread_binding()
-            tokens, top_k = indices.shape
+        tokens, top_k = indices.shape
+        blocks = T.max(T.min(T.ceildiv(tokens * top_k, MAX_EXPERTS), _MOST_SORTING_BLOCKS), 1)
+        with T.Kernel(blocks, threads=MAX_EXPERTS) as block:
+            thread, routes = T.get_thread_binding(), pinned(tokens * top_k)
+            share = pinned(T.truncdiv(routes + blocks - 1, blocks))
+            first, end = pinned(T.min(block * share, routes)), pinned(T.min((block + 1) * share, routes))
             next_row = T.alloc_shared((MAX_EXPERTS,), T.int32)
+            later = T.alloc_shared((MAX_EXPERTS + 1,), T.int32)  # each expert's routes from `first` on; then all rows
             counts = T.alloc_local((2,), T.int32)  # this thread's expert: rows, tiles
             before = T.alloc_local((2,), T.int32)
             next_row[thread] = 0
+            later[thread] = 0
             begin()
             T.sync_threads()
-            for route in T.serial(thread, tokens * top_k, MAX_EXPERTS):
-                expert = indices[T.truncdiv(route, top_k), T.truncmod(route, top_k)]
-                if expert >= 0 and expert < experts:
-                    T.evaluate(_increment(next_row, expert))
-                if inverse:
-                    row_tokens[route] = 0
-                    row_experts[route] = 0
-            T.sync_threads()
+            if block > 0:
+                _count_routes(indices, 0, first, experts, next_row)
+            _count_routes(indices, first, routes, experts, later)
 
-            counts[0] = next_row[thread]
+            counts[0] = next_row[thread] + later[thread]
             counts[1] = T.truncdiv(counts[0] + tile_rows - 1, tile_rows)
             _exclusive_sums(counts, before)
-            next_row[thread] = before[0]
-            for i in T.serial(counts[1]):
-                tiles[1 + before[1] + i, 0] = thread
-                tiles[1 + before[1] + i, 1] = before[0] + i * tile_rows
-                tiles[1 + before[1] + i, 2] = T.min(counts[0] - i * tile_rows, tile_rows)
-            if inverse:
-                if thread < experts:
-                    ends[thread] = before[0] + counts[0]
+            next_row[thread] += before[0]
             if thread == experts - 1:
-                tiles[0, 0] = before[1] + counts[1]
+                later[MAX_EXPERTS] = before[0] + counts[0]
+            if block == 0:
+                for i in T.serial(counts[1]):
+                    tiles[1 + before[1] + i, 0] = thread
+                    tiles[1 + before[1] + i, 1] = before[0] + i * tile_rows
+                    tiles[1 + before[1] + i, 2] = T.min(counts[0] - i * tile_rows, tile_rows)
+                if inverse:
+                    if thread < experts:
+                        ends[thread] = before[0] + counts[0]
+                if thread == experts - 1:
+                    tiles[0, 0] = before[1] + counts[1]
             T.sync_threads()
 
-            for route in T.serial(thread, tokens * top_k, MAX_EXPERTS):
+            for route in T.serial(first + thread, end, MAX_EXPERTS):
                 token, slot = T.truncdiv(route, top_k), T.truncmod(route, top_k)
                 expert = indices[token, slot]
                 if expert >= 0 and expert < experts:
@@ -109,6 +129,10 @@ def sort_routes(index_dtype: torch.dtype, inverse: bool) -> Any:
                         row_experts[row] = expert
                 else:
                     route_rows[token, slot] = -1
+                if inverse:
+                    if route >= later[MAX_EXPERTS]:
+                        row_tokens[route] = 0
+                        row_experts[route] = 0
 
     return sort_routes
 
