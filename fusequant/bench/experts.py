@@ -13,7 +13,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Exper
 import fusequant as fq
 from fusequant.bench import peers
 from fusequant.bench.compare import check_close
-from fusequant.bench.timing import graph_us, wall_us
+from fusequant.bench.timing import best_in_turns, graph_us, wall_us
 from fusequant.models.reports import tensor_bytes
 
 TOKENS = 1, 16, 128, 4096
@@ -27,7 +27,7 @@ def routed_tokens(tokens: int, config: Any) -> list[Routed]:
         weights, indices = scores.topk(config.num_experts_per_tok)
         return torch.randn(tokens, config.hidden_size, device="cuda", dtype=torch.bfloat16), indices, weights
 
-    return [one() for _ in range(16 if tokens == 1 else 4)]
+    return [one() for _ in range(16 if tokens == 1 else 4 if tokens in TOKENS else 1)]
 
 
 def stock_layer() -> Any:
@@ -41,8 +41,8 @@ def stock_layer() -> Any:
 
 
 def checked_result(layer: fq.nn.QuantExperts, routed: Routed) -> Tensor:
-    with fq.set_backend("reference"):
-        expected = layer(*routed)
+    with fq.set_backend("reference"):  # in parts, since it holds every route's row in FP32
+        expected = torch.cat([layer(*part) for part in zip(*(each.split(TOKENS[-1]) for each in routed), strict=True)])
     check_close(f"the {layer.scheme} expert layer at {len(expected)} tokens", layer(*routed), expected, 0.01)
     return expected
 
@@ -64,7 +64,7 @@ def weight_rate(layer: fq.nn.QuantExperts, inputs: Sequence[Routed], microsecond
 def measure() -> list[dict[str, Any]]:
     stock, rows = stock_layer(), []
     ours = fq.nn.QuantExperts.from_weights(stock.gate_up_proj, stock.down_proj)
-    for tokens in TOKENS:
+    for tokens in (*TOKENS, 32768):
         inputs = routed_tokens(tokens, stock.config)
         expected = checked_result(ours, inputs[0])
         check_close("the stock expert layer", stock(*inputs[0]), expected, 0.1)
@@ -74,8 +74,9 @@ def measure() -> list[dict[str, Any]]:
             row |= {f"stock {mode}": theirs, f"fp8 {mode}": mine, f"speed-up {mode}": theirs / mine}
         row |= {"weights GB/s": weight_rate(ours, inputs, mine), "DeepGEMM": None, "× DeepGEMM": None}
         # Its contiguous layout pads each expert to 128 rows, so it is meant for many tokens.
-        if tokens == TOKENS[-1] and peers.installed("deep_gemm") and peers.installed("tile_kernels"):
-            theirs = peer_clock("DeepGEMM", functools.partial(peers.deep_gemm_experts, ours), inputs, expected)()
-            row |= {"DeepGEMM": theirs, "× DeepGEMM": theirs / mine}
+        if tokens >= TOKENS[-1] and peers.installed("deep_gemm") and peers.installed("tile_kernels"):
+            peer = peer_clock("DeepGEMM", functools.partial(peers.deep_gemm_experts, ours), inputs, expected)
+            times = best_in_turns({"ours": functools.partial(graph_us, ours, inputs, 5), "theirs": peer})
+            row |= {"DeepGEMM": times["theirs"], "× DeepGEMM": times["theirs"] / times["ours"]}
         rows.append(row)
     return rows
