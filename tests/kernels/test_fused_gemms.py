@@ -114,7 +114,7 @@ def test_swiglu_in_the_epilogue_gives_what_its_own_launch_does(gpu, gemm, scheme
     assert relative_error(fused, apart) < ONE_PRODUCT / 3
 
 
-@pytest.mark.parametrize(("recipe", "tokens"), [("fp8", 600), ("nvfp4", 600), ("int4", 7)])
+@pytest.mark.parametrize(("recipe", "tokens"), [("fp8", 600), ("nvfp4", 600), ("int4", 7), (AWQ, 70)], ids=str)
 def test_layers_that_fuse(kernel_device, recipe, tokens):
     linears = nn.Linear(256, 256, False), nn.Linear(256, 256, False), nn.Linear(256, 256, False)
     mlp = fq.nn.QuantMLP.from_linears(*linears, recipe, clamp=1.0)

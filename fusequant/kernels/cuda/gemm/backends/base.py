@@ -108,7 +108,7 @@ class Job(NamedTuple):
         fmt, (*stack, rows, width) = self.problem.weights, self.problem.shape
         if len(stack) == 1:
             return itemgetter(0, 1, 2)
-        count, columns, (down, across) = math.prod(stack), fmt.data_columns(width), fmt.grid(rows, width)
+        count, columns, (down, across) = math.prod(stack), fmt.data_columns(width), fmt.scales_shape(rows, width)
 
         def stacked(weight: WeightTensors) -> tuple[Tensor, Tensor, Tensor | None]:
             data, sf, outer, _ = weight

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fusequant.kernels import settings
@@ -64,6 +65,8 @@ class Streamed(TwoSteps):
 
     def plan_tokens(self, job: Job) -> TokensPlan:
         if _gathers(job.problem):
+            if job.values.strides[0] == 0:  # one token, expanded, for which there is no tensor map
+                return lambda x, *_: (x.clone(memory_format=torch.contiguous_format), None, None)
             job = job._replace(problem=job.problem._replace(experts=0))
         return plan_tokens(job, "plain", operand_of(job.problem))
 
