@@ -19,6 +19,7 @@ _HEADERS = (
     "decode", "scalars", "rows", "sparse", "sparse_wgmma", "top_k", "streams", "plain", "choice",
     "merge", "absorb", "cluster", "grouped_step", "latent_step", "router", "gemv_tokens", "gemv_weights", "gemv",
 )  # fmt: skip
+_HOPPER_HEADERS = "cpp_bodies", "swiglu", "prefill_fp8", "streamed", "widening"
 _REGISTERS, _TENSOR_MEMORY_COLUMNS = 65536, 512  # of a multiprocessor
 
 
@@ -67,6 +68,7 @@ def _compile_together(sources, arch):
     includes = dict.fromkeys(re.findall(r"^#include .*", "\n".join(sources), re.MULTILINE))
     chip, target = chip_of(arch), compiler.target(arch)
     names = *["before_fp8"] * (not chip.fp8), *_HEADERS, *["multistage", "before_hopper"] * (not chip.tma)
+    names += _HOPPER_HEADERS * (arch == "sm_90a")
     headers = [next(Path(fusequant.__file__).parent.rglob(f"{name}.cuh")).read_text() for name in names]
     kernels = [re.sub(r"\w+_kernel\(", "k(", text[text.index(_C_LINKAGE) :]) for text in sources]
     # Dynamic shared memory is declared `extern`, so two kernels can't give one name two types.

@@ -87,7 +87,8 @@ def shard_of(weights):
     gemms = gemms_of(weights)
     if not is_microscaled(weights):  # these reuse the others' tilings, so each target's last stands for all
         tiled = {arch: each for each, archs in gemms.items() for arch in archs if hasattr(each[1], "wgmma")}
-        return {kernel_id: gemms[kernel_id] for kernel_id in tiled.values()}
+        in_cpp = {each[0]: each for each in gemms if each[0].endswith(("prefill_fp8_gemm", "streamed_gemm"))}
+        return {kernel_id: gemms[kernel_id] for kernel_id in (*tiled.values(), *in_cpp.values())}
     if weights not in (MXFP4, MXFP8):
         return gemms
     shared = {(name, tiling[:3]) for name, tiling, *_ in gemms_of(NVFP4)}
@@ -117,6 +118,8 @@ def matrix_instructions(kernel_id, arch):
         return {"UTCQMMA", "LDTM", RELINQUISHES}
     if name.endswith("gemv") and tiling.parts[0].activations == INT8:
         return {"IMMA"}
+    if name.endswith("prefill_fp8_gemm"):
+        return {"IGMMA" if INT8 in choices[0] else "QGMMA", "UTMASTG"}
     if INT8 in choices:
         return {"IGMMA" if tiling.wgmma else "IMMA"}
     if name.endswith("warp_gemm"):

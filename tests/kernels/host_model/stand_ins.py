@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from fusequant.kernels.cuda.specs import Product
 from fusequant.kernels.formats import MXFP4, Quantized, Weight
 from fusequant.kernels.options import Prologue
-from fusequant.kernels.reference import activations, casts, elements, scales, steps
+from fusequant.kernels.reference import activations, casts, elements, fused, scales, steps
 from fusequant.kernels.steps import Projection, Update
 from tests.kernels.host_model import accumulator
 
@@ -142,9 +142,42 @@ def skinny_gemm(tiling, product, x, *arguments):
     _multiply(tiling, product, lambda _, rows: x[rows].double(), *arguments[:-1])
 
 
-def decoding_gemm(tiling, product, split, x, *arguments):
-    *others, out, parts, splits, _ = arguments
+def _gate_and_up(out, dtype):
+    return out.new_zeros((len(out), 2 * out.shape[1]), dtype=dtype)
+
+
+def prefill_fp8_gemm(tiling, product, x, x_sf, w, w_sf, tiles, out, out_sf, limit, blocks):
+    assert blocks % tiling.cluster == 0 and out.stride(0) * out.itemsize % 16 == 0
+    result, parts = (_gate_and_up(out, product.dtype), 2) if product.cast else (out, 1)
+    if product.rows is None:
+        fp8_gemm(tiling, product.dtype, product.grouped, False, x, x_sf, w, w_sf, None, tiles, result, parts, blocks)
+    else:
+        fmt = product.rows if x_sf.shape[1] == 1 else product.rows._replace(block=(1, 128))
+        values = casts.dequantize(Quantized(x, x_sf, fmt)).double()
+        plain = Product(product.rows, x.dtype, product.dtype, product.grouped)
+        _multiply(tiling, plain, lambda _, rows: values[rows], None, w, w_sf, None, None, tiles, result, parts)
+    if product.cast:
+        out[:], out_sf[:] = casts.quantize(fused.activate(result, limit), product.cast)
+
+
+def streamed_gemm(tiling, product, gathers, gated, x, row_scales, w, w_sf, tensor_scales, tiles, *arguments):
+    row_tokens, out, limit, parts, _ = arguments
+    assert all(stride % 16 == 0 < stride for stride in (2 * x.stride(0), w.stride(1), w_sf.stride(1) * w_sf.itemsize))
+    values, result = (x[row_tokens] if gathers else x).double(), _gate_and_up(out, out.dtype) if gated else out
+    _multiply(
+        tiling, product, lambda _, rows: values[rows], row_scales, w, w_sf, tensor_scales, None, tiles, result, parts
+    )
+    if gated:
+        out[:] = fused.activate(result, limit)
+
+
+def decoding_gemm(tiling, product, split, gated, x, *arguments):
+    *others, out, limit, parts, splits, _ = arguments
     values = _reordered(x, interleaved_order().argsort()).double()
+    if gated:
+        _multiply(tiling, product, lambda _, rows: values[rows], *others, result := _gate_and_up(out, out.dtype), 2)
+        out[:] = _reordered(fused.activate(result, limit).to(out.dtype), interleaved_order())
+        return
     assert len(out) == splits * len(x) and splits <= x.shape[1] // 128
     for i, partial in enumerate(out.chunk(splits)):
         own = values * (torch.arange(x.shape[1]) // 128 % splits == i)
@@ -160,7 +193,7 @@ def multistage_fp8_gemm(tiling, native, *arguments):
 
 
 def multistage_decoding_gemm(tiling, product, *arguments):
-    decoding_gemm(tiling, product, False, *arguments[:-1], 1, arguments[-1])
+    decoding_gemm(tiling, product, False, False, *arguments[:-2], math.inf, arguments[-2], 1, arguments[-1])
 
 
 def mxfp4_fp8_gemm(tiling, dtype, grouped, with_bias, x, x_sf, w, w_sf, bias, tiles, out, parts, blocks):
