@@ -68,16 +68,17 @@ def launches_of_a_step(kind, layers, pages, recipe):
 @pytest.mark.parametrize(
     ("kind", "tokens", "count"),
     [
-        ("sliding_attention", 4096, 16),
-        ("heavily_compressed_attention", 131072, 17),
-        ("compressed_sparse_attention", 32768, 19),
-        ("compressed_sparse_attention", 1 << 20, 20),
+        ("sliding_attention", 4096, 15),
+        ("heavily_compressed_attention", 131072, 16),
+        ("compressed_sparse_attention", 32768, 18),
+        ("compressed_sparse_attention", 1 << 20, 19),
     ],
 )
 def test_a_layer_of_v4_takes_at_most_twenty_launches(host_model, kind, tokens, count):
     recipe = MODELS["V4-Flash"].recipe
     one, two = (launches_of_a_step(kind, layers, tokens // 64, recipe) for layers in (1, 2))
     assert len(two) - len(one) == count, " ".join(two)
+    one.remove("route_by_table")  # the first layer's; the others route inside their GEMV
     assert len(one) - count <= 5, " ".join(one)  # the streams' start and end, and two runs of numbers
 
 
