@@ -27,7 +27,7 @@ _MOST_CASTING_WEIGHTS = 1536 * 7168
 _LEAST_WIDENING_TOKENS = 512
 _LEAST_STREAMED_WEIGHTS = 1 << 24  # in an expert's gate and up, from which on even one token is worth sorting
 _LEAST_SPLIT_WIDTH, _MOST_SPLIT_COLUMNS = 4096, 66 * 64
-# The kernels that no Hopper has run in any format, by the start of their names.
+# The kernels that a Hopper too checks at first use, by the start of their names.
 _NEVER_RUN = ("cuda.quant.rows:", *sparse_steps.KERNELS)
 
 
