@@ -158,11 +158,14 @@ def uncached() -> Iterator[None]:
 
 
 def allocator(spec: TensorSpec) -> Callable[[], Tensor]:
-    """Its tensors are uninitialized, unless they have padding, which no kernel writes."""
+    """Its tensors are uninitialized, unless they have padding, which no kernel writes.
+
+    An uncached plan is a listing's, which launches nothing. Its tensors are zeros, since PyTorch may index by them.
+    """
     shape, strides = tuple(map(int, spec.shape)), tuple(map(int, spec.strides))
     dtype, device = spec.dtype, spec.device
     size = max(map(int.__mul__, shape, strides))
-    if 0 < spec.numel() < size:
+    if 0 < spec.numel() < size or (spec.numel() and _is_uncached.get()):
         return lambda: torch.zeros(size, dtype=dtype, device=device).as_strided(shape, strides)
     if device.type != "cuda" or _quick_empty is None:
         return lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device)

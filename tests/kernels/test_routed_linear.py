@@ -51,6 +51,15 @@ def test_by_gemv_and_by_grouped_gemm(device_as, scheme, is_sorted):  # noqa: F81
     assert_matches_the_reference(gemm, problem_of(scheme), device_as("sm_80"))
 
 
+def test_listing_its_kernels_takes_no_index_from_memory_that_none_has_written():
+    problem, x, indices = problem_of(RELEASE), torch.ones(5, 160, dtype=BF16), torch.zeros(5, 2, dtype=torch.int64)
+    weight = samples.random_weight(problem.weights, problem.shape, False, torch.Generator().manual_seed(0))
+    job, gemm = Job(problem, spec_of(x), 10), Ampere().gemms([problem], "sm_80")[0]
+    with compiler.listing("sm_80") as kernel_ids, poisoned():
+        rows = plan_by_route(gemm, job, spec_of(indices))(x, indices, tensors_of(weight))
+    assert kernel_ids and rows.shape == (10, 40) and not rows.any()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", [RELEASE, *SCHEMES.values()], ids=str)
 def test_by_every_gemm_of_hopper_s(gpu, scheme):
