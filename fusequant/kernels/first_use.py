@@ -60,7 +60,7 @@ def tensors_in(arguments: tuple[Any, ...]) -> list[Tensor]:
 
 
 def copied(value: Any, device: torch.device | str) -> Any:
-    """An argument, or a tuple of them, with every tensor copied to `device`."""
+    """An argument, or a tuple or list of them, with every tensor copied to `device`."""
     if isinstance(value, Tensor):
         return value.to(device, copy=True)
     if isinstance(value, Quantized):
@@ -68,9 +68,9 @@ def copied(value: Any, device: torch.device | str) -> Any:
         if isinstance(value, Weight):
             return Weight.of(data, sf, tensor_scale, input_scale, value.format)
         return Quantized(data, sf, value.format, tensor_scale, value.swizzled)
-    if not isinstance(value, tuple):
+    if not isinstance(value, tuple | list):
         return value
-    return getattr(value, "_make", tuple)(copied(part, device) for part in value)
+    return getattr(value, "_make", list if isinstance(value, list) else tuple)(copied(part, device) for part in value)
 
 
 def operator_passes(

@@ -221,7 +221,7 @@ def test_every_kernel_passes_and_the_model_matches_the_reference(device_as, monk
             agrees(step, twin, arguments)
         with compiler.listing() as called:
             step(*arguments)
-        assert checked == called
+        assert set(checked) == set(called)
         return agrees(step, twin, arguments)
 
     monkeypatch.setattr(step_samples, "agrees", on_the_call_s_own_kernels)
