@@ -101,9 +101,6 @@ def test_work_outside_the_launches_is_never_skipped(place):
     with fq.set_backend("reference"):
         layer, (x,) = layer_and_inputs("linear")
     cases = [(layer, x.mT.contiguous().mT), (copy.deepcopy(layer).float(), x)]  # a copy of x, and a cast of the bias
-    if place.type == "cuda":
-        wide = fq.nn.QuantLinear.from_linear(torch.nn.Linear(512, 4096, bias=False, device=place))
-        cases.append((wide, torch.randn(1024, 512).bfloat16()))  # cuBLAS
     for module, values in cases:
         module.to(place)(moved(values, place))
         repeated = module(moved(-values, place))

@@ -28,7 +28,7 @@ _LEAST_WIDENING_TOKENS = 512
 _LEAST_STREAMED_WEIGHTS = 1 << 24  # in an expert's gate and up, from which on even one token is worth sorting
 _LEAST_SPLIT_WIDTH, _MOST_SPLIT_COLUMNS = 4096, 66 * 64
 # The kernels that a Hopper too checks at first use, by the start of their names.
-_NEVER_RUN = ("cuda.quant.rows:", *sparse_steps.KERNELS)
+_CHECKED = ("cuda.quant.rows:", *sparse_steps.KERNELS)
 
 
 FP8_DENSE = (
@@ -137,7 +137,7 @@ def _dense_fp8(offered: Sequence[Gemm], problem: Problem, tokens: int, multiproc
 
 
 def _has_new_format(value: object) -> bool:
-    """Whether these arguments name a format whose kernels no Hopper has run."""
+    """Whether these arguments name a format whose kernels a Hopper too checks at first use."""
     if isinstance(value, Quantized):
         value = value.format
     if isinstance(value, Format):
@@ -167,7 +167,7 @@ class Hopper(CheckedCuda):
         return super().rope_and_attend(*arguments) if mixed is None else mixed
 
     def has_run(self, kernel_id: compiler.KernelId) -> bool:
-        return not (str(kernel_id[0]).startswith(_NEVER_RUN) or _has_new_format(kernel_id))
+        return not (str(kernel_id[0]).startswith(_CHECKED) or _has_new_format(kernel_id))
 
     def is_sound(self, gemm: Gemm, problems: tuple[Problem, ...], device: torch.device) -> bool:
         is_new = _has_new_format(problems) or (problems[0].experts and len(problems) == 1)
