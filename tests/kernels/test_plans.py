@@ -155,7 +155,7 @@ def test_a_listing_neither_uses_plans_nor_leaves_its_own(place):
     for _ in range(2):
         with compiler.listing() as kernel_ids:
             unwritten = ops.per_token_cast(x, "e4m3", 128)
-        assert len(kernel_ids) == 1 and (unwritten.data.view(torch.uint8) == 0x7F).all()
+        assert len(kernel_ids) == 1 and not unwritten.data.view(torch.uint8).any()
         torch.testing.assert_close(
             ops.per_token_cast(x, "e4m3", 128).sf[:, 0] * 448, x[:, :128].abs().amax(1).float().clamp(min=1e-4)
         )
