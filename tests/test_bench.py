@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import fusequant as fq
 from fusequant.bench import chart, cpu
 from tests.support import run
 
@@ -31,6 +32,16 @@ def test_results_are_printed_written_and_drawn(suite, tmp_path, capsys, monkeypa
     monkeypatch.setattr(cpu, "CHARTED", {})
     run(capsys, "bench", "cpu", "--out", str(folder))
     assert not (folder / "bench.png").exists()
+
+
+def test_a_row_is_shown_before_the_next_is_measured(capsys, monkeypatch):
+    def measure():
+        yield ROWS[2]
+        raise fq.FuseQuantError("out of memory")
+
+    monkeypatch.setattr(cpu, "measure", measure)
+    code, printed, errors = run(capsys, "bench", "cpu", "--json")
+    assert (code, printed) == (1, "") and "  recipe: mxfp4; tokens: 16\n" in errors
 
 
 def test_a_bad_folder_is_refused_before_any_work(tmp_path, capsys, monkeypatch):

@@ -48,6 +48,10 @@ def _cell(value: object) -> str:
     return "-" if value is None else str(value)
 
 
+def _line(row: dict[str, object]) -> str:
+    return "; ".join(f"{column}: {_cell(value)}" for column, value in row.items() if value is not None)
+
+
 def table(rows: Sequence[dict[str, Any]]) -> str:
     """Markdown, padded so that it also reads in a terminal."""
     return tabulate([map(_cell, row.values()) for row in rows], list(rows[0]), "github", disable_numparse=True)
@@ -97,8 +101,11 @@ def run(suites: Sequence[str], as_json: bool, out: Path | None = None) -> None:
         suite = importlib.import_module(f"fusequant.bench.{name}")
         print(f"running {name}", file=sys.stderr)
         torch.manual_seed(0)
+        results[name] = []
         with torch.no_grad():
-            results[name] = suite.measure()
+            for row in suite.measure():  # shown at once, since a suite can take minutes
+                print(f"  {_line(row)}", file=sys.stderr)
+                results[name].append(row)
         gc.collect()
         torch.cuda.empty_cache()
         if out is not None:

@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -33,11 +34,10 @@ def _rates(arch: str) -> dict[str, float]:
     return rates
 
 
-def measure() -> list[dict[str, Any]]:
+def measure() -> Iterator[dict[str, Any]]:
     """A GPU's chip is found once, so each gets a process."""
+    rates = {}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        rates = {arch: pool.submit(_rates, arch).result() for arch in _CHIPS}
-    return [
-        {"as": arch, **own, **{f"{work} / Hopper's": rate / rates[HOPPER][work] for work, rate in own.items()}}
-        for arch, own in rates.items()
-    ]
+        for arch in _CHIPS:
+            own = rates[arch] = pool.submit(_rates, arch).result()
+            yield {"as": arch, **own, **{f"{work} / Hopper's": own[work] / rates[HOPPER][work] for work in own}}

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -61,8 +61,8 @@ def weight_rate(layer: fq.nn.QuantExperts, inputs: Sequence[Routed], microsecond
     return tensor_bytes(layer) * hit / layer.num_experts / microseconds / 1e3
 
 
-def measure() -> list[dict[str, Any]]:
-    stock, rows = stock_layer(), []
+def measure() -> Iterator[dict[str, Any]]:
+    stock = stock_layer()
     ours = fq.nn.QuantExperts.from_weights(stock.gate_up_proj, stock.down_proj)
     for tokens in (*TOKENS, 32768):
         inputs = routed_tokens(tokens, stock.config)
@@ -78,5 +78,4 @@ def measure() -> list[dict[str, Any]]:
             peer = peer_clock("DeepGEMM", functools.partial(peers.deep_gemm_experts, ours), inputs, expected)
             times = best_in_turns({"ours": functools.partial(graph_us, ours, inputs, 5), "theirs": peer})
             row |= {"DeepGEMM": times["theirs"], "× DeepGEMM": times["theirs"] / times["ours"]}
-        rows.append(row)
-    return rows
+        yield row

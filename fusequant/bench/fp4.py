@@ -1,7 +1,7 @@
 """Dense FP4 products at N = 4096, K = 7168, in µs. A GEMM alone gets its input prepared; a layer prepares it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -64,9 +64,8 @@ def _our_us(layers: list[Any], x: Tensor) -> tuple[float, float]:
     return alone, _best_us(lambda f: f(x), layers)
 
 
-def measure() -> list[dict[str, Any]]:
+def measure() -> Iterator[dict[str, Any]]:
     stock = [nn.Linear(_WIDTH, _OUTPUTS, False, "cuda", torch.bfloat16) for _ in range(copies(_OUTPUTS * _WIDTH // 2))]
-    rows = []
     for recipe in ("nvfp4", "mxfp4", "nvfp4-a4", "mxfp8"):
         ours, theirs = [fq.nn.QuantLinear.from_linear(s, recipe) for s in stock], _humming_layers(recipe, stock)
         for tokens in (1, 16, 128, 4096):
@@ -76,5 +75,4 @@ def measure() -> list[dict[str, Any]]:
             peer = _humming_us(theirs, x, stock[0](x)) if theirs else (None, None)
             for name, us, peer_us in zip(("GEMM", "layer"), own, peer, strict=True):
                 row |= {name: us, f"humming {name}": peer_us, f"{name} ratio": peer_us and peer_us / us}
-            rows.append(row | {"cuBLAS BF16": _best_us(lambda linear, x=x: F.linear(x, linear.weight), stock)})
-    return rows
+            yield row | {"cuBLAS BF16": _best_us(lambda linear, x=x: F.linear(x, linear.weight), stock)}

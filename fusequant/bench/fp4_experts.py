@@ -1,6 +1,7 @@
 """The DeepSeek-V3 expert layer in 4 bits, against our fp8 and the better of humming-kernels' two layouts, in µs."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import fusequant as fq
@@ -21,8 +22,8 @@ def quantized(stock: Any, recipe: str) -> fq.nn.QuantExperts:
     return layer
 
 
-def measure() -> list[dict[str, Any]]:
-    stock, rows = stock_layer(), []
+def measure() -> Iterator[dict[str, Any]]:
+    stock = stock_layer()
     fp8 = quantized(stock, "fp8")
     for recipe in peers.HUMMING_RECIPES:
         ours = quantized(stock, recipe)
@@ -39,8 +40,7 @@ def measure() -> list[dict[str, Any]]:
                 clocks[layout] = peer_clock(f"humming's {layout} layer", prepare, inputs, expected)
             times = best_in_turns(clocks)
             mine, in_fp8, theirs = times.pop(recipe), times.pop("fp8"), min(times.values(), default=None)
-            rows.append(
+            yield (
                 {"recipe": recipe, "tokens": tokens, "layer": mine, "weights GB/s": weight_rate(ours, inputs, mine)}
                 | {"fp8": in_fp8, "× fp8": in_fp8 / mine, "humming": theirs, "× humming": theirs and theirs / mine}
             )
-    return rows

@@ -1,6 +1,7 @@
 """Dense products at N = 4096, K = 7168, in µs. The layer casts its input; the FP8 GEMMs alone don't."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,12 +38,11 @@ def _deep_gemm(x: fq.Quantized, weight: fq.Quantized) -> torch.Tensor:
     return out
 
 
-def measure() -> list[dict[str, Any]]:
+def measure() -> Iterator[dict[str, Any]]:
     count = copies(_OUTPUTS * _WIDTH)
     stock = [torch.nn.Linear(_WIDTH, _OUTPUTS, False, "cuda", torch.bfloat16) for _ in range(count)]
     ours = [fq.nn.QuantLinear.from_linear(linear) for linear in stock]
     weights = [fq.Quantized(layer.weight.codes, layer.weight.scales, layer.weight.format) for layer in ours]
-    rows = []
     for tokens in (1, 16, 128, 256, 512, 1024, 4096):
         x = torch.randn(tokens, _WIDTH, device="cuda", dtype=torch.bfloat16)
         cast = fq.ops.per_token_cast(x, "e4m3", 128, use_tma_aligned_col_major_sf=True)
@@ -63,5 +63,4 @@ def measure() -> list[dict[str, Any]]:
                 check_close(name, gemm(cast, weights[0]), expected, 3e-3)
                 clocks[name] = functools.partial(graph_us, gemm, [(cast, weight) for weight in weights])
         row |= dict.fromkeys(gemms) | best_in_turns(clocks)
-        rows.append(row | {"× DeepGEMM": row["DeepGEMM"] and row["DeepGEMM"] / row["our GEMM"]})
-    return rows
+        yield row | {"× DeepGEMM": row["DeepGEMM"] and row["DeepGEMM"] / row["our GEMM"]}

@@ -118,7 +118,8 @@ def _rows(name: str, spec: Model, ceiling: float) -> Iterator[Row]:
         }
 
 
-def measure() -> list[Row]:
+def measure() -> Iterator[Row]:
     ceiling = bandwidth(torch.device("cuda", 0))
     with fq.set_decoder("fused"):
-        return [row for name, spec in MODELS.items() for row in _rows(name, spec, ceiling)]
+        for name, spec in MODELS.items():
+            yield from _rows(name, spec, ceiling)

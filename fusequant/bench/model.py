@@ -4,7 +4,7 @@ import copy
 import functools
 import gc
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -164,10 +164,10 @@ def _v2_lite_rows(bytes_a_second: float) -> list[dict[str, Any]]:
     return rows_of("V2-Lite", functools.partial(patched_copy, stock), peers, bytes_a_second)
 
 
-def measure() -> list[dict[str, Any]]:
+def measure() -> Iterator[dict[str, Any]]:
     bytes_a_second = bandwidth(device := torch.device("cuda"))
-    rows = _v2_lite_rows(bytes_a_second)
+    yield from _v2_lite_rows(bytes_a_second)
     torch.compiler.reset()  # its graphs hold the stock model
     gc.collect()
     qwen = functools.partial(random_model, Qwen3MoeConfig(**QWEN3_30B), device=device)
-    return rows + rows_of("Qwen3-30B-A3B", qwen, {}, bytes_a_second)
+    yield from rows_of("Qwen3-30B-A3B", qwen, {}, bytes_a_second)

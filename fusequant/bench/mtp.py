@@ -125,6 +125,6 @@ def _rows(device: torch.device) -> Iterator[Row]:
             )
 
 
-def measure() -> list[Row]:
+def measure() -> Iterator[Row]:
     with fq.set_decoder("fused"):
-        return list(_rows(torch.device("cuda" if torch.cuda.is_available() else "cpu")))
+        yield from _rows(torch.device("cuda" if torch.cuda.is_available() else "cpu"))

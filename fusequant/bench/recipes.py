@@ -1,6 +1,7 @@
 """Full-size DeepSeek-V2-Lite with random weights in every recipe, through `fq.generate` at batch 1."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,16 +26,9 @@ def _row(name: str, model: Any, prompt: torch.Tensor) -> dict[str, Any]:
     }
 
 
-def _compared(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    rates = {row["recipe"]: row[_DECODE] for row in rows}
-
-    def columns(name: str) -> dict[str, Any]:
-        other, least = _TARGETS.get(name, (None, None))
-        return {"against": other, "decode ratio": other and rates[name] / rates[other], "target": least}
-
-    return [row | columns(row["recipe"]) for row in rows]
-
-
-def measure() -> list[dict[str, Any]]:
-    prompt = torch.randint(100_000, (1, 4096), device="cuda")
-    return _compared([_row(name, packed_v2_lite(name), prompt) for name in SCHEMES])
+def measure() -> Iterator[dict[str, Any]]:
+    prompt, rates = torch.randint(100_000, (1, 4096), device="cuda"), {}
+    for name in sorted(SCHEMES, key=_TARGETS.__contains__):
+        row, (other, least) = _row(name, packed_v2_lite(name), prompt), _TARGETS.get(name, (None, None))
+        rates[name] = row[_DECODE]
+        yield row | {"against": other, "decode ratio": other and rates[name] / rates[other], "target": least}

@@ -3,13 +3,14 @@
 import functools
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, models
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import (
     AutoModelForCausalLM,
     ContinuousBatchingConfig,
@@ -42,6 +43,8 @@ _TINY |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads
 _TINY |= {"n_routed_experts": 8, "num_experts_per_tok": 2}
 _GREEDY = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
 _STOCK_BATCHES = 2  # all would take it ten minutes, and one batch doesn't affect another
+# cuDNN's plans anew for each length that it meets, which would slow the stock model.
+_UNPLANNED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Job(NamedTuple):
@@ -158,19 +161,25 @@ def _our_rows(model: Stock, work: Workload, warm_up: list[_Job], jobs: list[_Job
     return [*rows, _row("fq.generate, padded", size, jobs, padded(size, jobs))]
 
 
-def measure() -> list[dict[str, str | float]]:
+def _all_rows() -> Iterator[dict[str, str | float]]:
     stock, ours, work = _models()
     size, (jobs, warm_up) = work.at_a_time, (_jobs(work, stock.config.vocab_size, seed) for seed in (1, 2))
     with fq.set_decoder("fused"):
-        rows = _our_rows(ours, work, warm_up[: 2 * size], jobs)
+        yield from _our_rows(ours, work, warm_up[: 2 * size], jobs)
     del ours
     brief, some = [job._replace(new_tokens=4) for job in warm_up[:size]], jobs[: _STOCK_BATCHES * size]
     padded = functools.partial(_padded, stock.generate, stock.device, size)
-    padded(brief)
-    rows.append(_row("stock BF16, padded", size, some, padded(some)))
+    with sdpa_kernel(_UNPLANNED_ATTENTION):
+        padded(brief)
+        yield _row("stock BF16, padded", size, some, padded(some))
     try:
-        rows.append(_row("stock BF16, continuous", size, jobs, _stock_continuous(stock, work, brief, jobs)))
+        yield _row("stock BF16, continuous", size, jobs, _stock_continuous(stock, work, brief, jobs))
     except (RuntimeError, ValueError) as error:
         print(f"transformers' continuous batching can't run this model: {error}", file=sys.stderr)
-    rates = {row["at a time"]: float(row["output tokens/s"]) for row in rows if row["way"] == "scheduler"}
-    return [row | {"the scheduler's ratio": rates[row["at a time"]] / float(row["output tokens/s"])} for row in rows]
+
+
+def measure() -> Iterator[dict[str, str | float]]:
+    scheduled: dict[str | float, float] = {}  # the scheduler's row is the first of each width
+    for row in _all_rows():
+        rate = float(row["output tokens/s"])
+        yield row | {"the scheduler's ratio": scheduled.setdefault(row["at a time"], rate) / rate}

@@ -3,7 +3,7 @@
 import gc
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -122,10 +122,9 @@ def _row(config: Mapping[str, object], recipe: Recipe | None, count: int, ceilin
     }
 
 
-def measure() -> list[dict[str, object]]:
-    ceiling, rows = bandwidth(torch.device("cuda", 0)), []
+def measure() -> Iterator[dict[str, object]]:
+    ceiling = bandwidth(torch.device("cuda", 0))
     for name, (config, recipe, count, target) in _CASES.items():
-        rows.append({"model": name, **_row(config, recipe, count, ceiling), "target": target})
+        yield {"model": name, **_row(config, recipe, count, ceiling), "target": target}
         gc.collect()
         torch.cuda.empty_cache()
-    return rows

@@ -90,6 +90,6 @@ def _row(sequences: int, length: int, each: int, device: torch.device) -> Row:
     }
 
 
-def measure() -> list[Row]:
+def measure() -> Iterator[Row]:
     with fq.set_backend("hopper"):  # so that a kernel which fails its check raises
-        return [_row(*case, torch.device("cuda", 0)) for case in _CASES]
+        yield from (_row(*case, torch.device("cuda", 0)) for case in _CASES)
