@@ -20,11 +20,14 @@ from fusequant.runtime.decoder.stages import Place, StagedDecoder
 _Read = Callable[[PreTrainedModel], Decoder]
 
 
-def _units(base: Stock) -> list[list[nn.Module]]:
-    """Each layer, and then all that follows the layers. Any other list holds prediction layers."""
+def _layers(base: Stock) -> list[nn.Module]:
+    return list(base.layers)[: base.config.num_hidden_layers]
+
+
+def _after_layers(base: Stock) -> list[nn.Module]:
+    """Any list other than the layers' holds prediction layers."""
     others = (child for child in base.children() if not isinstance(child, nn.ModuleList | nn.Embedding))
-    last = [child for child in others if child.state_dict()]
-    return [*([layer] for layer in list(base.layers)[: base.config.num_hidden_layers]), last]
+    return [child for child in others if child.state_dict()]
 
 
 def _place(modules: Sequence[nn.Module]) -> Place:
@@ -37,14 +40,18 @@ def _place(modules: Sequence[nn.Module]) -> Place:
 
 @contextlib.contextmanager
 def _brought_in(base: "weakref.ref[PreTrainedModel]", read: _Read, index: int) -> Iterator[Decoder]:
+    """An offloaded layer has new tensors each time. So it is read again, as a model that has no other layer."""
     model: Stock = base()
-    with resident(_units(model)[index]):
-        yield read(model)
+    layers = nn.ModuleList(_layers(model)[index : index + 1])
+    view = object.__new__(type(model))
+    vars(view).update(vars(model), _modules=model._modules | {"layers": layers})
+    with resident(list(layers) or _after_layers(model)):
+        yield read(view)
 
 
 def staged(base: PreTrainedModel, read: _Read) -> Decoder:
     """For a model that accelerate has placed. `read` is its family's."""
-    whole, places = read(base), list(map(_place, _units(base)))
+    whole, places = read(base), [*(_place([layer]) for layer in _layers(base)), _place(_after_layers(base))]
     require(not whole.embedding.is_meta, "its embedding is offloaded")
     require({place.device.type for place in places} == {whole.embedding.device.type}, "its devices differ in kind")
     is_spread = any(place.device != whole.embedding.device for place in places)

@@ -52,7 +52,8 @@ def _selected(device: torch.device) -> contextlib.AbstractContextManager[object]
 class StagedDecoder(Decoder):
     """Its input and its results are on the embedding's device, and each layer's cache is on that layer's.
 
-    Inside `bring_in(layer)`, an offloaded layer's weights are on its device, and the decoder that it gives has them.
+    Inside `bring_in(layer)`, an offloaded layer's weights are on its device. It gives a decoder of that layer
+    alone, or of none for the final norm.
     """
 
     whole: Decoder
@@ -109,8 +110,9 @@ class StagedDecoder(Decoder):
             yield self.whole.part(stage.layers), stage.layers
             return
         for index in stage.layers:
-            with self.bring_in(index) as decoder:
-                yield decoder.part(layers := range(index, index + 1)), layers
+            with self.bring_in(index) as alone:
+                part = alone.part(range(1))
+                yield dataclasses.replace(part, embedding_multiplier=1.0) if index else part, range(index, index + 1)
 
     def _run(
         self, stage: Stage, batch: ForwardBatch, caches: Sequence[LayerCache], projector: Projector, hidden_states: bool
