@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedConfig
+from transformers import Cache, GenerationConfig, PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
@@ -53,6 +53,25 @@ def misreads_tokenizer(tokenizer: object, stored: Callable[[], Mapping[str, Any]
         return False
     decoder = stored().get("decoder") or {}
     return any(step.get("type") == "ByteLevel" for step in (decoder, *decoder.get("decoders", ())))
+
+
+class _WithoutGenerationSettings:
+    """A config that has none. transformers would find that out by building a default one, which takes milliseconds."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self._config = config
+
+    def __getattr__(self, name: str) -> object:
+        return dict if name == "_get_generation_parameters" else getattr(self._config, name)
+
+
+def prepare_generation_config(model: Any, *arguments: Any, **named: Any) -> tuple[GenerationConfig, dict[str, Any]]:
+    """The model's own method, but quicker. The shortcut leans on private names, which any release may change."""
+    names = GenerationConfig._get_default_generation_params().keys() - {"use_cache"}
+    if all(getattr(model.config, name, None) is None for name in names):
+        state, model = vars(model), object.__new__(type(model))
+        vars(model).update(state, config=_WithoutGenerationSettings(state["config"]))
+    return model._prepare_generation_config(*arguments, **named)
 
 
 def change_class(module: nn.Module, kind: type[nn.Module]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, PreTrainedConfig, StoppingCriteriaList
+from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import BaseStreamer
 
 from fusequant.errors import FuseQuantError
@@ -57,25 +57,6 @@ def _predicting_loop(
         return None
 
 
-class _WithoutGenerationSettings:
-    """A config that has none. transformers would find that out by building a default one, which takes milliseconds."""
-
-    def __init__(self, config: PreTrainedConfig) -> None:
-        self._config = config
-
-    def __getattr__(self, name: str) -> object:
-        return dict if name == "_get_generation_parameters" else getattr(self._config, name)
-
-
-def _quick_to_prepare(model: Stock) -> Stock:
-    names = GenerationConfig._get_default_generation_params().keys() - {"use_cache"}
-    if any(getattr(model.config, name, None) is not None for name in names):
-        return model
-    view = object.__new__(type(model))
-    vars(view).update(vars(model), config=_WithoutGenerationSettings(model.config))
-    return view
-
-
 class _Fused:
     """transformers finds its decoding loops on a model's class. So a call runs on a stand-in of a subclass with
     these methods, which has the model's own `__dict__`."""
@@ -92,7 +73,7 @@ class _Fused:
 
     def _prepare_generation_config(self, *arguments: Any, **named: Any) -> tuple[GenerationConfig, dict[str, Any]]:
         """Our prediction layers draft within `_sample`, which has none of assisted generation's limits."""
-        config, rest = _quick_to_prepare(self._model)._prepare_generation_config(*arguments, **named)
+        config, rest = hf_compat.prepare_generation_config(self._model, *arguments, **named)
         has_others = config.prompt_lookup_num_tokens is not None or config.assistant_early_exit is not None
         is_asked = config.use_mtp and not has_others and config.num_beams in (None, 1)
         if predicts := bool(is_asked and prediction.named_layers(self._model)):
