@@ -1,6 +1,7 @@
 """Decides whether a model runs on the fused decoder, and keeps its runner, pages and graphs between calls."""
 
 import contextlib
+import functools
 import itertools
 import threading
 import weakref
@@ -13,10 +14,11 @@ from transformers import PreTrainedModel
 from fusequant.errors import FuseQuantError
 from fusequant.kernels import dispatch, forcing, settings
 from fusequant.kernels.ascend import Ascend
+from fusequant.kernels.cpu import Cpu
 from fusequant.kernels.cuda import sampling
-from fusequant.kernels.cuda.backend import Cuda
 from fusequant.kernels.cuda.checked import CheckedCuda
 from fusequant.kernels.cuda.jit import compiler
+from fusequant.kernels.steps import Steps
 from fusequant.kernels.tilelang_jit import KernelId
 from fusequant.models.attention_options import options_of
 from fusequant.models.families.layers import Stock, Unsupported, require
@@ -120,26 +122,48 @@ def _read(base: PreTrainedModel) -> tuple[Decoder, Projector]:
     return decoder, projector_for(decoder, backends)
 
 
-def new_runner(decoder: Decoder, projector: Projector, pool: PagePool | None = None) -> ModelRunner:
-    steps, kernel_ids = projector.steps, []
-    if isinstance(steps, Ascend):
-        return npu.new_runner(decoder, projector, pool)
-    if isinstance(steps, Cuda):
-        arch = compiler.architecture(decoder.embedding.device)
-        try:
-            steps.prepare(kernel_ids := kernels_of(decoder, projector, arch), arch)
-        except FuseQuantError as error:
-            raise Unsupported(str(error)) from error
-    in_place = (isinstance(steps, Cuda) or steps is dispatch.CPU) and bool(decoder.plain_attentions)
-    # The checks come first, since the runner has a better way around two steps than the reference.
-    if isinstance(steps, CheckedCuda) and not all(map(steps.has_run, kernel_ids)):
-        with torch.no_grad(), torch.autocast(decoder.embedding.device.type, enabled=False), decoder.alone():
-            rehearse(decoder, projector)
-        projector = Projector(steps, "project" not in steps.replaced_steps)
-        in_place = in_place and "decode_attention" not in steps.replaced_steps
+def _runner(decoder: Decoder, projector: Projector, in_place: bool, pool: PagePool | None) -> ModelRunner:
+    """`in_place` says that the steps can read pages where they lie."""
+    in_place = in_place and bool(decoder.plain_attentions)
     if isinstance(decoder, StagedDecoder):
-        decoder, projector = replace(decoder, projector=projector), HeadProjector(steps, False)
+        decoder, projector = replace(decoder, projector=projector), HeadProjector(projector.steps, False)
     return ModelRunner(decoder, projector, in_place, pool)
+
+
+@functools.singledispatch
+def _runner_on(steps: Steps, decoder: Decoder, projector: Projector, pool: PagePool | None) -> ModelRunner:
+    """A back end that has steps of its own registers its way below."""
+    return _runner(decoder, projector, False, pool)
+
+
+@_runner_on.register
+def _cpu_runner(steps: Cpu, decoder: Decoder, projector: Projector, pool: PagePool | None) -> ModelRunner:
+    return _runner(decoder, projector, True, pool)
+
+
+@_runner_on.register
+def _npu_runner(steps: Ascend, decoder: Decoder, projector: Projector, pool: PagePool | None) -> ModelRunner:
+    return npu.new_runner(decoder, projector, pool)
+
+
+@_runner_on.register
+def _cuda_runner(steps: CheckedCuda, decoder: Decoder, projector: Projector, pool: PagePool | None) -> ModelRunner:
+    arch = compiler.architecture(decoder.embedding.device)
+    try:
+        steps.prepare(kernel_ids := kernels_of(decoder, projector, arch), arch)
+    except FuseQuantError as error:
+        raise Unsupported(str(error)) from error
+    if all(map(steps.has_run, kernel_ids)):
+        return _runner(decoder, projector, True, pool)
+    # The checks come first, since the runner has a better way around two steps than the reference.
+    with torch.no_grad(), torch.autocast(decoder.embedding.device.type, enabled=False), decoder.alone():
+        rehearse(decoder, projector)
+    replaced = steps.replaced_steps
+    return _runner(decoder, Projector(steps, "project" not in replaced), "decode_attention" not in replaced, pool)
+
+
+def new_runner(decoder: Decoder, projector: Projector, pool: PagePool | None = None) -> ModelRunner:
+    return _runner_on(projector.steps, decoder, projector, pool)
 
 
 def _own_runner(base: PreTrainedModel, is_compared: bool = False) -> ModelRunner:
