@@ -27,6 +27,19 @@ _MOST_GRAPHS = 48
 _MOST_CPU_TOKENS = 4  # a CPU's graph holds every layer's tensors, and more tokens hide Python's time anyway
 
 
+@contextlib.contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, memory: "torch.cuda._POOL_HANDLE | None" = None) -> Iterator[None]:
+    """Records what the block launches on the current stream, while other threads go on. Hold `CAPTURE_LOCK`.
+
+    `torch.cuda.graph` would first wait for the whole GPU, and empty the allocator's cache.
+    """
+    graph.capture_begin(memory, capture_error_mode="thread_local")
+    try:
+        yield
+    finally:
+        graph.capture_end()
+
+
 class Shape(NamedTuple):
     """All that a graph depends on, apart from addresses."""
 
@@ -111,12 +124,8 @@ class GraphRunner:
     @contextlib.contextmanager
     def _record(self, device: torch.device) -> Iterator[torch.cuda.CUDAGraph]:
         graph, other = torch.cuda.CUDAGraph(), next(iter(self._recorded[device]), None)
-        with torch.cuda.stream(self._streams_on(device)[0]):
-            graph.capture_begin(None if other is None else other.pool(), capture_error_mode="thread_local")
-            try:
-                yield graph
-            finally:
-                graph.capture_end()
+        with torch.cuda.stream(self._streams_on(device)[0]), capturing(graph, None if other is None else other.pool()):
+            yield graph
         self._recorded[device].add(graph)
 
     def _capture(self, batch: ForwardBatch, hidden_states: bool) -> tuple[Replayable, list[Tensor]]:
