@@ -16,22 +16,22 @@ from fusequant.bench.compare import check_close
 from fusequant.bench.timing import best_in_turns, graph_us, wall_us
 from fusequant.models.reports import tensor_bytes
 
-TOKENS = 1, 16, 128, 4096
+TOKENS, EXPERTS = (1, 16, 128, 4096), 256
 CHARTED = {"speed-up graph": "fp8 experts / stock BF16", "× DeepGEMM": "fp8 experts / DeepGEMM"}
 Routed = tuple[Tensor, Tensor, Tensor]
 
 
 def routed_tokens(tokens: int, config: Any) -> list[Routed]:
     def one() -> Routed:
-        scores = torch.rand(tokens, config.n_routed_experts, device="cuda")
+        scores = torch.rand(tokens, EXPERTS, device="cuda")
         weights, indices = scores.topk(config.num_experts_per_tok)
         return torch.randn(tokens, config.hidden_size, device="cuda", dtype=torch.bfloat16), indices, weights
 
     return [one() for _ in range(16 if tokens == 1 else 4 if tokens in TOKENS else 1)]
 
 
-def stock_layer() -> Any:
-    config = DeepseekV3Config()
+def stock_layer(experts: int = EXPERTS) -> Any:
+    config = DeepseekV3Config(n_routed_experts=experts)
     config._experts_implementation = "grouped_mm"
     with torch.device("meta"):
         stock = DeepseekV3Experts(config).bfloat16()
@@ -47,12 +47,9 @@ def checked_result(layer: fq.nn.QuantExperts, routed: Routed) -> Tensor:
     return expected
 
 
-def peer_clock(
-    name: str, prepare: Callable[..., peers.Prepared], inputs: Sequence[Routed], expected: Tensor
-) -> Callable[[], float]:
-    calls = [(prepare(*routed),) for routed in inputs]
-    check_close(name, calls[0][0](), expected, 0.03)
-    return functools.partial(graph_us, operator.call, calls, 5)
+def peer_clock(name: str, calls: Sequence[peers.Prepared], expected: Tensor) -> Callable[[], float]:
+    check_close(name, calls[0](), expected, 0.03)
+    return functools.partial(graph_us, operator.call, [(call,) for call in calls], 5)
 
 
 def weight_rate(layer: fq.nn.QuantExperts, inputs: Sequence[Routed], microseconds: float) -> float:
@@ -75,7 +72,7 @@ def measure() -> Iterator[dict[str, Any]]:
         row |= {"weights GB/s": weight_rate(ours, inputs, mine), "DeepGEMM": None, "× DeepGEMM": None}
         # Its contiguous layout pads each expert to 128 rows, so it is meant for many tokens.
         if tokens >= TOKENS[-1] and peers.installed("deep_gemm") and peers.installed("tile_kernels"):
-            peer = peer_clock("DeepGEMM", functools.partial(peers.deep_gemm_experts, ours), inputs, expected)
+            peer = peer_clock("DeepGEMM", [peers.deep_gemm_experts(ours, *each) for each in inputs], expected)
             times = best_in_turns({"ours": functools.partial(graph_us, ours, inputs, 5), "theirs": peer})
             row |= {"DeepGEMM": times["theirs"], "× DeepGEMM": times["theirs"] / times["ours"]}
         yield row

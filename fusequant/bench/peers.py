@@ -6,8 +6,10 @@ Each peer's routes are sorted before the clock starts, and our kernels do the st
 import functools
 import importlib
 import json
+import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -42,6 +44,12 @@ def installed(name: str) -> Any:
     except ImportError as error:
         print(f"the columns of {name} stay empty: {error}", file=sys.stderr)
         return None
+
+
+def warm_up(calls: Iterable[Callable[[], object]]) -> None:
+    """All at once: a peer compiles a kernel for each shape at its first call, which takes it seconds."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(operator.call, calls))
 
 
 def _sorted_rows(indices: Tensor, experts: int, alignment: int) -> tuple[Tensor, Tensor, Tensor]:
