@@ -23,12 +23,12 @@ from fusequant.kernels.backend import (
 )
 from fusequant.kernels.cuda import sdpa
 from fusequant.kernels.cuda.gemm.backends.base import (
+    Gated,
     GemmBackend,
     Job,
     PairPlan,
     Problem,
     ProductPlan,
-    TwoSteps,
     plan_pair,
 )
 from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted
@@ -193,13 +193,13 @@ class Cuda(ReferenceOnCuda, ABC):
         """A dense MLP whose first GEMM applies SwiGLU, if that is the best one, and of the same kind as the second."""
         second = Job(_problem(down, first.problem.dtype, "swiglu"), first.result, first.rows, first.clamp)
         offered = self.gemms([first.problem], compiler.architecture(first.values.device))
-        fusing = [gemm for gemm in offered if isinstance(gemm, TwoSteps) and gemm.fuses(first.problem)]
+        fusing = [gemm for gemm in offered if isinstance(gemm, Gated) and gemm.fuses(first.problem)]
         if not fusing or second.problem.with_bias:
             return None
         for each in fusing:  # at any token count, so that no later one has to compile
             each.plan_gated(first)
         gemm, down_gemm = (self._best([job], _plan_product) for job in (first, second))
-        if isinstance(gemm, TwoSteps) and gemm in fusing and isinstance(down_gemm, type(gemm)):
+        if isinstance(gemm, Gated) and gemm in fusing and isinstance(down_gemm, type(gemm)):
             return plan_pair(gemm, first, second, down_gemm)
         return None
 

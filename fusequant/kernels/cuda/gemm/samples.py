@@ -9,10 +9,10 @@ from fusequant.kernels import layouts, samples
 from fusequant.kernels.backend import Matrix
 from fusequant.kernels.cuda.backend import Gemm, as_routed, plan_by_route, plan_sort
 from fusequant.kernels.cuda.gemm.backends.base import (
+    Gated,
     GemmBackend,
     Job,
     Problem,
-    TwoSteps,
     multiply,
     plan_pair,
     tensors_of,
@@ -85,7 +85,7 @@ def _grouped_results(gemm: Gemm, problems: Sequence[Problem], generator: torch.G
     tokens, fused_pairs = as_routed(tokens, sorted_routes), []
     hidden = multiply(gemm, first, tokens, gate_up, None, sorted_routes)
     rows = multiply(gemm, second, hidden, down, None, sorted_routes)
-    if isinstance(gemm, TwoSteps) and gemm.fuses(first):
+    if isinstance(gemm, Gated) and gemm.fuses(first):
         pair = plan_pair(gemm, Job(first, describe(tokens), len(rows)), Job(second, spec_of(hidden), len(rows)))
         fused_pairs.append((pair(tokens, tensors_of(gate_up), tensors_of(down), sorted_routes), rows))
     row_of, experts = sorted_routes.route_rows.long(), indices.flatten()

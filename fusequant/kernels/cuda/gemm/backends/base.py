@@ -166,19 +166,23 @@ class TwoSteps(ABC):
         tokens, gemm = self.plan_tokens(job), self.plan_gemm(job)
         return lambda x, weight, bias, routes: gemm(tokens(x, weight, routes), weight, bias, routes)
 
+
+class Gated(TwoSteps):
+    """One that can also apply SwiGLU in its epilogue."""
+
+    @abstractmethod
     def fuses(self, problem: Problem) -> bool:
         """Whether `plan_gated` takes this gate and up."""
-        return False
 
+    @abstractmethod
     def plan_gated(self, job: Job) -> GatedPlan:
         """The GEMM with SwiGLU and any cast in its epilogue. Its result is what `plan_gemm` takes as tokens."""
-        raise NotImplementedError
 
 
 def plan_pair(gemm: GemmBackend, first: Job, second: Job, down_gemm: GemmBackend | None = None) -> PairPlan:
     """An MLP without biases. A `down_gemm` must read tokens as `gemm` does."""
     down_gemm = down_gemm or gemm
-    if isinstance(gemm, TwoSteps) and isinstance(down_gemm, TwoSteps) and gemm.fuses(first.problem):
+    if isinstance(gemm, Gated) and isinstance(down_gemm, TwoSteps) and gemm.fuses(first.problem):
         tokens, gated, last = gemm.plan_tokens(first), gemm.plan_gated(first), down_gemm.plan_gemm(second)
         return lambda x, up, down, routes: last(gated(tokens(x, up, routes), up, routes), down, None, routes)
     gate_up, product = gemm.plan(first), down_gemm.plan(second)

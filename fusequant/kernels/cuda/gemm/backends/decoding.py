@@ -9,6 +9,7 @@ from torch import Tensor
 from fusequant.kernels import plans
 from fusequant.kernels.backend import WeightTensors
 from fusequant.kernels.cuda.gemm.backends.base import (
+    Gated,
     GatedPlan,
     GemmPlan,
     Job,
@@ -64,7 +65,7 @@ class Skinny(TwoSteps):
 
 
 @dataclass(frozen=True)
-class Decoding(TwoSteps):
+class Decoding(Gated):
     """The tiling gets as many stages as fit in `shared_bytes`. With `split`, K is split until the GPU is full.
 
     One that `gates` can apply SwiGLU, to tokens that are not cast. It needs two consumers of two slabs.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusequant.kernels import plans, settings
 from fusequant.kernels.backend import WeightTensors
-from fusequant.kernels.cuda.gemm.backends.base import GatedPlan, GemmPlan, Job, Problem, Tokens, TokensPlan, TwoSteps
+from fusequant.kernels.cuda.gemm.backends.base import Gated, GatedPlan, GemmPlan, Job, Problem, Tokens, TokensPlan
 from fusequant.kernels.cuda.gemm.backends.fp8 import plan_fp8_tokens
 from fusequant.kernels.cuda.moe.routes import Routes
 from fusequant.kernels.formats import FP8_CHANNEL, Format, ceil_div
@@ -54,7 +54,7 @@ class PrefillProduct(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PrefillFP8(TwoSteps):
+class PrefillFP8(Gated):
     tiling: PrefillFP8Tiling
     scatters = True
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from fusequant.kernels import settings
 from fusequant.kernels.backend import WeightTensors
 from fusequant.kernels.cuda.gemm.backends.base import (
+    Gated,
     GatedPlan,
     GemmPlan,
     Job,
     Problem,
     Tokens,
     TokensPlan,
-    TwoSteps,
     plan_tokens,
 )
 from fusequant.kernels.cuda.gemm.backends.decoding import operand_of, product_of
@@ -45,7 +45,7 @@ def _gathers(problem: Problem) -> bool:
 
 
 @dataclass(frozen=True)
-class Streamed(TwoSteps):
+class Streamed(Gated):
     tiling: StreamedTiling
 
     @property
