@@ -265,6 +265,7 @@ class Limits(NamedTuple):
     widest_latent: int
     most_streams: int
     most_chosen: int = MOST_CHOSEN
+    few_keys: int = 0  # attention is faster if block tables no wider than this show that the keys are few
 
     def take_indexer(self, width: int, top_k: int) -> bool:
         return width % self.multiple == 0 and width <= self.widest_head and top_k <= self.most_chosen

@@ -5,12 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusequant.kernels.cuda import tilings
+from fusequant.kernels.cuda.attention_steps import FEW_KEYS
 from fusequant.kernels.cuda.jit.compiler import launch
 from fusequant.kernels.cuda.specs import NormCast
 from fusequant.kernels.steps import Limits, Routing, Sinkhorn, Update
 
 MOST_FUSED_LOGITS = 2048  # beyond these, repeating the norm costs more than a GEMM's launch
-LIMITS = Limits((torch.bfloat16, torch.float16), multiple=8, widest_head=256, widest_latent=512, most_streams=8)
+LIMITS = Limits(
+    (torch.bfloat16, torch.float16), multiple=8, widest_head=256, widest_latent=512, most_streams=8, few_keys=FEW_KEYS
+)
 
 
 def launch_add_norm(
