@@ -7,7 +7,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from fusequant.runtime.decoder.graph_runner import CAPTURE_LOCK
+from fusequant.runtime.decoder.graph_runner import CAPTURE_LOCK, capturing
 
 Function = Callable[..., tuple[Tensor, ...]]
 
@@ -19,11 +19,8 @@ class _Graph:
         stream.wait_stream(torch.cuda.current_stream())
         with CAPTURE_LOCK, torch.cuda.stream(stream):
             function(*self.inputs)  # cuBLAS can't set itself up during a capture
-            self.graph.capture_begin(capture_error_mode="thread_local")
-            try:
+            with capturing(self.graph):
                 self.outputs = function(*self.inputs)
-            finally:
-                self.graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
 
     def __call__(self, arguments: tuple[Hashable, ...]) -> tuple[Tensor, ...]:
