@@ -16,7 +16,7 @@ from torch import Tensor
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.cuda import sampling
 from fusequant.kernels.forcing import say_once
-from fusequant.runtime.decoder.graph_runner import CAPTURE_LOCK
+from fusequant.runtime.decoder.graph_runner import CAPTURE_LOCK, capturing
 from fusequant.runtime.decoder.kv_cache import PagePool
 from fusequant.runtime.decoder.pieces import Replayable
 
@@ -80,25 +80,19 @@ def weights_of(scores: Tensor, top_k: int | None, top_p: Tensor | None, min_p: T
     return weights if min_p is None else weights.masked_fill_(weights < min_p, 0)
 
 
-def _record(graph: torch.cuda.CUDAGraph, step: Callable[[], object], memory: "torch.cuda._POOL_HANDLE") -> None:
-    graph.capture_begin(memory, capture_error_mode="thread_local")
-    try:
-        step()
-    finally:
-        graph.capture_end()
-
-
 def _cuda_graph(step: Callable[[], object], device: torch.device) -> Replayable:
     with CAPTURE_LOCK, torch.cuda.stream(torch.cuda.Stream(device)):
         graph, memory = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
         try:
-            _record(graph, step, memory)
+            with capturing(graph, memory):
+                step()
         except RuntimeError:
             # PyTorch may have left its allocator and its generator in the capture. One that ends frees the generator.
             _FAILED.append(graph)
             with contextlib.suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(device.index, memory)
-            _record(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device=device), torch.cuda.graph_pool_handle())
+            with capturing(torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()):
+                torch.zeros(1, device=device)
             raise
     return graph
 
