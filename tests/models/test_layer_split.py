@@ -41,9 +41,9 @@ def resident_bytes(module):
 @pytest.mark.parametrize("family", families("deepseek_v3", "deepseek_v4", "granitemoe"))
 @torch.no_grad()
 def test_offloaded_layers_keep_the_decoder_and_its_bits(tmp_path, family):
-    whole = saved(
-        tmp_path, family, **{"num_hidden_layers": 3} | SIZES.get(family, {}) if family != "glm_moe_dsa" else {}
-    )
+    sizes = SIZES.get(family, {}) if family != "glm_moe_dsa" else {}  # its layers would share an indexer
+    sizes = sizes | {"layer_types": (sizes["layer_types"] * 2)[:3]} if "layer_types" in sizes else sizes
+    whole = saved(tmp_path, family, **{"num_hidden_layers": 3} | sizes)
     ids = torch.arange(40).view(2, 20)
     expected = in_pieces(whole, ids, [15, 1, 1, 1]), fq.generate(whole, IDS, **GREEDY)
     last = ["model.norm", "model.layers.0", "model.layers.1"] + ["lm_head"] * (family != "granitemoe")
