@@ -112,7 +112,8 @@ class Sampler:
         new, (batch, vocabulary) = functools.partial(torch.zeros, device=form.device), form.shape
         self.form, self.numbers = form, new(len(form.present), dtype=torch.float32)
         self.seen = new(form.shape if Settings(*form.present).penalty else 0, dtype=torch.bool)
-        self.noise = new(form.shape if form.samples else 0, dtype=torch.float32)
+        # A GPU draws other numbers in FP64, which a processor may give.
+        self.noise = new(form.shape if form.samples else 0, dtype=torch.promote_types(form.dtype, torch.float32))
         self.is_end, self.padding = new(vocabulary, dtype=torch.bool), new(batch, dtype=torch.int64)
         self.report = new((3, batch), dtype=torch.int64)
         self.graph: tuple[Replayable, Tensor] | None = None
