@@ -24,6 +24,7 @@ from fusequant.runtime.recipes import SCHEMES
 from tests.kernels import test_decoding_kernels as decoding
 from tests.kernels import test_layer_kernels as fp8
 from tests.kernels.host_model import warps
+from tests.kernels.test_emulated_gemms import decoded
 from tests.kernels.test_layer_kernels import ONE_PRODUCT, assert_rows_close
 from tests.kernels.test_step_kernels import packed, scattered_pages
 from tests.support import activations, assert_same_bytes, assert_same_values, moved, poisoned
@@ -89,7 +90,7 @@ def test_grouped_gemms_with_empty_and_ragged_experts(device_as, arch, recipe, in
     device, scheme = device_as(arch), SCHEMES[recipe]
     gemm, weight = gemm_and_weight(arch, recipe, index, 4, 2, 40, 160)
     experts = torch.arange(4).repeat_interleave(torch.tensor([0, 67, 0, 2]))[torch.randperm(69)]
-    x, matrices = activations(69, 160).clamp(-99, 99), decoding.decoded(weight).flatten(1, 2).double()
+    x, matrices = activations(69, 160).clamp(-99, 99), decoded(weight, BF16).flatten(1, 2)
     expected = (matrices[experts] @ decoding.as_cast(x, scheme.activations)[..., None])[..., 0]
     assert_rows_close(decoding.run_routed(device, gemm, scheme, x, weight, experts), expected, ONE_PRODUCT)
 

@@ -29,8 +29,10 @@ def problem_of(scheme):
 
 def assert_matches_the_reference(gemm, problem, device):
     weight = samples.random_weight(problem.weights, problem.shape, False, torch.Generator().manual_seed(0))
-    x, indices = torch.randn(5, 160).to(BF16), torch.tensor([[3, 0], [4, 3], [0, 1], [3, -1], [1, 3]])
-    expected, named = layers.routed_linear(x, indices, weight, problem.activations), (indices % 5 < 4).flatten()
+    x = torch.randn(5, 160, generator=torch.Generator().manual_seed(0)).to(BF16)
+    indices = torch.tensor([[3, 0], [4, 3], [0, 1], [3, -1], [1, 3]])
+    # Unrounded, since two roundings to BF16 can lie a whole step apart.
+    expected, named = layers.routed_linear(x.float(), indices, weight, problem.activations), (indices % 5 < 4).flatten()
     if problem.weights.is_int4:  # the reference doesn't round its weights to 16 bits
         expected = torch.einsum("tk,trnk->trn", x.double(), decoded(weight, BF16)[indices % 4]).flatten(0, 1)
     x, indices, weight = moved((x, indices, weight), device)

@@ -117,7 +117,10 @@ def _share_the_gpu(rank, folder):
 
 
 @torch.no_grad()
-def test_two_ranks_on_one_gpu_skip_each_other_s_routes(folder):
+def test_two_ranks_on_one_gpu_skip_each_other_s_routes(tmp_path):
+    """In the whole model every token takes every expert, so that no rounding can flip a route."""
+    folder = tmp_path
+    tiny_model("deepseek_v3", num_hidden_layers=4, num_experts_per_tok=4, **WHOLE_RUNS).save_pretrained(folder)
     wholes = {recipe: fq.load(folder, recipe, device_map="cuda") for recipe in (*RECIPES, None)}
     expected = {recipe: logits(whole) for recipe, whole in wholes.items()}  # which also compiles for the ranks
     ranks = on_ranks(2, _share_the_gpu, folder, timeout=240)
