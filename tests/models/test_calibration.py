@@ -91,7 +91,7 @@ def test_the_probes_find_the_stock_attentions_gradients(family, monkeypatch):
     fq.calibrate(model, "nvfp4", [ids])
     for name in found:
         stock.get_submodule(name).register_forward_hook(lambda _, x, y, name=name: outputs.update({name: y}))
-    stock(ids.repeat(2, 1), use_cache=False)
+    stock(ids, use_cache=False)
     last = "model.layers.0.self_attn.o_proj"
     expected = torch.autograd.grad(outputs[last], [outputs[name] for name in found], found[last][0].flatten(0, 1))
     assert len(found) == (4 if family == "qwen2" else 5)

@@ -4,9 +4,12 @@ import pytest
 import torch
 
 import fusequant as fq
+from fusequant.kernels.formats import NVFP4
+from fusequant.kernels.reference import casts, fused
 from fusequant.runtime.calibration.gradients import mixed_over_tokens, row_feedback
-from fusequant.runtime.calibration.layers import Projection, calibrate_linear
-from fusequant.runtime.calibration.moments import shared_by_experts
+from fusequant.runtime.calibration.layers import Projection, calibrate_experts, calibrate_linear
+from fusequant.runtime.calibration.moments import Moments, shared_by_experts
+from fusequant.runtime.calibration.rounding import nearest, round_with_feedback
 from fusequant.runtime.packed_weight import PackedWeight
 from fusequant.runtime.recipes import SCHEMES
 from tests.support import assert_same_values, relative_error
@@ -56,11 +59,31 @@ def test_gradients_that_say_nothing_change_nothing(value):
     assert_same_values(rounded(weight, x, [torch.full((2, 4, 16, 16), value)]), rounded(weight, x))
 
 
+def test_a_block_takes_the_best_of_all_scales():
+    weight, tensor_scale = torch.randn(2000, 16), torch.full((1, 1), 2e-3)
+    result = round_with_feedback(weight[None, None], Moments(torch.eye(16)[None], None), NVFP4, tensor_scale)
+    every = torch.arange(1, 127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()[:, None, None] * tensor_scale
+    least = (nearest(weight / every, "e2m1") * every - weight).square().sum(2).amin(0).sum()
+    assert least * 0.999 < (casts.dequantize(result) - weight).square().sum() < least * 1.01
+
+
+def test_routed_experts_undo_part_of_the_error_in_the_stream_that_they_add_to():
+    scheme, x, routing = fq.Scheme(SCHEMES["fp8"].weights), torch.randn(6000, 32), torch.full((2, 6000, 2), 0.5)
+    first, second = torch.randn(2, 2, 16, 32) / 6, torch.randn(2, 1, 32, 16)
+    gate_up, down = PackedWeight(first.shape, scheme), PackedWeight((2, 32, 16), scheme)
+    gate_up.holds_experts = down.holds_experts = True
+    hidden = torch.cat([fused.activate(x @ each.flatten(0, 1).T, None) for each in first], 1)
+    stream, error = torch.randn(6000, 32) * 8, hidden @ torch.randn(32, 32) * 0.1
+    projections, streams = (Projection(gate_up, first), Projection(down, second)), torch.stack([stream, stream + error])
+    wanted, actual = calibrate_experts(*projections, scheme, None, torch.stack([x, x]), routing, stream=streams)
+    assert 0.4 < (error + actual - wanted).norm() / error.norm() < 0.75
+
+
 def test_the_experts_correction_undoes_part_of_a_drift_and_nothing_else():
     actual = torch.randn(4000, 32)
     original = actual + actual @ torch.randn(32, 32) * 0.05
     gram, correction = shared_by_experts(original, actual)
     assert relative_error(gram, actual.T @ actual / 4000) < 1e-5
-    assert 0.55 < (actual @ correction.T - original).norm() / (actual - original).norm() < 0.75
+    assert 0.75 < (actual @ correction.T - original).norm() / (actual - original).norm() < 0.85
     for same in (actual, actual * 0):
         assert_same_values(shared_by_experts(same, same)[1], torch.eye(32))

@@ -47,7 +47,7 @@ class _Tap(nn.Module):
         if self.stepper.batch not in self.results or self.name in self.stepper.called:
             return self.stand_in(*arguments, **named)
         self.stepper.called.add(self.name)
-        return self.results[self.stepper.batch].clone()  # the caller may change it in place
+        return self.stepper.in_pass(self.results[self.stepper.batch]).clone()  # the caller may change it in place
 
 
 def _stop_after(module: nn.Module, arguments: Call, output: Stream) -> None:
@@ -61,6 +61,7 @@ class Stepper:
         model, device = originals.model, originals.device
         self.originals, self.device, self.batches = originals, device, [x.repeat(copies, 1).to(device) for x in batches]
         self.batch, self.called = 0, set[str]()
+        self.copies, self.only_last_copy = copies, False
         self.streams: list[Stream] = []
         self.model = shadow(model, {model.get_submodule(name): _Tap(name, self) for name in targets})
         self.names = {module: name for name, module in self.model.named_modules()}
@@ -114,17 +115,23 @@ class Stepper:
         self.model.get_submodule(name).register_forward_pre_hook(lambda _, given: seen.update({self.batch: given[0]}))
         return seen
 
+    def in_pass(self, copies: Tensor) -> Tensor:
+        """Those that the running pass takes."""
+        return copies.chunk(self.copies)[-1] if self.only_last_copy else copies
+
     def _run(self, batch: int) -> tuple[_Tap | None, Stream]:
         self.batch, self.called = batch, set()
         try:
-            self.model(input_ids=self.batches[batch], use_cache=False, output_router_logits=False)
+            self.model(input_ids=self.in_pass(self.batches[batch]), use_cache=False, output_router_logits=False)
         except _Stop as stop:
             return stop.tap, stop.value
         return None, None
 
     def output_of(self, name: str, batch: int, stand_ins: Mapping[str, Callable[..., Tensor]]) -> Stream:
-        """That module's, with `stand_ins` for its targets that are not yet calibrated."""
+        """That module's for the last copy, with `stand_ins` for its targets that are not yet calibrated."""
         with contextlib.ExitStack() as undo:
+            undo.callback(setattr, self, "only_last_copy", False)
+            self.only_last_copy = True
             undo.enter_context(self.model.get_submodule(name).register_forward_hook(_stop_after))
             for target, stand_in in stand_ins.items():
                 undo.callback(setattr, tap := self.model.get_submodule(target), "stand_in", None)
@@ -160,7 +167,10 @@ class Stepper:
             self.names.pop(module, None)
         for held in (part._modules, part._parameters, part._buffers):
             held.clear()
-        part.forward = lambda *arguments, **named: self.streams[self.batch]  # type: ignore[method-assign]
+        part.forward = self._repeat  # type: ignore[method-assign]
+
+    def _repeat(self, *arguments: object, **named: object) -> Stream:
+        return tree_map_only(Tensor, self.in_pass, self.streams[self.batch])
 
     def close(self) -> None:
         vars(self).clear()  # its taps refer back to it, and the cycle would keep the original weights alive

@@ -11,13 +11,13 @@ from torch.utils._pytree import tree_leaves
 
 from fusequant.models.calibration.layerwise import Stepper
 
-_LONGEST = 2048  # tokens in a row. Every head's scores are kept, which for V3 takes 4 GB a copy at this length.
+_LONGEST = 2048  # tokens in a row. Every head's scores are kept, which for V3 takes 4 GB at this length.
 
 
 def probe(
     stepper: Stepper, attention: str, linears: dict[str, tuple[Tensor, Tensor | None]]
 ) -> dict[str, list[Tensor]]:
-    """`linears` has the weight and bias of each target that is still to be rounded. Each copy of a batch is a probe.
+    """`linears` has the weight and bias of each target that is still to be rounded. Each batch gets one probe.
 
     A target with no gradient, such as a sparse attention's indexer, is left out.
     """
@@ -39,12 +39,12 @@ def probe(
         torch.autograd.set_multithreading_enabled(False),  # its own thread would warn that it has no CUDA context
         contextlib.nullcontext() if stepper.device.type == "cpu" else sdpa_kernel(SDPBackend.MATH),
     ):
-        for batch, ids in enumerate(stepper.batches):
+        for batch, copies in enumerate(stepper.batches):
             outputs.clear()
             output = tree_leaves(stepper.output_of(attention, batch, stand_ins))[0]
             direction = torch.randn(output.shape, generator=generator, device=output.device, dtype=output.dtype)
             gradients = torch.autograd.grad(output, list(outputs.values()), direction, allow_unused=True)
             for name, gradient in zip(outputs, gradients, strict=True):
-                if gradient is not None and gradient.shape[:-1].numel() == ids.numel():
-                    found[name].append(gradient.reshape(2, -1, ids.shape[1], gradient.shape[-1]))
+                if gradient is not None and gradient.shape[:-1].numel() == copies.numel() // stepper.copies:
+                    found[name].append(gradient.reshape(1, -1, copies.shape[1], gradient.shape[-1]))
     return {name: each for name, each in found.items() if len(each) == len(stepper.batches)}

@@ -30,7 +30,7 @@ _CPU_SLAB = 1 << 17  # values cast at once, which then stay in cache
 _WEIGHT_HEADROOM, _INPUT_HEADROOM = 2.0, 2.0
 _FEW_TOKENS = 256  # too few to tell how large an expert's inputs get
 # How much of the stream's error a fit aims to undo. A token's experts divide theirs, and each is damped on its own.
-_DENSE_SHARE, _ROUTED_SHARE = 0.5, 0.8
+_DENSE_SHARE, _ROUTED_SHARE = 0.5, 1.0
 
 
 class Stack(Protocol):
@@ -221,7 +221,10 @@ def calibrate_experts(
             if stream is not None:  # with the errors of the experts before
                 error = (stream[0, tokens] - stream[1, tokens]).add_(out[0, tokens]).sub_(out[1, tokens])
                 owed = _owed(error, routing[1], visits[expert], expert)
-            samples[i] = Sample(wanted[i], after_cast(hidden, scheme, scale), importance, owed)
+            # A routed expert has too few tokens to fit the errors of its inputs: on unseen text that adds to them.
+            samples[i] = Sample(
+                wanted[i] if correction is None else None, after_cast(hidden, scheme, scale), importance, owed
+            )
         _round_experts(down, experts, seconds, samples)
         for expert, second, hidden, sample in zip(experts, seconds, wanted, samples, strict=True):
             tokens = visits[expert].tokens

@@ -9,6 +9,7 @@ from torch import Tensor
 
 # The constants were chosen by the error of Granite layers on text that their moments had not seen.
 _DRIFT_SHARE = 0.35  # more suits text like the sample, but moves a weight further than plain rounding does
+_EXPERTS_DRIFT_SHARE = 0.2  # each gets only some of the tokens that the fit was for
 _BORROWED_ROWS = 0.5  # of the prior, for each column
 _MIXED_SHARE = 0.5  # the mixed rows are fewer in effect, so the plain ones steady them
 _LEAST_DAMPING = 0.01
@@ -19,7 +20,7 @@ _GRAM_STRIP = 256
 class Sample(NamedTuple):
     """Rows of input as the unquantized model gives them, as the quantized one does, and how much each counts."""
 
-    original: Tensor | None  # None where the weights have been corrected for the difference already
+    original: Tensor | None  # None where the difference is corrected elsewhere, or not at all
     actual: Tensor
     importance: Tensor | None = None  # what multiplies the row's output
     owed: Tensor | None = None  # what the row's output should add to the original's, to undo an error beside it
@@ -60,7 +61,7 @@ def measure(sample: Sample) -> tuple[Moments, float]:
     return Moments(_gram(weighted, actual), drift, owed), concentration and 1 / concentration
 
 
-def _cautious(moments: Moments, count: float, prior: Tensor | None = None) -> Moments:
+def _cautious(moments: Moments, count: float, prior: Tensor | None = None, share: float = _DRIFT_SHARE) -> Moments:
     gram, drift, owed = moments
     width, energy = len(gram), gram.diagonal()
     if prior is not None:
@@ -73,7 +74,7 @@ def _cautious(moments: Moments, count: float, prior: Tensor | None = None) -> Mo
         return Moments(identity, *(None if each is None else each.zero_() for each in (drift, owed)))
     gram /= typical
     energy.mul_(1 + _RELATIVE_DAMPING).add_(_LEAST_DAMPING + width / count)
-    drift = None if drift is None else drift.mul_(_DRIFT_SHARE / typical)
+    drift = None if drift is None else drift.mul_(share / typical)
     return Moments(gram, drift, None if owed is None else owed.div_(typical))
 
 
@@ -92,7 +93,7 @@ def shared_by_experts(original: Tensor, actual: Tensor) -> tuple[Tensor, Tensor]
     An expert's own few tokens give no better C, and would cost as much again for each expert.
     """
     moments, count = measure(Sample(original, actual))
-    gram, drift, _ = _cautious(moments._replace(gram=moments.gram.clone()), count)
+    gram, drift, _ = _cautious(moments._replace(gram=moments.gram.clone()), count, share=_EXPERTS_DRIFT_SHARE)
     lower, failure = torch.linalg.cholesky_ex(gram)
     correction = torch.zeros_like(gram) if drift is None or failure else torch.cholesky_solve(drift, lower).T
     correction.diagonal().add_(1)

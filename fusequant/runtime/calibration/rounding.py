@@ -29,9 +29,10 @@ from fusequant.runtime.calibration.graphs import replayed
 from fusequant.runtime.calibration.moments import Moments
 
 _PANEL = 128  # columns whose errors reach the later ones in one product; every block width divides it
-# Multiples of a block's usual scale to try, largest first. They put its largest value near the code 4 or the code 6;
-# the four E4M3 scales in between and beyond would gain 2% of the error, at twice the time.
-_FINE_STRETCHES = tuple(2 ** (step / 8) for step in (5, 4, 0, -1))
+# Multiples of a block's usual scale to try, largest first. The fine ones put its largest value between the codes 3
+# and 7, and are near enough to each other to reach every E4M3 scale on the way.
+_FINE_STRETCHES = tuple(2 ** (step / 10) for step in range(8, -3, -1))
+_MOST_IN_FULL = 4  # scales to try with feedback. For more, that gains nothing on unseen text, at many times the cost.
 _POWER_OF_TWO_STRETCHES = (1.0, 0.5)
 _INT4_STRETCHES = (1.06, 1.0, 0.94, 0.88)
 # A scale for a whole row is set before any error is fed back, so it leaves some room. The row is then swept in steps.
@@ -101,26 +102,39 @@ def _candidates(target: Tensor, fmt: Format, tensor_scale: Tensor | None) -> tup
     return scale, multiplier, torch.zeros_like(scale)
 
 
-def _round_block(target: Tensor, factor: Tensor, fmt: Format, tensor_scale: Tensor | None) -> tuple[Tensor, ...]:
-    """One block's codes [batch, columns, rows], less their zero points; its scales; and those zero points.
+def _least(loss: Tensor, scale: Tensor) -> Tensor:
+    """The place of each row's best scale, for losses that are in the units of the codes."""
+    return (loss * (scale / scale[:, :1]).square()).where(scale != 0, math.inf).min(1, keepdim=True).indices
 
-    Each scale is tried in full.
-    """
+
+def _best_alone(target: Tensor, importance: Tensor, scale: Tensor, multiplier: Tensor, element: str) -> Tensor:
+    """Which scale rounds each row of a block best, with no feedback among its columns."""
+    losses = []
+    for each in multiplier.split(1, 1):
+        values = target * each
+        losses.append(importance[:, None] @ nearest(values, element).sub_(values).square_())
+    return _least(torch.cat(losses, 1), scale)
+
+
+def _round_block(target: Tensor, factor: Tensor, fmt: Format, tensor_scale: Tensor | None) -> tuple[Tensor, ...]:
+    """One block's codes [batch, columns, rows], less their zero points; its scales; and those zero points."""
     count, size, rows = target.shape
     scale, multiplier, zero = _candidates(target, fmt, tensor_scale)
+    diagonal = factor.diagonal(0, 1, 2)
+    feedback, importance = factor / diagonal[..., None], diagonal.square()
+    if scale.shape[1] > _MOST_IN_FULL:
+        kept = _best_alone(target, importance, scale, multiplier, fmt.element)
+        scale, multiplier, zero = (each.gather(1, kept) for each in (scale, multiplier, zero))
     lowest, highest = -zero.flatten(1), integers.LAST - zero.flatten(1)
     # Columns lead, so that one is contiguous across the batch and the scales tried.
     errors = (target.transpose(0, 1).contiguous()[:, :, None] * multiplier).flatten(2)
     codes, loss = torch.empty_like(errors), torch.zeros_like(errors[0])
-    diagonal = factor.diagonal(0, 1, 2)
-    feedback, importance = factor / diagonal[..., None], diagonal.square()
     for j in range(size):
         wanted = torch.bmm(feedback[:, j : j + 1, : j + 1], errors[: j + 1].transpose(0, 1))[:, 0]
         codes[j] = rounded = wanted.round().clamp_(lowest, highest) if fmt.is_int4 else nearest(wanted, fmt.element)
         errors[j].sub_(rounded)
         loss.addcmul_(wanted.sub_(rounded).square_(), importance[:, j, None])
-    loss = (loss.view_as(scale) * (scale / scale[:, :1]).square()).where(scale != 0, math.inf)
-    best = loss.min(1, keepdim=True).indices
+    best = _least(loss.view_as(scale), scale)
     chosen = codes.view(size, count, -1, rows).gather(2, best.expand(size, -1, -1, -1))
     return chosen[:, :, 0].transpose(0, 1), scale.gather(1, best), zero.gather(1, best)
 
@@ -169,10 +183,10 @@ def _sweep_in_turns(
     return tuple(torch.stack(each, 3).flatten(2) for each in zip(*results, strict=True))
 
 
-def _carried(columns: Tensor, drift: Tensor, owed: Tensor | None, parts: int) -> Tensor:
+def _carried(columns: Tensor, moments: Moments, parts: int) -> Tensor:
     """LᵀB, for the padded `columns`."""
-    width = drift.shape[1]
-    carried = drift @ columns[:, :width]
+    (_, drift, owed), width = moments, moments.gram.shape[1]
+    carried = torch.zeros_like(columns[:, :width]) if drift is None else drift @ columns[:, :width]
     if owed is not None:
         owed = owed.unflatten(2, (parts, -1))
         carried.unflatten(2, (parts, -1))[..., : owed.shape[3]] += owed
@@ -193,10 +207,10 @@ def round_with_feedback(
     gram.diagonal(0, 1, 2)[:, width:] = 1
     factor, exists = _factor(gram, order)
     columns = F.pad(weights, (0, -width % size, 0, -rows % height)).flatten(1, 2).mT.contiguous()
-    if moments.drift is None:
+    if moments.drift is None and moments.owed is None:
         carried = torch.zeros_like(columns)
     else:
-        carried = _take(_carried(columns, moments.drift, moments.owed, parts), order)
+        carried = _take(_carried(columns, moments, parts), order)
         carried = torch.linalg.solve_triangular(factor.mT, carried, upper=True).contiguous()
         carried[~exists] = 0
     of_rows = None if tensor_scale is None else tensor_scale.repeat_interleave(columns.shape[2] // parts, 1)[:, None]
