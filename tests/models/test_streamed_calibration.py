@@ -281,6 +281,13 @@ def test_files_are_mixed_evenly_and_recorded(source, tmp_path, capsys):
     assert 5 < float(result[result.index("calibrated") + 2]) <= 6
 
 
+def test_a_file_that_is_named_again_gives_more_windows_and_none_twice(source, tmp_path):
+    often, once = prose(tmp_path / "often.txt", 0), prose(tmp_path / "once.txt", 1)
+    windows, files = mixed(TextReader(source, 32), [often, once, often, often], 8 * 32)
+    assert files == [{"name": "often.txt", "tokens": 6 * 32}, {"name": "once.txt", "tokens": 2 * 32}]
+    assert len(windows.unique(dim=0)) == 8
+
+
 def test_mistakes_show_before_any_layer_is_read(source, tmp_path, capsys, parts, monkeypatch):
     sample = "--calibrate", prose(tmp_path / "a.txt", 0)
     for options, message in (
