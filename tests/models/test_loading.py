@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import fusequant as fq
+from fusequant.kernels.reference import casts
 from fusequant.models.checkpoints.contents import Contents
 from tests.models.tiny import FAMILIES, logits, tiny_model
 from tests.support import assert_same_bytes
@@ -34,6 +35,19 @@ def test_load_gives_what_patch_does(device, family, recipe, tmp_path):
     fq.dequantize(loaded.float())
     loaded.save_pretrained(tmp_path / "decoded")
     assert torch.equal(logits(fq.load(tmp_path / "decoded", device_map=device)), logits(loaded))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("old", "new"), [("fp8", "nvfp4"), ("nvfp4", "int4"), ("int4", "fp8"), ("mxfp4", "int8")])
+def test_a_gpu_decodes_what_it_quantizes_again_and_gives_a_cpu_s_bytes(old, new, tmp_path, monkeypatch):
+    fq.patch(model := tiny_model("deepseek_v3"), old)
+    fq.save(model, tmp_path)
+    recipe, places, decode = fq.Recipe(new, shared_scales=new == "nvfp4"), set(), casts.dequantize
+    expected = fq.load(tmp_path, recipe).state_dict()
+    monkeypatch.setattr(casts, "dequantize", lambda x: places.add(x.data.device.type) or decode(x))
+    actual = fq.load(tmp_path, recipe, device_map="cuda").state_dict()
+    assert_same_bytes([value.cpu() for value in actual.values()], list(expected.values()))
+    assert "cuda" in places
 
 
 @pytest.fixture

@@ -96,7 +96,7 @@ class SlicePacker(Packer):
         spans_cut = cut and (into.tensor_scale is not None or (fmt.is_per_row and cut.dim == COLUMNS))
         if not spans_cut or self.contents.matrices[matrix.name].format == fmt:
             return super().pack(matrix, into, at)
-        values = check_finite(matrix.key, decoded(self.source.matrix(matrix), matrix))
+        values = check_finite(matrix.key, decoded(self.source.matrix(matrix), matrix, into.codes.device))
         if fmt.is_per_row:
             return into.store(self._by_rows(values.to(into.codes.device), fmt), at)
         into.assign(values, matrix.key, at, self._largest(max(values.abs().amax().item(), self.shared_amax(matrix))))

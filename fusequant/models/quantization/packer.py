@@ -1,5 +1,6 @@
 """Fills a target's quantized module, from a live model's weights or a checkpoint's."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -18,6 +19,7 @@ from fusequant.runtime.packed_weight import PackedWeight
 
 # Projections that serving engines multiply as one matrix.
 _FUSED = (("gate_proj", "up_proj"), ("q_proj", "k_proj", "v_proj"), ("q_a_proj", "kv_a_proj_with_mqa", "kv_proj"))
+_MOST_DECODED_ON_A_GPU = 1 << 26  # values, so any expert; a few FP32 copies must fit beside the model
 MappedCodes = Callable[[PackedWeight, Sequence[Matrix]], Tensor | None]
 
 
@@ -40,8 +42,14 @@ class LiveWeights:
         return False
 
 
-def decoded(weight: Tensor | Quantized, matrix: Matrix) -> Tensor:
-    return weight if isinstance(weight, Tensor) else casts.dequantize(weight)[:, : matrix.shape[1]]
+def decoded(weight: Tensor | Quantized, matrix: Matrix, bound_for: torch.device | None = None) -> Tensor:
+    """A GPU that the values are bound for decodes them itself, many times faster."""
+    if isinstance(weight, Tensor):
+        return weight
+    if bound_for and bound_for.type == "cuda" and math.prod(matrix.shape) <= _MOST_DECODED_ON_A_GPU:
+        outer = None if weight.tensor_scale is None else weight.tensor_scale.to(bound_for)
+        weight = Quantized(weight.data.to(bound_for), weight.sf.to(bound_for), weight.format, outer)
+    return casts.dequantize(weight)[:, : matrix.shape[1]]
 
 
 def fused_with(name: str) -> list[str]:
@@ -58,17 +66,17 @@ class Packer:
     def shares_scale(self, name: str) -> bool:
         return name in self._sharing
 
-    def shared_amax(self, matrix: Matrix) -> float:
+    def shared_amax(self, matrix: Matrix, device: torch.device | None = None) -> float:
         others = (self._sharing[name] for name in fused_with(matrix.name) if name in self._sharing)
-        sizes = (decoded(self.source.matrix(other), other).abs().amax().nan_to_num(0, 0).item() for other in others)
-        return max(sizes, default=0.0)
+        values = (decoded(self.source.matrix(other), other, device) for other in others)
+        return max((each.abs().amax().nan_to_num(0, 0).item() for each in values), default=0.0)
 
     def pack(self, matrix: Matrix, into: PackedWeight, at: tuple[int, ...]) -> None:
-        weight = self.source.matrix(matrix)
+        weight, device = self.source.matrix(matrix), into.codes.device
         if isinstance(weight, Quantized) and weight.format == into.format:
             into.store(weight, at)
         else:
-            into.assign(decoded(weight, matrix), f"{matrix.name}.weight", at, self.shared_amax(matrix))
+            into.assign(decoded(weight, matrix, device), f"{matrix.name}.weight", at, self.shared_amax(matrix, device))
 
     def empty(self, target: Target, device: torch.device, dtype: torch.dtype) -> QuantModule:
         module = target.empty(device, dtype)
