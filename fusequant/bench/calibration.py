@@ -39,14 +39,19 @@ def _save_in_fp8(folder: str, model_type: str, sizes: Mapping[str, int], device:
     fq.save(model, folder)
 
 
-def _check(source: str, out: str, device: str) -> None:
+def _check(source: str, out: str, device: str) -> Row:
     """Random weights leave nothing to gain, so this only holds the result near plain rounding's."""
-    cases, ids = ((source, None), (source, "nvfp4"), (out, None)), _ids(_WINDOW, 1).to(device)
+    ids = _ids(_WINDOW, 1).to(device)
     with torch.no_grad(), fq.set_backend("reference"):  # no kernel is on trial here, so none is compiled
-        expected, *others = (fq.load(*case, device_map=device)(ids).logits.float() for case in cases)
-    plain, calibrated = ((each - expected).norm(dim=-1).median().item() for each in others)
+        model = fq.load(source, device_map=device)
+        expected = model(ids).logits.float()
+        fq.dequantize(model)  # loading in another format would decode on the CPU, for minutes
+        fq.patch(model, "nvfp4")
+        others = (each(ids).logits.float() for each in (model, fq.load(out, device_map=device)))
+        plain, calibrated = ((each - expected).norm(dim=-1).median().item() for each in others)
     if not calibrated < 1.5 * plain:
         raise fq.FuseQuantError(f"calibration's error is {calibrated:.3g}, and plain rounding's only {plain:.3g}")
+    return {"error / plain rounding's": calibrated / plain}
 
 
 def _on_gpu(scratch: str, tokens: int) -> Row:
@@ -58,9 +63,8 @@ def _on_gpu(scratch: str, tokens: int) -> Row:
     start = time.perf_counter()
     packed = _calibrate(source, out, tokens, "cuda")
     seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_reserved()
-    _check(source, out, "cuda")
     work = f"a layer of V3's size, {tokens:,} tokens, GPU memory"
-    return {"work": work, "packed": packed / 1e6, "peak": peak / 1e6, "seconds": seconds}
+    return {"work": work, "packed": packed / 1e6, "peak": peak / 1e6, "seconds": seconds} | _check(source, out, "cuda")
 
 
 def measure() -> list[Row]:
@@ -70,8 +74,8 @@ def measure() -> list[Row]:
             source, out = f"{scratch}/{layers}", f"{scratch}/{layers}-nvfp4"
             _save_in_fp8(source, "qwen3_moe", _SMALL | {"num_hidden_layers": layers}, "cpu")
             row = memory._row(f"{layers} small layers, 1,024 tokens, main memory", _calibrate, source, out, 1024)
-            _check(source, out, "cpu")
-            rows.append({key: row[key] for key in ("work", "packed", "peak")} | {"seconds": None})
+            sizes = {key: row[key] for key in ("work", "packed", "peak")}
+            rows.append(sizes | {"seconds": None} | _check(source, out, "cpu"))
         if torch.cuda.is_available():
             rows.append(_on_gpu(scratch, 8192))
     return rows
