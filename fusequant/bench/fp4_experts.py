@@ -29,10 +29,9 @@ def quantized(stock: Any, recipe: str) -> fq.nn.QuantExperts:
         packed = source.part()
         for turn in range(EXPERTS // count):
             shifts = 128 * turn, 128 * turn // source.format.block[0]
-            parts = (p.view(torch.uint8).roll(n, -2).view(p.dtype) for p, n in zip(packed, shifts, strict=True))
-            target.store(
-                fq.Quantized(*parts, source.format, packed.tensor_scale), (slice(turn * count, (turn + 1) * count),)
-            )
+            codes, sf = (p.view(torch.uint8).roll(n, -2).view(p.dtype) for p, n in zip(packed, shifts, strict=True))
+            rotated = fq.Quantized(codes, sf, source.format, packed.tensor_scale)
+            target.store(rotated, (slice(turn * count, (turn + 1) * count),))
     return layer
 
 
