@@ -120,6 +120,8 @@ def matrix_instructions(kernel_id, arch):
         return {"IMMA"}
     if name.endswith("prefill_fp8_gemm"):
         return {"IGMMA" if INT8 in choices[0] else "QGMMA", "UTMASTG"}
+    if name.endswith("streamed_gemm"):
+        return {"QGMMA" if choices[0].operand.itemsize == 1 else "HMMA"}
     if INT8 in choices:
         return {"IGMMA" if tiling.wgmma else "IMMA"}
     if name.endswith("warp_gemm"):
@@ -164,13 +166,12 @@ def test_the_decoder_s_steps_compile_for_hopper(tmp_path):
     tiny_model("deepseek_v3", **WHOLE_RUNS).config.save_pretrained(tmp_path)
     kernel_ids = needed_kernels(str(tmp_path), fq.Recipe("fp8", experts="nvfp4"), "sm_90a", "auto", print)
     kernel_ids.append(("cuda.residual.hyper_connection:weigh_streams", Sinkhorn(4, 20, 1e-6)))
-    kernel_ids.append(("cuda.attention.prefill:prefill_attention", BF16, 128, 64, 128, tilings.PREFILL))
+    kernel_ids.append(("cuda.attention.prefill:prefill_attention", BF16, 128, 64, 128))
     steps = ("cuda.attention.", "cuda.residual.", "cuda.moe.router", "cuda.gemm.gemv")
     by_name = {kernel_id[0]: kernel_id for kernel_id in kernel_ids if kernel_id[0].startswith(steps)}
     assert len(by_name) == 11
     for kernel_id, _, code in instructions(dict.fromkeys(by_name.values(), ("sm_90a",))):
-        # Prefill attention is launched in the ordinary way, after the previous kernel has ended.
-        assert has(code, "HGMMA") if "prefill" in kernel_id[0] else waits_for_the_previous_kernel(code), kernel_id
+        assert waits_for_the_previous_kernel(code) and (has(code, "HGMMA") or "prefill" not in kernel_id[0]), kernel_id
         assert has(code, "HMMA") == kernel_id[0].endswith(("gemv", *ATTENTION_PRODUCTS)), kernel_id
 
 
@@ -248,9 +249,7 @@ def test_every_kernel_of_three_models_in_every_recipe_suits_its_chip(arch, tmp_p
 
 
 def test_a_kernel_beyond_its_chip_s_limits_is_noticed():
-    prefill = machine_code.source_of(
-        ("cuda.attention.prefill:prefill_attention", BF16, 128, 64, 128, tilings.PREFILL), "sm_90a"
-    )
+    prefill = machine_code.source_of(("cuda.attention.prefill:prefill_attention", BF16, 128, 64, 128), "sm_90a")
     limits = {arch: machine_code.exceeded_limits(prefill, "Used 168 registers", (), CHIPS[arch]) for arch in CHIPS}
     assert [arch for arch in CHIPS if limits[arch]] == ["sm_80", "sm_86", "sm_89", "sm_120a", "sm_121a"]
     assert "registers" in machine_code.exceeded_limits(prefill, "Used 200 registers", (), CHIPS["sm_90a"])[0]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusequant.kernels import settings
-from fusequant.kernels.cuda import sdpa, tilings
+from fusequant.kernels.cuda import sdpa
 from fusequant.kernels.cuda.jit.compiler import architecture, is_listing, launch, prepare
 from fusequant.kernels.cuda.specs import Operand
 from fusequant.kernels.formats import Quantized, ceil_div
@@ -68,9 +68,10 @@ def prefill_attention(
     out = queries.new_empty((*queries.shape[:2], sizes[2]))
     log_sums = queries.new_empty(queries.shape[:2], dtype=torch.float32)
     launch(
-        ("cuda.attention.prefill:prefill_attention", out.dtype, *sizes, tilings.PREFILL),
+        ("cuda.attention.prefill:prefill_attention", out.dtype, *sizes),
         queries, keys, keys if common is None else common, values, varlen.table, out, log_sums,
         max(span.queries for span in varlen.spans), window or _NO_WINDOW, scale,
+        settings.usable_multiprocessors(out.device),
     )  # fmt: skip
     return out[..., :width], log_sums
 

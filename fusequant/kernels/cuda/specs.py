@@ -115,15 +115,6 @@ class SkinnyTiling(NamedTuple):
         return 32 * self.k_warps * self.row_warps
 
 
-class PrefillTiling(NamedTuple):
-    """A thread block's queries meet `keys` at a time, of which shared memory holds `stages` lots."""
-
-    queries: int
-    keys: int
-    stages: int
-    threads: int
-
-
 class Product(NamedTuple):
     """A GEMM over block-scaled weights. `operand` is the dtype of its tokens, and `dtype` the result's."""
 

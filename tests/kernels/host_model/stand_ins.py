@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 
 from fusequant.kernels.cuda.specs import Product
-from fusequant.kernels.formats import MXFP4, Quantized, Weight
+from fusequant.kernels.formats import MXFP4, Format, Quantized, Weight
 from fusequant.kernels.options import Prologue
 from fusequant.kernels.reference import activations, casts, elements, fused, scales, steps
 from fusequant.kernels.steps import Projection, Update
 from tests.kernels.host_model import accumulator
+
+STREAMED_CODES = Format("e4m3", (1, 128), "pow2")
 
 
 def interleaved_order():
@@ -160,9 +162,22 @@ def prefill_fp8_gemm(tiling, product, x, x_sf, w, w_sf, tiles, out, out_sf, limi
         out[:], out_sf[:] = casts.quantize(fused.activate(result, limit), product.cast)
 
 
-def streamed_gemm(tiling, product, gathers, gated, x, row_scales, w, w_sf, tensor_scales, tiles, *arguments):
-    row_tokens, out, limit, parts, _ = arguments
-    assert all(stride % 16 == 0 < stride for stride in (2 * x.stride(0), w.stride(1), w_sf.stride(1) * w_sf.itemsize))
+def streamed_code_order():
+    p = torch.arange(128)
+    return 32 * (p // 32) + 2 * (p % 16) + p // 16 % 2
+
+
+def cast_for_streaming(dtype, gated, x, row_tokens, codes, sf, limit):
+    data, sf[:] = casts.quantize(fused.activate(x, limit) if gated else x[row_tokens], STREAMED_CODES)
+    codes[:] = _reordered(data, streamed_code_order())
+
+
+def streamed_gemm(tiling, product, gathers, gated, x, x_sf, row_scales, w, w_sf, tensor_scales, tiles, *arguments):
+    row_tokens, out, limit, parts, *_ = arguments
+    row_bytes = (each.stride(-2) * each.itemsize for each in (x, x_sf, w, w_sf) if each is not None)
+    assert all(stride % 16 == 0 < stride for stride in row_bytes)
+    if x_sf is not None:
+        x = casts.dequantize(Quantized(_reordered(x, streamed_code_order().argsort()), x_sf, STREAMED_CODES))
     values, result = (x[row_tokens] if gathers else x).double(), _gate_and_up(out, out.dtype) if gated else out
     _multiply(
         tiling, product, lambda _, rows: values[rows], row_scales, w, w_sf, tensor_scales, None, tiles, result, parts
@@ -171,14 +186,14 @@ def streamed_gemm(tiling, product, gathers, gated, x, row_scales, w, w_sf, tenso
         out[:] = fused.activate(result, limit)
 
 
-def decoding_gemm(tiling, product, split, gated, x, *arguments):
-    *others, out, limit, parts, splits, _ = arguments
-    values = _reordered(x, interleaved_order().argsort()).double()
+def decoding_gemm(tiling, product, split, gated, gathers, x, *arguments):
+    *others, row_tokens, out, limit, parts, splits, _ = arguments
+    values = _reordered(x[row_tokens] if gathers else x, interleaved_order().argsort()).double()
     if gated:
         _multiply(tiling, product, lambda _, rows: values[rows], *others, result := _gate_and_up(out, out.dtype), 2)
         out[:] = _reordered(fused.activate(result, limit).to(out.dtype), interleaved_order())
         return
-    assert len(out) == splits * len(x) and splits <= x.shape[1] // 128
+    assert len(out) == splits * len(values) and splits <= x.shape[1] // 128
     for i, partial in enumerate(out.chunk(splits)):
         own = values * (torch.arange(x.shape[1]) // 128 % splits == i)
         _multiply(tiling, product, lambda _, rows, own=own: own[rows], *others, partial, parts)
@@ -193,7 +208,8 @@ def multistage_fp8_gemm(tiling, native, *arguments):
 
 
 def multistage_decoding_gemm(tiling, product, *arguments):
-    decoding_gemm(tiling, product, False, False, *arguments[:-2], math.inf, arguments[-2], 1, arguments[-1])
+    *others, out, parts, blocks = arguments
+    decoding_gemm(tiling, product, False, False, False, *others, None, out, math.inf, parts, 1, blocks)
 
 
 def mxfp4_fp8_gemm(tiling, dtype, grouped, with_bias, x, x_sf, w, w_sf, bias, tiles, out, parts, blocks):
@@ -242,8 +258,8 @@ def split_kv_attention(dtype, width, key_width, values_from, value_width, querie
             results[heads, split] = scores.softmax(1) @ values
 
 
-def prefill_attention(dtype, own, shared, value_width, tiling, queries, keys, common, values, spans, *arguments):
-    out, log_sums, most_queries, window, scale = arguments
+def prefill_attention(dtype, own, shared, value_width, queries, keys, common, values, spans, *arguments):
+    out, log_sums, most_queries, window, scale, _ = arguments
     assert all(stride % 8 == 0 for rows in (keys, common, values) for stride in rows.stride()[:2])  # for TMA
     assert queries.is_contiguous() and most_queries == spans[:, 1].max()
     assert (queries.shape[2], keys.shape[2], values.shape[2]) == (own + shared, own, value_width)
@@ -335,5 +351,5 @@ def two_level_grouped_mm(x, w, x_scales, x_recipe, w_scales, w_recipe, *swizzles
 def for_kernel(kernel_id):
     """The stand-in with its compile-time choices bound, or None if the host model runs the real source."""
     name = kernel_id[0].split(":")[1]
-    has_one = name.endswith(("_gemm", "gemv", "quantizer", "_attention"))
+    has_one = name.endswith(("_gemm", "gemv", "quantizer", "_attention", "_streaming"))
     return functools.partial(globals()[name], *kernel_id[1:]) if has_one else None
