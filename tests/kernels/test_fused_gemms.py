@@ -13,7 +13,7 @@ from fusequant.kernels.formats import MXFP4, Format
 from fusequant.kernels.plans import spec_of
 from fusequant.kernels.reference import layers
 from fusequant.runtime.recipes import SCHEMES, Scheme
-from tests.kernels.test_decoding_kernels import run, uneven_weights
+from tests.kernels.test_decoding_kernels import run, run_routed, uneven_weights
 from tests.kernels.test_emulated_gemms import POWERS_OF_TWO, decoded, random_weight
 from tests.kernels.test_layer_kernels import ONE_PRODUCT, TWO_PRODUCTS, assert_rows_close, on_both, routes
 from tests.support import activations, assert_same_bytes, poisoned, relative_error
@@ -78,6 +78,7 @@ def test_dense_products_of_ragged_sizes(gpu, gemm, recipe, dtype):
         (hopper.STREAMED, INT4, (131, 2816)),
         (hopper.STREAMED, AWQ, (131, 1024)),
         (hopper.STREAMED, SCHEMES["mxfp4"], (2, 200, 1024)),
+        (hopper.STREAMED_IN_FP8, SCHEMES["mxfp4"], (2, 203, 2560)),
         (hopper.STREAMED, SCHEMES["nvfp4-a4"], (2, 200, 256)),
     ],
     ids=ids,
@@ -127,12 +128,37 @@ def test_layers_that_fuse(kernel_device, recipe, tokens):
         assert relative_error(actual[1:], expected[1:]) < TWO_PRODUCTS
 
 
-def test_streamed_experts_read_tokens_of_any_stride(kernel_device):
-    layer = fq.nn.QuantExperts.from_weights(torch.randn(6, 512, 256) / 16, torch.randn(6, 256, 256) / 16, "int4")
-    layer, wide = layer.to(kernel_device), torch.randn(7, 272).to(kernel_device, BF16)
-    routing = [each.to(kernel_device) for each in routes(7, 3, 6)]
+@pytest.mark.parametrize(("dtype", "clamp"), [(BF16, None), (FP16, 0.25)], ids=str)
+def test_few_tokens_through_mxfp4_experts(kernel_device, dtype, clamp):
+    weights = torch.randn(6, 1024, 512) / 22, torch.randn(6, 512, 512) / 22
+    layer, (indices, factors) = fq.nn.QuantExperts.from_weights(*weights, "mxfp4", clamp=clamp), routes(24, 3, 8)
+    x = torch.randn(24, 512).to(dtype)
+    x[0, 3], indices[0] = torch.nan, 1
+    actual, expected = on_both(kernel_device, layer, x, indices - 1, factors)  # two of the indices name no expert
+    assert actual.isnan().any(1).tolist() == [token == 0 for token in range(24)]
+    assert relative_error(actual[1:], expected[1:]) < TWO_PRODUCTS
+
+
+@pytest.mark.gpu
+def test_an_identity_returns_streamed_mxfp4_exactly(gpu):
+    """One block has the least scale, which is a subnormal, and one row has a NaN scale."""
+    width = 1536
+    weight, expert_of_token = uneven_weights(MXFP4, 4, 2, 200, width, span=40), torch.randint(4, (width,))
+    weight.sf.view(torch.uint8)[:, 0, 5, 3], weight.sf.view(torch.uint8)[1, 1, 7, 40] = 0, 255
+    x = torch.eye(width, dtype=BF16) * 4
+    actual = run_routed(gpu, hopper.STREAMED_IN_FP8, SCHEMES["mxfp4"], x, weight, expert_of_token)
+    expected = (decoded(weight, BF16).flatten(1, 2)[expert_of_token, :, torch.arange(width)] * 4).to(BF16)
+    expected[expert_of_token == 1, 207] = torch.nan
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("recipe", "tokens"), [("int4", 7), ("mxfp4", 7), ("int4", 200)])
+def test_experts_gather_tokens_of_any_stride(kernel_device, recipe, tokens):
+    layer = fq.nn.QuantExperts.from_weights(torch.randn(6, 1024, 512) / 22, torch.randn(6, 512, 512) / 22, recipe)
+    layer, wide = layer.to(kernel_device), torch.randn(tokens, 528).to(kernel_device, BF16)
+    routing = [each.to(kernel_device) for each in routes(tokens, 3, 6)]
     with fq.set_backend("hopper"):
-        for x in (wide[:, 8:264], wide[:, 1:257], wide[:1, :256].expand(7, -1)):
+        for x in (wide[:, 8:520], wide[:, 1:513], wide[:1, :512].expand(tokens, -1)):
             assert_same_bytes(layer(x, *routing), layer(x.contiguous(), *routing))
 
 

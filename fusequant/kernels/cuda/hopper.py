@@ -16,7 +16,7 @@ from fusequant.kernels.cuda.gemm.backends.decoding import SKINNY_DENSE, SKINNY_G
 from fusequant.kernels.cuda.gemm.backends.fp8 import BlockFP8, CastingFP8, SplitFP8
 from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted, norm_and_project, project, route_and_project
 from fusequant.kernels.cuda.gemm.backends.prefill_fp8 import PrefillFP8, PrefillFP8Tiling, WidenedMXFP4
-from fusequant.kernels.cuda.gemm.backends.streamed import Streamed, StreamedTiling
+from fusequant.kernels.cuda.gemm.backends.streamed import Streamed, StreamedInFP8, StreamedTiling
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.specs import GemmTiling, SkinnyTiling
 from fusequant.kernels.formats import MXFP4, Format, Quantized, ceil_div, is_microscaled
@@ -48,7 +48,7 @@ PREFILL_DENSE = {
 }
 PREFILL_GROUPED = PrefillFP8(PrefillFP8Tiling(2, 256, 4, 1, 2, 4))
 WIDENED = WidenedMXFP4([*PREFILL_DENSE][-1].tiling)
-STREAMED = Streamed(StreamedTiling(4))
+STREAMED_IN_FP8, STREAMED = StreamedInFP8(StreamedTiling(4, 64)), Streamed(StreamedTiling(4, 128))
 FP8_SPLIT = SplitFP8(FP8_DENSE[2].tiling), SplitFP8(GemmTiling(128, 1, 1, 8, 1, 2))
 UNSORTED = Unsorted(16)
 # For weights with at most a tile for each multiprocessor, and for taller ones.
@@ -72,7 +72,7 @@ DECODING_GROUPED = (
     SKINNY_GROUPED[0],
     Decoding(GemmTiling(32, 2, 2), _SHARED_BYTES, gates=True),
     Decoding(GemmTiling(64, 2, 2), _SHARED_BYTES, gates=True),
-    Decoding(GemmTiling(144, 2, 2), _SHARED_BYTES, gates=True),
+    Decoding(GemmTiling(144, 2, 2), _SHARED_BYTES, gates=True, gathers=True),
 )
 # With many tokens, MXFP4 takes the FP8 tensor cores, which are twice as fast and need half as much decoding.
 MXFP4_DENSE = (*CAST_DENSE[:-1], MXFP4InFP8(GemmTiling(256, 2, 1, 4, in_flight=2, pieces=4)))
@@ -98,7 +98,7 @@ def _for_decoded_weights(problems: Sequence[Problem]) -> Sequence[GemmBackend]:
     in_fp8 = problem.weights == MXFP4 and is_fp8 and all(each.width % 128 == 0 for each in problems)
     if problem.experts:
         skinny, *tiled = MXFP4_GROUPED if in_fp8 else DECODING_GROUPED
-        return (STREAMED if all(map(Streamed.fits, problems)) else skinny, *tiled)
+        return (next((gemm for gemm in (STREAMED_IN_FP8, STREAMED) if all(map(gemm.fits, problems))), skinny), *tiled)
     if in_fp8:
         return (*MXFP4_DENSE, *[WIDENED] * WIDENED.fits(problem))
     return CAST_DENSE if problem.activations else DECODING_DENSE
@@ -178,7 +178,7 @@ class Hopper(CheckedCuda):
         return (*_sorting_or_dense(problems), *[UNSORTED] * takes_routes_unsorted)
 
     def pick(self, offered: Sequence[Gemm], problem: Problem, rows: int, multiprocessors: int) -> Gemm:
-        streams = STREAMED in offered and problem.columns * problem.width >= _LEAST_STREAMED_WEIGHTS
+        streams = isinstance(offered[0], Streamed) and problem.columns * problem.width >= _LEAST_STREAMED_WEIGHTS
         if offered[-1] == UNSORTED and ((rows <= UNSORTED.most_routes and not streams) or len(offered) == 1):
             return UNSORTED
         offered = [gemm for gemm in offered if gemm != WIDENED or rows >= _LEAST_WIDENING_TOKENS] or offered

@@ -18,16 +18,15 @@ def nothing() -> Any:
     return T.call_pure_extern("handle", "fq::nothing")
 
 
-def tensor_map(tensor: Any, box: Sequence[int], sizes: Sequence[Any] = (), row_stride: Any = None) -> Any:
+def tensor_map(tensor: Any, box: Sequence[int], sizes: Sequence[Any] = (), strides: Sequence[Any] = ()) -> Any:
     """Over a tensor's bytes, with the innermost side first. A box of 128 bytes across is swizzled.
 
-    The tensor is contiguous, unless it has a `row_stride`, which is in bytes and that of the last of its `sizes`.
+    The tensor is contiguous, unless it has `strides`, which are in bytes and those of all `sizes` but the first.
     """
     *outer, columns = tensor.shape
-    sizes, strides = sizes or (columns * tensor.dtype.bytes, *reversed(outer)), [T.int64(1)]
-    for size in sizes[:-1]:
+    sizes = sizes or (columns * tensor.dtype.bytes, *reversed(outer))
+    strides = [T.int64(each) for each in (1, *strides)]
+    for size in sizes[len(strides) - 1 : -1]:
         strides.append(strides[-1] * T.int64(size))
-    if row_stride is not None:
-        strides[-1] = T.int64(row_stride)
     options = _NO_INTERLEAVE, _SWIZZLE_128 if box[0] == 128 else _NO_SWIZZLE, _PROMOTION_256, _ZERO_FILL
     return T.create_tma_descriptor(_BYTES, len(box), tensor.data, *sizes, *strides, *box, *[1] * len(box), *options)

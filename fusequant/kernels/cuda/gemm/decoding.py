@@ -3,6 +3,7 @@
 x is "interleaved": each 128 of its values are in the order in which threads decode the weights.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -118,23 +119,52 @@ def _consume(
 
 @T.macro
 def _prefetch_scales(ring: Ring, weights: Weights, gated: bool, work: Work) -> None:
-    """It then keeps in step with the ring, so that the next tile's scales aren't asked for too early."""
     parts = 1 + gated
     for part in T.serial(parts):
         weights.prefetch_scales(work.matrix * parts + part, work.weight_row, ring.tiling.weight_rows // parts)
+
+
+@T.macro
+def _keep_in_step(ring: Ring, prefetch: Callable[[Work], None], work: Work) -> None:
+    """With the ring, so that the next tile's scales aren't asked for too early."""
+    prefetch(work)
     for _ in T.serial(work.k_count):
         T.evaluate(ring.claim())
         T.mbarrier_arrive(ring.full[ring.place[0]])
         ring.advance()
 
 
-def decoding_gemm(tiling: GemmTiling, product: Product, split: bool, gated: bool) -> Any:
+@T.macro
+def _gather(ring: Ring, prefetch: Callable[[Work], None], x: Any, row_tokens: Any, work: Work) -> None:
+    """A stage is announced once the next one's copies have started."""
+    count = ring.tiling.tokens
+    tokens, started = T.alloc_local((T.ceildiv(count, 12),), T.int32), T.alloc_local((1,), T.int32)
+    extern(f"find_tokens<{count}>", held(tokens), T.address_of(row_tokens[work.first_token]), work.token_count)
+    if T.get_thread_binding() >= ring.tiling.threads - 32:
+        prefetch(work)
+    for k in T.unroll(work.k_count, unroll_factor=1):
+        stage = ring.claim()
+        extern(
+            f"start_gathering<{count}>",
+            T.address_of(ring.x[2 * stage, 0, 0]), T.address_of(x[0, k * pipeline.BLOCK]), 2 * x.shape[1], held(tokens),
+        )  # fmt: skip
+        if k > 0:
+            extern("end_gathering<1>")
+            T.mbarrier_arrive(ring.full[started[0]])
+        started[0] = stage
+        ring.advance()
+    extern("end_gathering<0>")
+    T.mbarrier_arrive(ring.full[started[0]])
+
+
+def decoding_gemm(tiling: GemmTiling, product: Product, split: bool, gated: bool, gathers: bool = False) -> Any:
     """When `split`, `out` gets `splits` FP32 partials, for the epilogue to add.
 
     When `gated`, it gets the SwiGLU of gate and up, interleaved. That takes two consumers of two slabs, and one part.
+    One that `gathers` reads each row's token by a table.
     """
     walked = tiling._replace(slabs=1) if gated else tiling
-    header = sources("swiglu") if gated else ""
+    header = sources(*["swiglu"] * gated, *["gathering"] * gathers)
     tokens, x_width = T.dynamic("tokens"), T.dynamic("x_width")
     kind = KINDS[product.operand][0]
     w_type, w_sf_type = Weights.types(product.weights)
@@ -148,6 +178,7 @@ def decoding_gemm(tiling: GemmTiling, product: Product, split: bool, gated: bool
         tensor_scales: vector("tensor_scales", torch.float32),
         bias: vector("bias", product.dtype),
         tiles: matrix("tiles", torch.int32),
+        row_tokens: vector("row_tokens", torch.int32),
         out: matrix("out", product.dtype),
         limit: T.float32,
         parts: T.int32,
@@ -156,15 +187,23 @@ def decoding_gemm(tiling: GemmTiling, product: Product, split: bool, gated: bool
     ) -> None:
         with T.Kernel(blocks, threads=tiling.threads):
             weights = Weights.of(product.weights, w, w_sf)
-            ring = Ring(tiling, weights.dtype, product.operand, with_scales=False, swizzled_w=False)
+            ring = Ring(
+                tiling,
+                weights.dtype,
+                product.operand,
+                with_scales=False,
+                swizzled_w=False,
+                scale_warps=3 if gathers else 1,
+            )
+            prefetch = partial(_prefetch_scales, ring, weights, gated)
             result = weights.result(product, out, bias, tensor_scales, row_scales)
             grouping, partials = tiles if product.grouped else None, splits if split else None
             pipeline.run(
                 ring,
                 pipeline.Schedule(walked, grouping, tokens, w.shape[1], parts, x_width // pipeline.BLOCK, partials),
                 blocks,
-                lambda work: pipeline.produce_codes(ring, work, x, w, gated=gated),
-                partial(_prefetch_scales, ring, weights, gated),
+                lambda work: pipeline.produce_codes(ring, work, None if gathers else x, w, gated=gated),
+                partial(_gather, ring, prefetch, x, row_tokens) if gathers else partial(_keep_in_step, ring, prefetch),
                 partial(_consume, ring, weights, kind, result, limit if gated else None),
                 weights.header + header,
             )

@@ -196,7 +196,10 @@ def _copy_reading_ahead(ring: Ring, work: Work, w: Any, stage: Any, byte: Any) -
 
 @T.macro
 def produce_codes(ring: Ring, work: Work, x: Any, w: Any, read_ahead: bool = False, gated: bool = False) -> None:
-    """When `gated`, a stage holds rows of `work.matrix`'s gate, and below them the same rows of its up."""
+    """When `gated`, a stage holds rows of `work.matrix`'s gate, and below them the same rows of its up.
+
+    Without an `x`, other warps bring the tokens.
+    """
     half = ring.tiling.weight_rows // 2
     row, token, tiling = work.weight_row, work.first_token, ring.tiling
     for k in T.unroll(work.k_count, unroll_factor=1):
@@ -216,13 +219,14 @@ def produce_codes(ring: Ring, work: Work, x: Any, w: Any, read_ahead: bool = Fal
                 ring.w[stage, :, :],
                 barrier=ring.full[stage],
             )
-        for panel in T.unroll(ring.panels, explicit=True):
-            column = ((work.first_k + k) * ring.panels + panel) * ring.x_columns
-            T.tma_copy(
-                x[token : token + tiling.tokens, column : column + ring.x_columns],
-                ring.x[stage * ring.panels + panel, :, :],
-                barrier=ring.full[stage],
-            )
+        if x is not None:
+            for panel in T.unroll(ring.panels, explicit=True):
+                column = ((work.first_k + k) * ring.panels + panel) * ring.x_columns
+                T.tma_copy(
+                    x[token : token + tiling.tokens, column : column + ring.x_columns],
+                    ring.x[stage * ring.panels + panel, :, :],
+                    barrier=ring.full[stage],
+                )
         arrive_once(ring.full, stage)
         ring.advance()
 

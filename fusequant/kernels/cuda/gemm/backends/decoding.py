@@ -33,6 +33,10 @@ def operand_of(problem: Problem) -> torch.dtype:
     return problem.dtype if problem.activations is None else torch.bfloat16
 
 
+def tables_of(routes: Routes | None) -> tuple[Tensor | None, Tensor | None]:
+    return (None, None) if routes is None else (routes.tiles, routes.row_tokens)
+
+
 def product_of(problem: Problem, operand: torch.dtype) -> Product:
     grouped = bool(problem.experts)
     return Product(problem.weights, operand, problem.dtype, grouped, problem.with_bias, problem.with_row_scales)
@@ -68,20 +72,29 @@ class Skinny(TwoSteps):
 class Decoding(Gated):
     """The tiling gets as many stages as fit in `shared_bytes`. With `split`, K is split until the GPU is full.
 
-    One that `gates` can apply SwiGLU, to tokens that are not cast. It needs two consumers of two slabs.
+    One that `gates` can apply SwiGLU, to tokens that are not cast. It needs two consumers of two slabs. One that
+    `gathers` finds those tokens' rows itself, with WGMMA and two consumers.
     """
 
     tiling: GemmTiling
     shared_bytes: int
     split: bool = False
     gates: bool = False
+    gathers: bool = False
 
     @property
     def tile_rows(self) -> int:
         return self.tiling.tokens
 
+    def _gathers(self, problem: Problem) -> bool:
+        return self.gathers and problem.gathers and problem.activations is None
+
     def plan_tokens(self, job: Job) -> TokensPlan:
-        return plan_tokens(job, "interleaved", operand_of(job.problem))
+        if not self._gathers(job.problem):
+            return plan_tokens(job, "interleaved", operand_of(job.problem))
+        each_once = Job(job.problem._replace(experts=0, shape=job.problem.shape[1:]), job.x, job.values.shape[0])
+        interleave = self.plan_tokens(each_once)
+        return lambda x, weight, _: interleave(x, weight, None)
 
     def _staged(self, problem: Problem) -> GemmTiling:
         tiling, token_bytes = self.tiling, 128 * operand_of(problem).itemsize + 12
@@ -94,12 +107,12 @@ class Decoding(Gated):
 
     def plan_gated(self, job: Job) -> GatedPlan:
         problem, limit, tiling = job.problem, math.inf if job.clamp is None else job.clamp, self._staged(job.problem)
-        kernel = job.kernel(_GEMM, tiling, product_of(problem, problem.dtype), False, True)
+        kernel = job.kernel(_GEMM, tiling, product_of(problem, problem.dtype), False, True, self._gathers(problem))
         empty, stack = job.allocator(job.rows, problem.outputs, dtype=problem.dtype), job.weight_stack()
         numbers = limit, 1, 1, job.blocks(tiling)
 
         def gated(x: Tokens, weight: WeightTensors, routes: Routes | None) -> Tokens:
-            kernel(x[0], None, *stack(weight), None, routes and routes.tiles, out := empty(), *numbers)
+            kernel(x[0], None, *stack(weight), None, *tables_of(routes), out := empty(), *numbers)
             return out, None, None
 
         return gated
@@ -109,14 +122,14 @@ class Decoding(Gated):
         splits, product = 1, product_of(problem, operand_of(problem))
         if self.split:
             splits, product = job.splits(tiling), product._replace(dtype=torch.float32, with_bias=False)
-        kernel = job.kernel(_GEMM, tiling, product, self.split, False)
+        kernel = job.kernel(_GEMM, tiling, product, self.split, False, self._gathers(problem))
         epilogue = plan_epilogue(job, torch.float32, splits) if self.split else None
         empty, stack = job.allocator(splits * job.rows, problem.columns, dtype=product.dtype), job.weight_stack()
         sizes = math.inf, problem.parts, splits, job.blocks(tiling, splits)
 
         def gemm(x: Tokens, weight: WeightTensors, bias: Tensor | None, routes: Routes | None) -> Tensor:
             out = empty()
-            kernel(x[0], x[2], *stack(weight), bias if epilogue is None else None, routes and routes.tiles, out, *sizes)
+            kernel(x[0], x[2], *stack(weight), bias if epilogue is None else None, *tables_of(routes), out, *sizes)
             return out if epilogue is None else epilogue(out, bias)
 
         return gemm

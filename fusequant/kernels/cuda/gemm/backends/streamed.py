@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusequant.kernels import settings
+from fusequant.kernels import plans, settings
 from fusequant.kernels.backend import WeightTensors
 from fusequant.kernels.cuda.gemm.backends.base import (
     Gated,
@@ -20,19 +20,25 @@ from fusequant.kernels.cuda.gemm.backends.base import (
     TokensPlan,
     plan_tokens,
 )
-from fusequant.kernels.cuda.gemm.backends.decoding import operand_of, product_of
+from fusequant.kernels.cuda.gemm.backends.decoding import operand_of, product_of, tables_of
 from fusequant.kernels.cuda.moe.routes import Routes
-from fusequant.kernels.formats import SCALE_DTYPES, Format
+from fusequant.kernels.formats import MXFP4, SCALE_DTYPES, Format
 
-DEPTH = 512  # of a stage, along K
+_LEAST_DEPTH = 512
+_MXFP4_IN_FP8 = MXFP4, Format("e4m3", (1, 128), "pow2")
 
 
 class StreamedTiling(NamedTuple):
-    """The kernel is written for these `tokens` and `weight_rows`."""
+    """The kernel is written for these `tokens`, and for 64 or 128 `weight_rows`."""
 
     stages: int
-    tokens: int = 8
-    weight_rows: int = 128
+    weight_rows: int
+    tokens: int = 16
+
+    @property
+    def depth(self) -> int:
+        """Of a stage, along K."""
+        return 65536 // self.weight_rows
 
 
 def scale_bytes(fmt: Format, width: int) -> int:
@@ -56,9 +62,9 @@ class Streamed(Gated):
     def fits(problem: Problem) -> bool:
         """TMA wants a row's scales, and a stage's, in whole pieces of 16 bytes."""
         fmt = problem.weights
-        if not problem.experts or fmt.data_columns(DEPTH) != DEPTH // 2 or problem.width % 64:
+        if not problem.experts or fmt.data_columns(_LEAST_DEPTH) != _LEAST_DEPTH // 2 or problem.width % 64:
             return False
-        return scale_bytes(fmt, problem.width) % 16 == scale_bytes(fmt, DEPTH) % 16 == 0
+        return scale_bytes(fmt, problem.width) % 16 == scale_bytes(fmt, _LEAST_DEPTH) % 16 == 0
 
     def fuses(self, problem: Problem) -> bool:
         return problem.activations is None
@@ -70,16 +76,20 @@ class Streamed(Gated):
             job = job._replace(problem=job.problem._replace(experts=0))
         return plan_tokens(job, "plain", operand_of(job.problem))
 
+    def _operand(self, problem: Problem) -> torch.dtype:
+        return operand_of(problem)
+
     def _plan_launch(self, job: Job, gated: bool) -> Callable[[Tokens, WeightTensors, Routes | None], Tensor]:
         problem, limit = job.problem, math.inf if job.clamp is None else job.clamp
-        choices = product_of(problem, operand_of(problem)), _gathers(problem), gated
+        choices = product_of(problem, self._operand(problem)), _gathers(problem), gated
         kernel, stack = job.kernel("cuda.gemm.streamed:streamed_gemm", self.tiling, *choices), job.weight_stack()
         empty = job.allocator(job.rows, problem.outputs if gated else problem.columns, dtype=problem.dtype)
-        numbers = limit, problem.parts, settings.usable_multiprocessors(job.values.device)
+        # The product after SwiGLU follows another, which lets nothing start until the routes are sorted.
+        tiles_are_ready = int(problem.source == "swiglu")
+        numbers = limit, problem.parts, tiles_are_ready, settings.usable_multiprocessors(job.values.device)
 
         def launch(x: Tokens, weight: WeightTensors, routes: Routes | None) -> Tensor:
-            tables = routes and routes.tiles, routes and routes.row_tokens
-            kernel(x[0], x[2], *stack(weight), *tables, out := empty(), *numbers)
+            kernel(*x, *stack(weight), *tables_of(routes), out := empty(), *numbers)
             return out
 
         return launch
@@ -91,3 +101,29 @@ class Streamed(Gated):
     def plan_gated(self, job: Job) -> GatedPlan:
         launch = self._plan_launch(job, True)
         return lambda x, weight, routes: (launch(x, weight, routes), None, None)
+
+
+@dataclass(frozen=True)
+class StreamedInFP8(Streamed):
+    """MXFP4 against 1×128 E4M3 tokens, which takes a fifth fewer instructions on the FP8 tensor cores."""
+
+    @staticmethod
+    def fits(problem: Problem) -> bool:
+        reads_values = problem.source in ("plain", "swiglu") and problem.dtype.itemsize == 2
+        return (problem.weights, problem.activations) == _MXFP4_IN_FP8 and reads_values and Streamed.fits(problem)
+
+    def _operand(self, problem: Problem) -> torch.dtype:
+        return torch.float8_e4m3fn
+
+    def plan_tokens(self, job: Job) -> TokensPlan:
+        (_, as_aligned), width = plans.aligned(job.values), job.problem.width
+        kernel = job.kernel("cuda.gemm.streamed:cast_for_streaming", job.values.dtype, job.problem.source == "swiglu")
+        new_codes = job.allocator(job.rows, width, dtype=torch.float8_e4m3fn)
+        new_sf = job.allocator(job.rows, width // 128, dtype=torch.float32)
+        limit = math.inf if job.clamp is None else job.clamp
+
+        def tokens(x: Tensor, weight: WeightTensors, routes: Routes | None) -> Tokens:
+            kernel(as_aligned(x), routes and routes.row_tokens, codes := new_codes(), sf := new_sf(), limit)
+            return codes, sf, None
+
+        return tokens
