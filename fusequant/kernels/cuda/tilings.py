@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from fusequant.kernels.cuda.specs import WHOLE_ROW, Operand, PrefillTiling, Tiling
+from fusequant.kernels.cuda.specs import WHOLE_ROW, Operand, Tiling
 from fusequant.kernels.formats import ceil_div
 
 PER_TOKEN = Tiling(chunk=16, lanes=32, threads=128)
@@ -12,7 +12,6 @@ SWIGLU_CAST = Tiling(chunk=16, lanes=32, threads=128)
 DISPATCH = Tiling(chunk=16, lanes=32, threads=128)
 COMBINE = Tiling(chunk=8, lanes=128, threads=128)
 EPILOGUE = Tiling(chunk=8, lanes=64, threads=128)
-PREFILL = PrefillTiling(queries=128, keys=128, stages=2, threads=256)
 
 
 @functools.cache
