@@ -1,6 +1,7 @@
 """Drafts of a prediction layer: what a small model trained here accepts, and what a check costs over a plain step."""
 
 import functools
+import itertools
 import random
 from collections.abc import Iterator
 
@@ -69,11 +70,16 @@ def trained() -> Stock:
 
 
 def _step_us(runner: ModelRunner, head: torch.nn.Module, inputs: Tensor) -> float:
-    """Of a step and its head, for each of `inputs` [repeats, batch, tokens, ...] after the same cached tokens."""
+    """Of a step and its head, for each of `inputs` [repeats, batch, tokens, ...] after the same cached tokens.
+
+    Those are zeros. What a fresh page holds, or a text that all tokens share, would send them to the same experts.
+    """
     batch, count = inputs.shape[1:3]
     tables, counts = BlockTables(runner.pool, batch), np.full(batch, count)
     with runner.pool.locked():
         tables.make_room(counts + _CACHED)
+        for cache in itertools.chain(*runner.pool.layers):
+            cache.zero_()
 
     def step(given: Tensor) -> None:
         tables.lengths = np.full(batch, _CACHED)
