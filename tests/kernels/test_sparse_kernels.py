@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from fusequant.kernels.cuda import sparse_steps
+import fusequant as fq
+from fusequant.kernels import dispatch
+from fusequant.kernels.cuda import sparse_samples, sparse_steps
 from fusequant.kernels.formats import MXFP4, Format
 from fusequant.kernels.reference import sparse, streams
 from fusequant.kernels.reference import steps as reference
@@ -261,6 +263,75 @@ def test_attention_by_wgmma_reuses_its_stages_and_rescales(device, monkeypatch, 
     keys.cache[slots] = sparse.encode_rows(loud, fmt) if fmt.coded else loud
     assert sparse_steps.attention_tiling(loud.expand(3, heads, -1), [keys], fmt.width, 512).by_wgmma
     assert_attends(device, heads, fmt.width, [keys], 512, torch.randn(heads) * 3)
+
+
+@pytest.mark.parametrize(
+    ("fmt", "heads", "stride"),
+    [
+        (LATENT_ROW, 1, 1),
+        (V4_ROW, 1, 4),
+        (V4_ROW, 2, 128),
+        pytest.param(LATENT_ROW._replace(dtype=FP16), 1, 10, marks=slow),
+    ],
+)
+def test_decoded_pages_hold_the_reference_s_rows(device, fmt, heads, stride):
+    keys = scattered([130, 5, 300], fmt, heads, stride)
+    keys = keys._replace(pages=keys.pages._replace(block_table=keys.pages.block_table[:, :5]))
+    with poisoned():
+        actual = moved(sparse_steps.decode_pages(moved(keys, device)), "cpu")
+    tokens = torch.arange(5 * PAGE_SIZE).expand(3, -1)
+    ours, theirs = (own.cache[sparse.slots_of(own.pages.block_table, tokens, stride)] for own in (actual, keys))
+    assert actual.format is None and ours.isfinite().any()
+    torch.testing.assert_close(ours, sparse.decode_rows(theirs, fmt), rtol=0, atol=0, equal_nan=True)
+
+
+def test_rows_that_many_queries_read_are_decoded_once(device, monkeypatch):
+    monkeypatch.setattr(sparse_steps, "_READS_A_ROW", 1)
+    sources = [scattered([60], V4_ROW, window=40, each=4), scattered([60], V4_ROW, stride=4, top_k=9, each=4)]
+    sources = [keys._replace(pages=keys.pages._replace(block_table=keys.pages.block_table[:, :1])) for keys in sources]
+    assert sparse_steps.attention_tiling(torch.empty(4, 64, 512, device=device), sources, 512, 512).decodes_first
+    assert_attends(device, 64, 512, sources, 512, torch.randn(64) * 3)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "length", "each", "stride", "expected"),
+    [
+        (1, 131072, 512, 1, True),
+        (2, 4096, 400, 1, True),
+        (1, 32768, 2048, 128, True),
+        (1, 131072, 100, 1, False),
+        (128, 2048, 2, 1, False),
+        (1, 1 << 18, 910, 1, False),
+    ],
+)
+def test_rows_are_decoded_first_where_that_pays_and_so_is_the_sample(
+    monkeypatch, sequences, length, each, stride, expected
+):
+    """V3.2's chosen keys, or V4's window and entries. The last case would take too much memory."""
+    monkeypatch.setattr("fusequant.kernels.settings.usable_multiprocessors", lambda device: 132)
+    fmt, tokens = LATENT_ROW if stride == 1 else V4_ROW, sequences * each
+    pages = Pages(torch.empty(sequences, length // PAGE_SIZE), torch.empty(tokens))
+    keys = Keys(unwritten(1, fmt), fmt, pages, stride)
+    sources = (
+        [keys._replace(chosen=torch.empty(1, 2048))] if stride == 1 else [keys._replace(stride=1, window=128), keys]
+    )
+    call = torch.empty(1, 128 if stride == 1 else 64, fmt.width, dtype=BF16).expand(tokens, -1, -1), sources, 1.0, 512
+    for queries, own, *_ in (call, sparse_samples.SAMPLERS["sparse_attention"](torch.Generator(), *call)):
+        assert sparse_steps.attention_tiling(queries, own, fmt.width, 512).decodes_first == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("fmt", "heads", "stride"), [(LATENT_ROW, 128, 1), (V4_ROW, 64, 4), (V4_ROW, 64, 128)])
+def test_a_prefill_of_real_widths_passes_its_check_and_is_the_reference_s(gpu, fmt, heads, stride):
+    shape = {"lengths": [1500, 700], "fmt": fmt, "each": 300}
+    sources = [scattered(**shape, window=128)] * (stride > 1)
+    sources += [scattered(**shape, stride=stride, top_k=256 if stride < 128 else None)]
+    given = moved((torch.randn(600, heads, fmt.width).to(BF16), sources, 0.06, 512, torch.randn(heads)), gpu)
+    assert sparse_steps.attention_tiling(*given[:2], fmt.width, 512).decodes_first
+    with fq.set_backend("hopper"), poisoned():  # which raises if the check fails
+        actual = dispatch.BACKENDS["hopper"].sparse_attention(*given)
+    expected = sparse.sparse_attention(*given).cpu().double()
+    assert_rows_close(actual.view(-1, 512), expected.view(-1, 512), 2 * ONE_PRODUCT)
 
 
 @slow

@@ -181,10 +181,12 @@ def test_the_kernels_of_the_real_models_compile_within_each_chip_s_limits(arch, 
     """They are those that `fusequant build` packs. By default, only the largest of each name."""
     kernel_ids = sorted(set(real_kernels(arch, tmp_path)), key=lambda kernel_id: (len(str(kernel_id)), str(kernel_id)))
     by_name = {kernel_id[0]: kernel_id for kernel_id in kernel_ids}
-    assert len(by_name) == len(STEPS) and all(each[1].coded for each in kernel_ids if "attention.sparse" in each[0])
+    assert len(by_name) == len(STEPS) + CHIPS[arch].wgmma  # `decode_pages`
+    from_decoded = {each[-1] for each in kernel_ids if "attention.sparse" in each[0] and not each[1].coded}
+    assert from_decoded == {True} if CHIPS[arch].wgmma else not from_decoded
     wanted = kernel_ids if pytestconfig.option.exhaustive else by_name.values()
     for kernel_id, _, code in instructions(dict.fromkeys(wanted, (arch,))):
         assert not CHIPS[arch].tma or waits_for_the_previous_kernel(code), kernel_id
-        multiplies = kernel_id[0].startswith("cuda.attention.sparse")
+        multiplies = kernel_id[0].endswith(("attend_to_keys", "index_scores"))
         assert has(code, "HGMMA" if multiplies and kernel_id[-1] else "HMMA") == multiplies, kernel_id
         assert not has(code, "STL"), f"{kernel_id} spills registers"

@@ -97,11 +97,11 @@ def _choose_keys(generator: Generator, queries: Tensor, head_weights: Tensor, ke
 
 def _attention_variant(
     queries: Tensor, sources: Sequence[Keys], width: int, weight: Tensor | Quantized | None
-) -> tuple[int, bool, bool]:
-    """Its slabs, whether it splits the keys, and whether PyTorch applies the `weight`."""
+) -> tuple[int, bool, bool, bool]:
+    """Its slabs, whether it splits the keys or decodes them first, and whether PyTorch applies the `weight`."""
     widths = (queries.shape[2], width) if weight is None else (sources[0].width, attention_steps.matrix_of(weight)[3])
-    slabs, _, splits = sparse_steps.attention_tiling(queries, sources, *widths)
-    return slabs, splits > 0, weight is not None and len(queries) > sparse_steps.MOST_EXPANDED
+    slabs, _, splits, decodes_first = sparse_steps.attention_tiling(queries, sources, *widths)
+    return slabs, splits > 0, decodes_first, weight is not None and len(queries) > sparse_steps.MOST_EXPANDED
 
 
 def _sparse_attention(
@@ -114,10 +114,11 @@ def _sparse_attention(
     weight: Tensor | Quantized | None = None,
 ) -> _Arguments:
     """Where the call has too many tokens to split their keys, this has too few keys."""
-    (_, splits, is_absorbed), lengths = _attention_variant(queries, sources, width, weight), _LENGTHS[: len(queries)]
+    _, splits, decodes_first, is_absorbed = _attention_variant(queries, sources, width, weight)
+    lengths = [*range(1, _RUN + 1), *range(_RUN, 0, -1)] if decodes_first else _LENGTHS[: len(queries)]
     most, samples = 300 if splits else sparse_steps.KEYS_A_SPLIT // len(sources), []
     for keys in sources:
-        table = _block_table(generator, len(lengths), max(lengths))
+        table = _block_table(generator, 2 if decodes_first else len(lengths), max(lengths))
         own = _keys(generator, keys, Pages(table, table.new_tensor(lengths)))
         scores = torch.rand((len(lengths), own.most), generator=generator, device=table.device)
         is_seen = torch.arange(own.most, device=table.device) < own.pages.seq_lens[:, None] // keys.stride

@@ -19,11 +19,13 @@ from fusequant.kernels.formats import Quantized, ceil_div
 from fusequant.kernels.reference import steps as reference
 from fusequant.kernels.reference import streams as reference_streams
 from fusequant.kernels.steps import (
+    PAGE_SIZE,
     Angles,
     Compression,
     Groups,
     HyperConnection,
     Keys,
+    Pages,
     Routing,
     RowFormat,
     Rows,
@@ -45,6 +47,8 @@ KEYS_A_SPLIT = 64  # or more
 _KEYS_A_TILE = 32  # a split of 16 heads may have just one, since each takes it over 2 µs
 MOST_EXPANDED = 256  # tokens whose latents our kernels absorb and expand; more are worth decoding the weight for
 _FEW_TOKENS = 2
+_READS_A_ROW = 8  # by thread blocks. On an H100, decoding a row beforehand costs as much as decoding it in seven.
+_MOST_DECODED = 1 << 28  # bytes
 _JOBS, _COMPRESSIONS, _PLAIN_WEIGHTS = 3, 2, 5  # that a launch has arguments for
 
 
@@ -166,6 +170,7 @@ class AttentionTiling(NamedTuple):
     slabs: int  # of 16 heads, in a thread block
     by_wgmma: bool
     splits: int  # of a query's keys, or 0
+    decodes_first: bool  # all of the sequences' FP8 rows, into a buffer
 
 
 def _fits_wgmma(fmt: RowFormat, key_width: int, value_width: int) -> bool:
@@ -174,6 +179,19 @@ def _fits_wgmma(fmt: RowFormat, key_width: int, value_width: int) -> bool:
     has_own_scale = fmt.block % 64 == 0 or (fmt.block == 32 and fmt.pow2)
     is_whole = fmt.coded % 64 == 0 and scales + padding == 16 and has_own_scale
     return key_width == fmt.width in (512, 576) and value_width == 512 and (is_whole or not fmt.coded)
+
+
+def _slots(keys: Keys) -> int:
+    return keys.pages.block_table.numel() * ceil_div(PAGE_SIZE, keys.stride)
+
+
+def decode_pages(keys: Keys) -> Keys:
+    """The same keys, from a 16-bit copy of their pages."""
+    (cache, (table, seq_lens)), fmt = (keys.cache, keys.pages), format_of(*keys[:2])
+    rows = cache.new_empty((_slots(keys), cache.shape[1], fmt.width), dtype=fmt.dtype)
+    own_table, page_rows = table.new_empty(table.shape), len(rows) // table.numel() * cache.shape[1]
+    launch(("cuda.attention.sparse:decode_pages", fmt), _bytes(cache), table, rows.flatten(0, 1), own_table, page_rows)
+    return keys._replace(cache=rows, format=None, pages=Pages(own_table, seq_lens))
 
 
 def attention_tiling(queries: Tensor, sources: Sequence[Keys], key_width: int, value_width: int) -> AttentionTiling:
@@ -187,7 +205,10 @@ def attention_tiling(queries: Tensor, sources: Sequence[Keys], key_width: int, v
     by_wgmma = chip.wgmma and slabs == 4 and _fits_wgmma(format_of(*sources[0][:2]), key_width, value_width)
     room = (1 if width >= 512 else 2) * settings.usable_multiprocessors(queries.device)  # by their registers
     splits = min(room // blocks, ceil_div(most, KEYS_A_SPLIT if slabs > 1 else _KEYS_A_TILE), MOST_SPLITS)
-    return AttentionTiling(slabs, by_wgmma, splits if splits > 1 and most > KEYS_A_SPLIT else 0)
+    splits, rows = splits if splits > 1 and most > KEYS_A_SPLIT else 0, key_heads * sum(map(_slots, sources))
+    is_reread = shares_keys(queries, sources[0]) and blocks * most >= _READS_A_ROW * rows
+    may_decode = by_wgmma and not splits and sources[0].format is not None and 2 * rows * width <= _MOST_DECODED
+    return AttentionTiling(slabs, by_wgmma, splits, may_decode and is_reread)
 
 
 def _attend(
@@ -198,15 +219,19 @@ def _attend(
     key_heads, fmt = last.cache.shape[1], format_of(*last[:2])
     if len(sources) > 2 or (len(sources) == 2 and (first.chosen is not None or format_of(*first[:2]) != fmt)):
         raise ValueError("the kernel takes two sources of one format, and a choice from only the last")
-    *tiling, splits = attention_tiling(queries, sources, key_width, width)
+    slabs, by_wgmma, splits, decodes_first = attention_tiling(queries, sources, key_width, width)
+    if decodes_first or (is_listing() and by_wgmma and last.format):  # no rehearsal's prompt is long enough
+        decoded = _attend(queries, [decode_pages(keys) for keys in sources], scale, width, sinks, as_partials)
+        if decodes_first and not is_listing():
+            return decoded
     splits = splits or int(as_partials)
     out = queries.new_empty((1 if splits else tokens * heads, width))
     partials = queries.new_empty((tokens * heads * splits or 1, width), dtype=torch.float32)
     log_sums = queries.new_empty((tokens * heads, splits or 1), dtype=torch.float32)
     values_from, table = last.width - width if last.width > key_width else 0, last.pages.block_table
-    given_sinks = partials[0] if sinks is None else sinks
+    given_sinks, widths = partials[0] if sinks is None else sinks, (key_width, values_from, width)
     launch(
-        ("cuda.attention.sparse:attend_to_keys", fmt, given_sinks.dtype, key_width, values_from, width, *tiling),
+        ("cuda.attention.sparse:attend_to_keys", fmt, given_sinks.dtype, *widths, slabs, by_wgmma),
         queries.contiguous().flatten(0, 1), _bytes(first.cache), first.pages.block_table, _bytes(last.cache), table,
         table if last.chosen is None else last.chosen, last.pages.seq_lens,
         given_sinks, out, partials, log_sums,

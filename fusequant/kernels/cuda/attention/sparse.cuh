@@ -46,6 +46,24 @@ template <class R> FQ_DEVICE void prefetch_row(Keys keys, int threads) {
   if (const uint8_t *row = keys.row<R>(blockIdx.y * threads + threadIdx.x, 1, 0)) prefetch(row), prefetch(row + R::bytes - 1);
 }
 
+// A page's `count` rows as 16-bit values, by 256 threads.
+template <class R> FQ_DEVICE void decode_page(const uint8_t *rows, int page, int count, void *out, int place) {
+  constexpr int chunks = R::width / 8, depth = 6;
+  rows += int64_t(page) * count * R::bytes;
+  for (int first = threadIdx.x; first < count * chunks; first += 256 * depth) {
+    uint32_t words[depth][4];
+    FQ_EACH(d, depth) {
+      int chunk = first + 256 * d;
+      R::fetch(words[d], chunk < count * chunks ? rows + chunk / chunks * R::bytes : nullptr, chunk % chunks * 8);
+    }
+    FQ_EACH(d, depth) {
+      int chunk = first + 256 * d;
+      R::decode(words[d], chunk % chunks * 8);
+      if (chunk < count * chunks) store<16>(static_cast<uint4 *>(out) + int64_t(place) * count * chunks + chunk, words[d]);
+    }
+  }
+}
+
 // `Slabs` × 16 query heads against one split of their keys, 32 at a time, on eight warps. The next 32 wait in registers,
 // where FP8 rows are decoded. With no `splits` it writes 16-bit results to `out`, and else what `attend` does.
 template <class R, Kind Sink, int Key, int From, int Value, int Slabs>

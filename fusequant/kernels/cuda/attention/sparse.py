@@ -7,7 +7,7 @@ import torch
 
 from fusequant.kernels.cuda.attention.rows import ROWS_HEADER, row_type
 from fusequant.kernels.cuda.common.chunks import extern, matrix, pinned, vector
-from fusequant.kernels.cuda.common.scalars import header_of, kind
+from fusequant.kernels.cuda.common.scalars import header_of, kind, start
 from fusequant.kernels.cuda.gemm import pipeline
 from fusequant.kernels.cuda.sparse_steps import attention_shared_bytes
 from fusequant.kernels.steps import RowFormat
@@ -38,7 +38,7 @@ def attend_to_keys(
     types, size = f"{row_type(fmt)}, {kind(sink_dtype)}", 16 * slabs
     if by_wgmma:
         function, header, threads = f"attend_by_wgmma<{types}>", _WGMMA_HEADER, 384
-        shared_bytes = 3 * 64 * 2 * fmt.width + 128 * (64 + 8) + 2 * 64 * 4 + 7 * 8  # `AttentionStages`
+        shared_bytes = 3 * 64 * 2 * fmt.width + 128 * (64 + 8) + 2 * 64 * 4 + 2 * 40 + 7 * 8  # `AttentionStages`
     else:
         function = f"attend_to_keys<{types}, {key_width}, {values_from}, {value_width}, {slabs}>"
         header, threads, shared_bytes = _HEADER, 256, attention_shared_bytes(fmt.width, key_width, slabs)
@@ -68,7 +68,12 @@ def attend_to_keys(
         scale: T.float32,
     ) -> None:
         tokens, parts = seq_lens.shape[0], T.ceildiv(group, size)
-        with T.Kernel(tokens * key_heads * parts, T.max(splits, 1), threads=threads) as (block, split):
+        with T.Kernel(
+            tokens * key_heads * parts,
+            T.max(splits, 1),
+            threads=threads,
+            **({"cluster_dims": 2} if str(by_wgmma)[0] == "5" else {}),
+        ) as (block, split):
             shared = T.alloc_shared((shared_bytes // 4,), T.uint32)
             T.import_source(header)
             T.pdl_trigger()
@@ -95,6 +100,31 @@ def attend_to_keys(
             )  # fmt: skip
 
     return attend_to_keys
+
+
+def decode_pages(fmt: RowFormat) -> Any:
+    """A thread block has an entry of `table`. `out` gets its page, and `out_table` that page's number."""
+
+    @T.prim_func
+    def decode_pages(
+        cache: matrix("cache", torch.uint8),
+        table: matrix("table", torch.int32),
+        out: matrix("out", fmt.dtype),
+        out_table: matrix("out_table", torch.int32),
+        page_rows: T.int32,
+    ) -> None:
+        with T.Kernel(table.shape[0] * table.shape[1], threads=256) as place:
+            start(_HEADER)
+            sequence = pinned(T.truncdiv(place, table.shape[1]))
+            column = pinned(place - sequence * table.shape[1])
+            extern(
+                f"decode_page<{row_type(fmt)}>", T.address_of(cache[0, 0]), table[sequence, column], page_rows,
+                T.address_of(out[0, 0]), place,
+            )  # fmt: skip
+            if T.get_thread_binding() == 0:
+                out_table[sequence, column] = place
+
+    return decode_pages
 
 
 def index_scores(fmt: RowFormat, weight_dtype: torch.dtype, wgmma_heads: int) -> Any:

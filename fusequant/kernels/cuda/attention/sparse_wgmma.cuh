@@ -19,19 +19,21 @@ template <Kind K, int Columns, bool Transposed> FQ_DEVICE void start_product(flo
       a, b, reinterpret_cast<uint32_t *>(sums), adds);
 }
 
-// `exp2f` takes two more instructions, for results that are subnormal.
-FQ_DEVICE float fast_exp2(float x) {
-#ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return exp2f(x);
-#endif
+// Sixteen bytes into each of `Count` panels, from places `Step` bytes apart, or zeros.
+template <int Count = 1, int Step = 128> FQ_DEVICE void copy_or_clear(uint8_t *to, const void *from, bool is_real) {
+  uint32_t address = __cvta_generic_to_shared(to), bytes = is_real ? 16 : 0;
+  keep_packed<1>(&address); // or each panel's is converted anew
+  FQ_EACH(p, Count)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address + p * panel_bytes),
+               "l"(static_cast<const uint8_t *>(from) + p * Step), "r"(bytes));
 }
 
-FQ_DEVICE void copy_or_clear(uint8_t *to, const void *from, bool is_real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(uint32_t(__cvta_generic_to_shared(to))), "l"(from),
-               "r"(is_real ? 16 : 0));
+// The compiler loses track of that when an address passes through shared memory or a shuffle.
+template <class T> FQ_DEVICE const T *in_global_memory(const T *address) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
 }
 
 // WGMMA sees a thread's stores and copies only after this.
@@ -40,53 +42,59 @@ FQ_DEVICE void publish_operands() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// `Keys` with its divisions done. Its keys are the query's from `begin` on.
+struct KeySource {
+  const uint8_t *rows;
+  const int *pages;
+  int stride, page_rows, reciprocal, visible, shift; // `reciprocal` divides a token's place in its page by the stride
+
+  FQ_DEVICE KeySource(Keys keys, int begin)
+      : rows(keys.rows), pages(keys.pages), stride(keys.stride), page_rows((63 + stride) / stride),
+        reciprocal((65535 + stride) / stride), visible(keys.visible()), shift(visible - keys.count() - begin) {}
+};
+
 // A lane's row of each tile. That takes two dependent loads, which start one and two tiles ahead.
 template <class R> struct RowFinder {
-  Keys first, second;
-  int index, end, heads, head, number = -1, page = 0, place = -1;
+  const KeySource *sources;
+  const int *chosen;
+  int boundary, index, end, heads, head, number = -1, page = 0, place = -1;
 
   FQ_DEVICE const uint8_t *next() {
-    int boundary = first.count();
-    bool is_first = index - 128 < boundary;
-    int64_t slot = int64_t(page) * (is_first ? (63 + first.stride) / first.stride : (63 + second.stride) / second.stride) + place;
-    const uint8_t *row = place < 0 ? nullptr : (is_first ? first.rows : second.rows) + (slot * heads + head) * R::bytes;
+    const KeySource &ready = sources[index - 128 >= boundary], &paged = sources[index - 64 >= boundary];
+    const uint8_t *row = ready.rows + int64_t((page * ready.page_rows + place) * heads + head) * R::bytes;
+    row = place < 0 ? nullptr : row;
 
-    is_first = index - 64 < boundary;
-    int stride = is_first ? first.stride : second.stride, token = (number + 1) * stride - 1;
-    place = number >= 0 && number < (is_first ? first.visible() : second.visible()) ? unsigned(token % 64) / stride : -1;
-    if (place >= 0) page = (is_first ? first.pages : second.pages)[token / 64];
+    unsigned token = (number + 1) * paged.stride - 1;
+    place = unsigned(number) < unsigned(paged.visible) ? token % 64 * paged.reciprocal >> 16 : -1;
+    if (place >= 0) page = in_global_memory(paged.pages)[token / 64];
 
-    number = index >= end ? -1 : index < boundary ? first.visible() - boundary + index : second.visible() - second.count() + index - boundary;
-    if (index >= boundary && index < end && second.most_chosen) number = second.chosen[index - boundary];
+    number = index < end ? index + sources[index >= boundary].shift : -1;
+    if (index >= boundary && index < end && chosen) number = chosen[index - boundary];
     index += 64;
     return row;
   }
 };
 
-// A quarter of an FP8 row, in registers: 16 values of each panel, and all scales.
+// A quarter of an FP8 row, in registers: 16 codes of each panel, and all scales.
 template <class R> struct RowQuarter {
-  static constexpr int coded_panels = R::coded / 64, plain_panels = R::width / 64 - coded_panels;
-  uint32_t codes[coded_panels + 1][4] = {}, plain[plain_panels * 8 + 1] = {}, scales[4] = {};
+  static constexpr int panels = R::coded / 64;
+  uint32_t codes[panels + 1][4], scales[4];
 
   FQ_DEVICE void fetch(const uint8_t *row) {
-    int column = threadIdx.x % 4 * 16;
     *this = {};
     if (!row) return;
-    load<16>(scales, row + R::scales_at);
-    FQ_EACH(p, coded_panels) load<16>(codes[p], row + R::codes_at + p * 64 + column);
-    FQ_EACH(p, plain_panels) load<32>(plain + 8 * p, row + 2 * (p * 64 + column));
+    load<16>(scales, in_global_memory(row) + R::scales_at);
+    FQ_EACH(p, panels) load<16>(codes[p], row + R::codes_at + p * 64 + threadIdx.x % 4 * 16);
   }
 
   FQ_DEVICE void decode(uint8_t *tile, int row) const {
-    FQ_EACH(half, 2) {
-      uint8_t *to = tile + swizzled_byte<128>(row, threadIdx.x % 4 * 2 + half);
-      FQ_EACH(p, coded_panels) {
-        int block = p * 64 / R::block, own = block % 4 + threadIdx.x % 4 * 16 / R::block;
+    FQ_EACH(p, panels) {
+      int block = p * 64 / R::block, own = block % 4 + threadIdx.x % 4 * 16 / R::block;
+      FQ_EACH(half, 2) {
         uint32_t words[4] = {codes[p][2 * half], codes[p][2 * half + 1], R::pow2 ? scales[block / 4] >> own * 8 & 255 : scales[block]};
         R::decode(words, 0);
-        store<16>(to + p * panel_bytes, words);
+        store<16>(tile + p * panel_bytes + swizzled_byte<128>(row, threadIdx.x % 4 * 2 + half), words);
       }
-      FQ_EACH(p, plain_panels) store<16>(to + (coded_panels + p) * panel_bytes, plain + 8 * p + 4 * half);
     }
   }
 };
@@ -97,10 +105,12 @@ template <class R> struct AttentionStages {
   uint8_t queries[panels * panel_bytes], rows[2][panels * panel_bytes];
   uint32_t weights[4][128][4];
   float factors[128][2], masks[2][64];
+  KeySource sources[2];
   Barrier has_queries, full[2], empty[2], given, taken;
 
-  // A warp has 16 rows of each tile. FP8 ones wait in registers for their stage.
+  // A warp has 16 rows of each tile. FP8 codes are prefetched to L2, and then wait in registers for their stage.
   FQ_DEVICE void gather(int tiles, RowFinder<R> finder) {
+    constexpr int coded_panels = R::coded / 64;
     int lane = threadIdx.x % 32, top = threadIdx.x % 128 / 32 * 16;
     auto of_lane = [](const uint8_t *row, int lane) { return reinterpret_cast<const uint8_t *>(__shfl_sync(0xffffffff, uint64_t(row), lane)); };
     const uint8_t *row;
@@ -110,33 +120,29 @@ template <class R> struct AttentionStages {
     if constexpr (R::coded > 0) FQ_EACH(r, 2) quarters[r].fetch(of_lane(row, r * 8 + lane / 4));
     for (int tile = 0; tile < tiles; ++tile) {
       int stage = tile % 2;
-      float mask = row ? 0.f : -INFINITY;
-      if constexpr (R::coded > 0) row = finder.next();
+      const uint8_t *later = finder.next();
+      if (R::coded > 0 && later) FQ_EACH(i, 3) prefetch(later + min((lane / 16 * 3 + i) * 128, R::bytes - 1));
       empty[stage].wait(tile / 2 % 2 ^ 1);
-      if (lane < 16) masks[stage][top + lane] = mask;
-      if constexpr (R::coded > 0) {
-        quarters[0].decode(rows[stage], top + lane / 4), quarters[0].fetch(of_lane(row, lane / 4));
-        quarters[1].decode(rows[stage], top + 8 + lane / 4);
-      } else {
-        FQ_EACH(r, 4) {
-          const uint8_t *own = of_lane(row, r * 4 + lane / 8), *from = own ? own : finder.second.rows;
-          uint8_t *to = rows[stage] + swizzled_byte<128>(top + r * 4 + lane / 8, lane % 8);
-          FQ_EACH(p, panels) copy_or_clear(to + p * panel_bytes, from + p * 128 + lane % 8 * 16, own);
-        }
-        row = finder.next();
+      if (lane < 16) masks[stage][top + lane] = row ? 0.f : -INFINITY;
+      FQ_EACH(r, 4) {
+        const uint8_t *own = of_lane(row, r * 4 + lane / 8);
+        uint8_t *to = rows[stage] + coded_panels * panel_bytes + swizzled_byte<128>(top + r * 4 + lane / 8, lane % 8);
+        copy_or_clear<panels - coded_panels>(to, (own ? own : sources[1].rows) + lane % 8 * 16, own);
       }
-      publish_operands(); // which waits for loads too, so the last ones follow it
+      if constexpr (R::coded > 0) FQ_EACH(r, 2) quarters[r].decode(rows[stage], top + r * 8 + lane / 4);
+      publish_operands(); // which waits for loads too, so the next ones follow it
       full[stage].arrive();
-      if constexpr (R::coded > 0) quarters[1].fetch(of_lane(row, 8 + lane / 4));
+      row = later;
+      if constexpr (R::coded > 0) FQ_EACH(r, 2) quarters[r].fetch(of_lane(row, r * 8 + lane / 4));
     }
   }
 
-  // A warpgroup sums one half of the 512 values, and frees the stage.
-  FQ_DEVICE void add_values(float *totals, uint32_t *own_weights, const float *rescale, int stage, int half) {
-    if (__any_sync(0xffffffff, rescale[0] != 1 || rescale[1] != 1)) FQ_EACH(i, 128) totals[i] *= rescale[i / 2 % 2];
-    uint64_t values = descriptor_of(rows[stage] + half * 4 * panel_bytes);
-    tl::warpgroup_fence_operand(totals, 128), tl::warpgroup_fence_operand(own_weights, 16), tl::warpgroup_arrive();
-    FQ_EACH(k, 4) start_product<R::kind, 256, true>(totals, own_weights + 4 * k, values + k * (16 * 128 / 16), true);
+  // A warpgroup sums one half of the 512 values, 16 keys at a time.
+  FQ_DEVICE void start_values(float *totals, uint32_t *own_weights, int stage, int half, int k) {
+    start_product<R::kind, 256, true>(totals, own_weights + 4 * k, descriptor_of(rows[stage] + half * 4 * panel_bytes) + k * (16 * 128 / 16), true);
+  }
+
+  FQ_DEVICE void finish_values(float *totals, int stage) {
     tl::warpgroup_commit_batch(), tl::warpgroup_wait<0>(), tl::warpgroup_fence_operand(totals, 128);
     empty[stage].arrive();
   }
@@ -168,6 +174,7 @@ FQ_DEVICE void attend_by_wgmma(void *shared, const void *queries, int heads, Key
                                int key_head, float scale, const void *sinks, bool with_sinks, void *out, float *results,
                                float *log_sums, int splits) {
   constexpr float lowest = -1e30f, log2_e = 1.4426950408889634f;
+  constexpr int gathering_registers = R::coded ? 136 : 128;
   auto &stages = *static_cast<AttentionStages<R> *>(shared);
   int thread = threadIdx.x % 128, role = __shfl_sync(0xffffffff, threadIdx.x / 128, 0), split = blockIdx.y;
   int total = first.count() + second.count(), size = split_size(total, 64, splits);
@@ -177,20 +184,21 @@ FQ_DEVICE void attend_by_wgmma(void *shared, const void *queries, int heads, Key
     return;
   }
   if (threadIdx.x == 0) {
+    stages.sources[0] = {first, 0}, stages.sources[1] = {second, first.count()};
     stages.has_queries.init(256), stages.given.init(128), stages.taken.init(128);
     FQ_EACH(stage, 2) stages.full[stage].init(128), stages.empty[stage].init(256);
   }
   if (role < 2) FQ_EACH(r, 2) {
     int head = r * 32 + threadIdx.x / 8;
     const uint16_t *from = static_cast<const uint16_t *>(queries) + min(head, heads - 1) * R::width + thread % 8 * 8;
-    FQ_EACH(p, R::width / 64)
-    copy_or_clear(stages.queries + p * panel_bytes + swizzled_byte<128>(head, thread % 8), from + p * 64, head < heads);
+    copy_or_clear<R::width / 64>(stages.queries + swizzled_byte<128>(head, thread % 8), from, head < heads);
   }
   __syncthreads();
 
   if (role == 2) {
-    tl::warpgroup_reg_dealloc<136>();
-    stages.gather(tiles, {first, second, begin + thread / 32 * 16 + thread % 16, end, key_heads, key_head});
+    tl::warpgroup_reg_dealloc<gathering_registers>();
+    const int *chosen = second.most_chosen ? second.chosen : nullptr;
+    stages.gather(tiles, {stages.sources, chosen, first.count(), begin + thread / 32 * 16 + thread % 16, end, key_heads, key_head});
   } else if (role == 1) {
     tl::warpgroup_reg_alloc<176>();
     float totals[128] = {}, factors[2];
@@ -201,13 +209,16 @@ FQ_DEVICE void attend_by_wgmma(void *shared, const void *queries, int heads, Key
       FQ_EACH(k, 4) load<16>(weights + 4 * k, stages.weights[k][thread]);
       load_run<f32, 2>(factors, stages.factors[thread], 0);
       stages.taken.arrive();
-      stages.add_values(totals, weights, factors, tile % 2, 1);
+      if (__any_sync(0xffffffff, factors[0] != 1 || factors[1] != 1)) FQ_EACH(i, 128) totals[i] *= factors[i / 2 % 2];
+      tl::warpgroup_fence_operand(totals, 128), tl::warpgroup_fence_operand(weights, 16), tl::warpgroup_arrive();
+      FQ_EACH(k, 4) stages.start_values(totals, weights, tile % 2, 1, k);
+      stages.finish_values(totals, tile % 2);
     }
     stages.given.wait(tiles % 2);
     load_run<f32, 2>(factors, stages.factors[thread], 0);
     stages.write(totals, factors, 1, heads, out, results, splits);
   } else {
-    tl::warpgroup_reg_alloc<192>();
+    tl::warpgroup_reg_alloc<504 - 176 - gathering_registers>();
     float totals[128] = {}, factors[2], row_max[2], row_sum[2];
     int head = thread / 32 * 16 + thread % 32 / 4;
     FQ_EACH(r, 2) {
@@ -230,23 +241,40 @@ FQ_DEVICE void attend_by_wgmma(void *shared, const void *queries, int heads, Key
       }
       tl::warpgroup_commit_batch(), tl::warpgroup_wait<0>(), tl::warpgroup_fence_operand(scores, 32);
 
-      // `row_max` lags by up to 2^8, so that the totals are rarely rescaled.
+      // `row_max` lags by up to 2^8, so that lanes rarely compare their peaks, and the totals are rarely rescaled.
+      float peak[2];
       FQ_EACH(r, 2) {
         float peaks[4];
         FQ_EACH(i, 4) peaks[i] = fmaxf(fmaxf(scores[8 * i + 2 * r], scores[8 * i + 2 * r + 1]), fmaxf(scores[8 * i + 2 * r + 4], scores[8 * i + 2 * r + 5]));
-        float peak = fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])) * scale;
-        FQ_EACH(bit, 2) peak = fmaxf(peak, __shfl_xor_sync(0xffffffff, peak, 1 << bit));
-        peak = peak > row_max[r] + 8 ? peak : row_max[r];
-        factors[r] = fast_exp2(row_max[r] - peak), row_max[r] = peak, row_sum[r] *= factors[r];
+        peak[r] = fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])) * scale, factors[r] = 1;
       }
+      if (__any_sync(0xffffffff, peak[0] > row_max[0] + 8 || peak[1] > row_max[1] + 8)) {
+        FQ_EACH(r, 2) {
+          FQ_EACH(bit, 2) peak[r] = fmaxf(peak[r], __shfl_xor_sync(0xffffffff, peak[r], 1 << bit));
+          peak[r] = fmaxf(peak[r], row_max[r]);
+          factors[r] = power_of_two(row_max[r] - peak[r]), row_max[r] = peak[r], row_sum[r] *= factors[r];
+        }
+        FQ_EACH(i, 128) totals[i] *= factors[i / 2 % 2];
+      }
+
+      // The first keys' values are summed while the later ones' weights are found.
       uint32_t weights[16];
-      FQ_EACH(i, 32) scores[i] = fast_exp2(scores[i] * scale - row_max[i / 2 % 2]), row_sum[i / 2 % 2] += scores[i];
-      pack<R::kind, 32>(weights, scores);
-      stages.taken.wait(tile % 2 ^ 1);
-      FQ_EACH(k, 4) store<16>(stages.weights[k][thread], weights + 4 * k);
-      store_run<f32, 2>(stages.factors[thread], 0, factors);
-      stages.given.arrive();
-      stages.add_values(totals, weights, factors, stage, 0);
+      tl::warpgroup_fence_operand(totals, 128);
+      FQ_EACH(k, 4) {
+        FQ_EACH(i, 8) scores[8 * k + i] = power_of_two(scores[8 * k + i] * scale - row_max[i / 2 % 2]);
+        pack<R::kind, 8>(weights + 4 * k, scores + 8 * k);
+        if (k == 3) {
+          stages.taken.wait(tile % 2 ^ 1);
+          FQ_EACH(j, 4) store<16>(stages.weights[j][thread], weights + 4 * j);
+          store_run<f32, 2>(stages.factors[thread], 0, factors);
+          stages.given.arrive();
+        }
+        tl::warpgroup_fence_operand(weights + 4 * k, 4), tl::warpgroup_arrive();
+        stages.start_values(totals, weights, stage, 0, k);
+        if (k < 3) tl::warpgroup_fence_operand(scores + 8 * k + 8, 8);
+        FQ_EACH(i, 8) row_sum[i / 2 % 2] += scores[8 * k + i];
+      }
+      stages.finish_values(totals, stage);
     }
     FQ_EACH(r, 2) {
       float sum = sum_of_lanes<2>(row_sum[r]);
