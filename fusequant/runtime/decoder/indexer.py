@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fusequant.kernels.formats import Format, ceil_div
@@ -63,13 +64,19 @@ class TokenIndexer(NamedTuple):
     def choose(
         self, x: Tensor, low_rank: Tensor, cache: Tensor, batch: ForwardBatch, projector: Projector, least_size: int
     ) -> Iterator[Choice]:
-        """Blocks of the batch's rows, with the keys that each chose. A row counts as `least_size` scores or more."""
+        """Blocks of the batch's rows, with the keys that each chose. A row counts as `least_size` scores.
+
+        Fewer rows are scored at once as a prompt grows. These blocks stay, since attention decodes the cache for each.
+        """
         steps, weights = projector.steps, self.head_weights(x.to(self.head_weights.weight.dtype))
         queries, angles = projector.linears(low_rank, self.queries)[0], Angles(batch.positions, batch.cos_sin_cache)
         (queries,) = steps.make_rows([Rows(queries, self._transform(batch))], angles)
         (kept := latest_choice(batch)).clear()
+        parts = []
         for block in batch.query_blocks(max(batch.most_keys, least_size)):
             keys = Keys(cache, self.cache_spec.format, pages_of(batch, block))
-            choice = block, steps.choose_keys(queries[block.rows], weights[block.rows], keys, self.top_k)
-            kept += [choice] * self.is_shared
-            yield choice
+            parts.append(steps.choose_keys(queries[block.rows], weights[block.rows], keys, self.top_k))
+        chosen = parts[0] if len(parts) == 1 else torch.cat(parts)
+        choices = [(block, chosen[block.rows]) for block in batch.query_blocks(least_size)]
+        kept += choices * self.is_shared
+        return iter(choices)
