@@ -3,9 +3,10 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
-from typing import TypeGuard
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeGuard, cast
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -24,6 +25,7 @@ from fusequant.runtime.packed_weight import PackedWeight
 
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 _is_not_none: Callable[[Tensor | None], TypeGuard[Tensor]] = functools.partial(operator.is_not, None)  # type: ignore[assignment]
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -82,6 +84,24 @@ def _settings(module: nn.Module) -> Iterator[tuple[dict, str]]:
     yield from ((module._modules, name) for name in module._modules)
 
 
+class _Watch:
+    """Notices a new value at some places in dicts, and a change to some tables of hooks."""
+
+    def __init__(self, places: Iterable[tuple[dict, str]], hooks: Iterable[dict]) -> None:
+        self._places, self._hooks = tuple(zip(*places, strict=True)), list(hooks)
+        self._taken = self._take()
+
+    def _take(self) -> tuple[object, ...]:
+        return list(map(dict.get, *self._places)), list(itertools.chain.from_iterable(filter(None, self._hooks)))
+
+    def is_current(self) -> bool:
+        return self._take() == self._taken
+
+
+def _hooks(modules: Iterable[nn.Module]) -> list[dict]:
+    return [hooks for module in modules for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+
+
 class Snapshot:
     """A model's modules, hooks, settings and addresses. Every call compares it, so no loop here runs in Python."""
 
@@ -89,23 +109,34 @@ class Snapshot:
         called = [module for module in base.modules() if module is not base and not isinstance(module, PackedWeight)]
         holders = [held for module in base.modules() for held in (module._parameters, module._buffers)]
         settings = [place for module in called for place in _settings(module)]
-        settings += [(base._modules, name) for name in base._modules]
         settings += [(vars(base.config), name) for name in vars(base.config) if not name.startswith("_")]
         settings += [(held, name) for held in holders for name in held if held[name] is None]
-        self._settings = tuple(zip(*settings, strict=True))
+        self._layers = _Watch(settings, _hooks(called))
+        embeddings = [module for module in base.children() if isinstance(module, nn.Embedding)]
+        entry = [(base._modules, name) for name in base._modules] + [(vars(each), "forward") for each in embeddings]
+        self._entry = _Watch(entry, [*_hooks(embeddings), *_GLOBAL_HOOKS])
         tensors = [(held, name) for held in holders for name in held if held[name] is not None]
-        self._tensors = tuple(zip(*tensors, strict=True))
-        hooks = [hooks for module in called for hooks in (module._forward_hooks, module._forward_pre_hooks)]
-        self._hooks, self._embedding = [*hooks, *_GLOBAL_HOOKS], next(base.parameters())
-        self._taken = self._take()
+        self._tensors, self._first_weight = tuple(zip(*tensors, strict=True)), next(base.parameters())
+        self._parameters = [module._parameters.values() for module in base.modules() if module._parameters]
+        self._memory = self._find_memory()
 
-    def _take(self) -> tuple[object, ...]:
-        return (
-            list(map(dict.get, *self._settings)),
-            list(itertools.chain.from_iterable(filter(None, self._hooks))),
-            list(map(Tensor.data_ptr, filter(_is_not_none, map(dict.get, *self._tensors)))),
-            self._embedding.dtype,
-        )
+    def _find_memory(self) -> tuple[list[int], torch.dtype] | None:
+        tensors = cast("Iterator[Tensor]", map(operator.getitem, *self._tensors))
+        try:
+            return list(map(Tensor.data_ptr, tensors)), self._first_weight.dtype
+        except (KeyError, TypeError):  # a tensor has been deleted, or set to None
+            return None
+
+    def allows_replay(self) -> bool:
+        """Whether a graph can run without a fault, right or not: its weights are where they were, and a call's ids
+        still index its embedding."""
+        return self._find_memory() == self._memory and self._entry.is_current()
+
+    def has_same_layers(self) -> bool:
+        return self._layers.is_current()
 
     def is_current(self) -> bool:
-        return self._take() == self._taken
+        return self.allows_replay() and self.has_same_layers()
+
+    def needs_gradients(self) -> bool:
+        return any(map(_requires_grad, filter(_is_not_none, itertools.chain.from_iterable(self._parameters))))

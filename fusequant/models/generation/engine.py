@@ -185,6 +185,26 @@ def _own_runner(base: PreTrainedModel, is_compared: bool = False) -> ModelRunner
         return engine.runner
 
 
+def replayable_runner(base: PreTrainedModel) -> ModelRunner | None:
+    """The last call's, if its graphs can run without a fault. They may be stale all the same."""
+    engine = _engine_of(base)
+    with engine.lock:
+        runner, snapshot = engine.runner, engine.snapshot
+        if isinstance(runner, str) or snapshot is None or engine.key != _key(base):
+            return None
+        return runner if runner.is_self_contained and snapshot.allows_replay() else None
+
+
+def has_same_layers(base: PreTrainedModel) -> bool:
+    """The part of the snapshot that `replayable_runner` has not compared."""
+    return (snapshot := _engine_of(base).snapshot) is not None and snapshot.has_same_layers()
+
+
+def needs_gradients(base: PreTrainedModel) -> bool:
+    """Call this after `runner_for`. Walking the modules would take longer than a step."""
+    return (_engine_of(base).snapshot or Snapshot(base)).needs_gradients()
+
+
 class _Outvoted(Unsupported):
     """Every rank has raised it."""
 
@@ -224,7 +244,7 @@ def on_all_ranks(base: PreTrainedModel, holds: bool) -> bool:
 def runner_for(base: PreTrainedModel, is_compared: bool = False) -> ModelRunner:
     """All ranks call it together, and all get a runner or none does.
 
-    Comparing a large model's snapshot takes a millisecond. `is_compared` says that this `generate` has done so.
+    Comparing a large model's snapshot takes a millisecond. `is_compared` says that the caller has done so.
     """
     try:
         runner = _own_runner(base, is_compared)

@@ -14,6 +14,7 @@ from fusequant.models import hf_compat
 from fusequant.models.families import family_of
 from fusequant.models.families.layers import Unsupported, require
 from fusequant.models.generation import engine
+from fusequant.models.generation.early_step import EarlyStep, is_step
 from fusequant.models.generation.kv_cache import KVCache, Mask, Paged
 from fusequant.runtime.decoder.kv_cache import Ints
 from fusequant.runtime.decoder.model_runner import ModelRunner, Wanted
@@ -102,6 +103,10 @@ def _check_options(base: PreTrainedModel, options: dict[str, Any]) -> None:
     require(not unknown, f"the call has {', '.join(unknown)}")
 
 
+def _on_host(given: Tensor | None) -> Tensor | None:
+    return given.cpu() if isinstance(given, Tensor) else given
+
+
 def _mask(attention_mask: Tensor | None, batch: int, past: int, columns: int) -> Mask:
     if attention_mask is None:
         return np.ones((batch, past + columns), bool)
@@ -135,23 +140,30 @@ def _fused(
     """Raises `Unsupported` before it has added anything to the cache."""
     given = inputs_embeds if input_ids is None else input_ids
     require(not (isinstance(given, Tensor) and is_capturing(given)), "the call is in a graph's capture")
-    runner, config = engine.runner_for(base, is_compared=wanted is not None), base.config
-    inputs, cache = _checked_inputs(runner, input_ids, inputs_embeds), past_key_values if cache is None else cache
-    return_dict = options.pop("return_dict", config.return_dict)
+    cache, config, early = past_key_values if cache is None else cache, base.config, None
     hidden_states = options.pop("output_hidden_states", config.output_hidden_states) or False
+    if input_ids is not None and isinstance(cache, KVCache) and is_step(input_ids, cache):
+        attention_mask, position_ids = _on_host(attention_mask), _on_host(position_ids)  # later, this would wait
+        if wanted is None and not hidden_states:
+            early = EarlyStep.launch(base, cache.paged, input_ids, attention_mask, position_ids)
+
+    is_compared = wanted is not None or (early is not None and engine.has_same_layers(base))
+    runner = engine.runner_for(base, is_compared)
+    inputs = _checked_inputs(runner, input_ids, inputs_embeds)
+    return_dict = options.pop("return_dict", config.return_dict)
     is_tied = getattr(config, "tie_last_hidden_states", None) is not False
     require(hidden_states is False or (hidden_states is True and is_tied), "the call asks for some hidden states")
     _check_options(base, options)
     source = inputs if inputs.is_floating_point() else runner.decoder.embedding
     if torch.is_grad_enabled() and not source.requires_grad:
-        require(not any(weight.requires_grad for weight in base.parameters()), "some of its weights need gradients")
+        require(not engine.needs_gradients(base), "some of its weights need gradients")
 
     require(isinstance(cache, Cache | None), "the call's cache is no transformers Cache")
     (batch, columns), past = inputs.shape[:2], 0 if cache is None else int(cache.get_seq_length())
     mask, positions = _mask(attention_mask, batch, past, columns), _positions(position_ids, batch, past, columns)
     if position_ids is None and not runner.decoder.rope.counts_padding:
         positions = mask.cumsum(1)[:, past:] - 1
-    positions = np.where(mask[:, past:], positions, positions.clip(0, _MOST_POSITIONS - 1))
+    positions = np.where(mask[:, past:], positions, np.minimum(np.maximum(positions, 0), _MOST_POSITIONS - 1))
     require(positions.min() >= 0 and positions.max() < _MOST_POSITIONS, "the call's position_ids are out of range")
     if cache is None and (config.use_cache if use_cache is None else use_cache):
         cache = DynamicCache(config=config)
@@ -162,8 +174,11 @@ def _fused(
         paged = KVCache.adopt(cache, base, runner, mask[:, :past], attention_mask is not None).paged
 
     engine.agree(base, inputs)
-    wanted = (wanted or Wanted())._replace(hidden_states=hidden_states)
-    states = extend(runner, paged, inputs, mask[:, past:], positions, wanted)
+    if early and early.answers(runner, paged, positions):
+        states = [early.keep(inputs)]
+    else:
+        wanted = (wanted or Wanted())._replace(hidden_states=hidden_states)
+        states = extend(runner, paged, inputs, mask[:, past:], positions, wanted)
     if torch.is_grad_enabled() and source.requires_grad:
         states[-1] = _NoGradient.apply(states[-1], source)
     kind = MoeModelOutputWithPast if family_of(config.model_type).experts else BaseModelOutputWithPast

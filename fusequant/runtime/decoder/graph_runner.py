@@ -67,7 +67,7 @@ class _Graph:
     def __init__(self, shape: Shape, pool: PagePool, like: Tensor, cos_sin_cache: Tensor) -> None:
         windows, row = list(pool.ref_counts), ceil_div(shape.tokens, 16) * 16
         self.host = torch.zeros((2 + len(windows) * (1 + shape.pages), row), dtype=torch.int32, device="cpu")
-        self.numbers = torch.zeros_like(self.host, device=like.device)
+        self.numbers, self._host_array = torch.zeros_like(self.host, device=like.device), self.host.numpy()
 
         def views(numbers: Tensor) -> tuple[Tensor, Tensor, dict[Window, Tensor], dict[Window, Tensor]]:
             positions, seq_lens, *slots = numbers[: 2 + len(windows), : shape.tokens]
@@ -86,7 +86,7 @@ class _Graph:
 
     def load(self, step: DecodeStep) -> None:
         own, count = self.step, len(step.positions)
-        self.host.numpy().fill(0)
+        self._host_array.fill(0)
         own.positions[:count], own.seq_lens[:count], own.seq_lens[count:] = step.positions, step.seq_lens, 1
         for window, table in step.block_tables.items():
             own.slot_mapping[window][:count] = step.slot_mapping[window]
@@ -146,6 +146,11 @@ class GraphRunner:
             self.graphs.popitem(last=False)
         return self.graphs[shape]
 
+    def has(self, shape: Shape, cos_sin_cache: Tensor) -> bool:
+        """Whether such a step would only replay."""
+        is_valid = self._addresses == (self.pool.version, cos_sin_cache.data_ptr())
+        return is_valid and shape in self.graphs and self.graphs[shape].captured is not None
+
     def _run(self, graph: _Graph, shape: Shape) -> list[Tensor]:
         def step() -> list[Tensor]:
             return self.decoder(replace(graph.batch), self.pool.layers, self.projector, shape.hidden_states)
@@ -166,7 +171,7 @@ class GraphRunner:
 
     def __call__(self, inputs: Tensor, step: DecodeStep, shape: Shape, cos_sin_cache: Tensor) -> list[Tensor]:
         """`inputs` are ids, or their embeddings."""
-        graph, count = self._graph(shape, cos_sin_cache), len(inputs)
+        graph, count = self._graph(shape, cos_sin_cache), inputs.shape[0]
         graph.load(step)
         embedded = graph.batch.inputs_embeds
         if inputs.is_floating_point():

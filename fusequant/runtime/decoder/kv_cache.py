@@ -86,8 +86,12 @@ class PagePool:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """One thread at a time, on the pool's device, and behind the work that the last one queued."""
-        # Tensors made in inference mode could not be written by a later call outside it.
-        with self.lock, torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+        # Each of these costs a step microseconds, so only those that change something are entered.
+        with self.lock, contextlib.ExitStack() as stack:
+            if torch.is_inference_mode_enabled():  # its tensors could not be written by a later call outside it
+                stack.enter_context(torch.inference_mode(False))
+            if torch.is_grad_enabled():
+                stack.enter_context(torch.no_grad())
             if self.device.type not in ("cpu", "meta"):
                 devices = torch.get_device_module(self.device)
                 stack.enter_context(devices.device(self.device))
@@ -132,6 +136,10 @@ class PagePool:
         for window, counts in self.ref_counts.items():
             with contextlib.suppress(torch.OutOfMemoryError):  # a smaller copy needs room too
                 self._resize(window, int(np.flatnonzero(counts)[-1]) + 1)
+
+    def has_free(self, count: int) -> bool:
+        """Whether each group can give so many pages without growing."""
+        return all(np.count_nonzero(counts) + count <= len(counts) for counts in self.ref_counts.values())
 
     def allocate(self, window: Window, count: int) -> Ints:
         self.reserve(window, count)
@@ -224,10 +232,33 @@ class BlockTables:
             replaced = (old == 0) | (self.pool.ref_counts[window][old] > 1)
             if replaced.any():
                 old, new = old[replaced], self.pool.allocate(window, int(replaced.sum()))
+                try:
+                    if old.any():
+                        self.pool.copy(window, old[old > 0], new[old > 0])
+                except BaseException:
+                    self.pool.count(window, new, -1)
+                    raise
                 table[rows[replaced], columns[replaced]] = new
                 self.pool.count(window, old, -1)
-                if old.any():
-                    self.pool.copy(window, old[old > 0], new[old > 0])
+
+    def has_room(self) -> bool:
+        """Whether each sequence has a page of its own for one more token, as in 63 steps of 64."""
+        rows, columns = np.arange(len(self.lengths)), self.lengths // PAGE_SIZE
+        width = max(columns.tolist()) + 1
+        for window, table in self.tables.items():
+            if table.shape[1] < width:
+                return False
+            pages = table[rows, columns]
+            if 0 in pages.tolist() or max(self.pool.ref_counts[window][pages].tolist()) > 1:
+                return False
+        return True
+
+    def advance(self) -> None:
+        """Count one more token of each sequence, which a step has written."""
+        if self.evicts and any(window is not None for window in self.tables):
+            with self.pool.locked():
+                self.evict()
+        self.lengths = self.lengths + 1
 
     def slots(self, window: Window, rows: Ints, tokens: Ints) -> Ints:
         return self.tables[window][rows, tokens // PAGE_SIZE] * PAGE_SIZE + tokens % PAGE_SIZE

@@ -1,5 +1,6 @@
 """Feeds new tokens to the decoder: in chunks, each of which replays a graph or runs as a prefill."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from fusequant.runtime.decoder.graph_runner import DecodeStep, GraphRunner, Shap
 from fusequant.runtime.decoder.kv_cache import BlockTables, Ints, PagePool, flatten
 from fusequant.runtime.decoder.projector import MOST_GEMV_TOKENS, Projector
 from fusequant.runtime.decoder.sampler import Samplers
+from fusequant.runtime.decoder.stages import StagedDecoder
+from fusequant.runtime.modules.host_experts import HostExperts
 
 CHUNK_TOKENS = 8192
 # A prefill's launches take the host tens of milliseconds. So a short one takes a decode step's graph instead, although
@@ -55,6 +58,17 @@ def _at_least(count: int, least: int) -> int:
     return max(least, 1 << (count - 1).bit_length())
 
 
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
+
+
+def _is_self_contained(decoder: Decoder) -> bool:
+    """Whether a step is a replay and nothing else: it calls no module, and joins no other rank."""
+    on_host = any(isinstance(layer.feed_forward.experts, HostExperts) for layer in decoder.layers)
+    return not (on_host or decoder.ranks or decoder.rope.varies or isinstance(decoder, StagedDecoder))
+
+
 class ModelRunner:
     """Any thread may call it. `in_place` says that all attention reads the pages where they lie."""
 
@@ -67,6 +81,7 @@ class ModelRunner:
         with torch.inference_mode(False):
             self.pool = pool if pool and (pool.specs, pool.dtype, pool.device) == layout else PagePool(*layout)
         self.graphs = self.graph_runner(decoder, projector, self.pool)
+        self.is_self_contained = _is_self_contained(decoder)
         self.samplers = Samplers(self.pool, isinstance(projector.steps, Cuda))
         self._cos_sin_cache = decoder.embedding.new_empty(0)
         self.drafter: ModelRunner | None = None  # the prediction layer's, from its first use on
@@ -80,11 +95,11 @@ class ModelRunner:
         if rope.varies:
             self._cos_sin_cache[:positions] = rope.cos_sin(positions)
 
-    def _shape(self, tokens: int, keys: int, wanted: Wanted) -> Shape:
+    def _shape(self, tokens: int, keys: int, wanted: Wanted, one_each: bool = False) -> Shape:
         pages = _at_least(ceil_div(keys + wanted.room, PAGE_SIZE), _LEAST_PAGES[self.in_place])
         if self.in_place and keys <= FEW_KEYS and isinstance(self.projector.steps, Cuda):
             pages = min(pages, FEW_KEYS // PAGE_SIZE)  # narrow tables tell its launchers that the keys are few
-        return Shape(self.graphs.padded_tokens(tokens), pages, wanted.hidden_states)
+        return Shape(self.graphs.padded_tokens(tokens), pages, wanted.hidden_states, one_each)
 
     def takes_graph(self, tokens: int, keys: int) -> bool:
         """Whether so many tokens run as a decode step even if some share a sequence. None sees more than `keys`."""
@@ -137,11 +152,13 @@ class ModelRunner:
     ) -> list[Tensor]:
         if tables.evicts:
             tables.evict()
-        tables.make_room(counts)
+        one_each = bool(counts.max() == 1)
+        if not (one_each and tables.has_room()):
+            tables.make_room(counts)
         lengths = tables.lengths + counts
         keys = int(lengths[counts > 0].max())
-        shape = self._shape(len(inputs), keys, wanted)._replace(one_each=bool(counts.max() == 1))
-        is_step = wanted.as_decode or shape.one_each
+        shape = self._shape(len(inputs), keys, wanted, one_each)
+        is_step = wanted.as_decode or one_each
         if not wanted.as_prefill and (is_step or self._is_short(len(inputs), keys, shape)):
             rows, tokens = flatten(counts, tables.lengths)
             states = self._decode(tables, inputs, rows, tokens + 1, positions, shape, True)
@@ -205,7 +222,7 @@ class ModelRunner:
 
         `inputs` holds their ids or their embeddings, end to end.
         """
-        with self.pool.locked(), torch.autocast(inputs.device.type, enabled=False):
+        with self.pool.locked(), _without_autocast(inputs.device):
             runner = self._followed() if wanted.follower else self
             try:
                 return runner._extend(tables, inputs, counts, positions, wanted)
@@ -219,13 +236,34 @@ class ModelRunner:
             f"which is unchanged. Use a smaller batch or a shorter text, or delete the caches that you keep. {cause}"
         )
 
+    def replay_step(self, tables: BlockTables, ids: Tensor, positions: Ints) -> Tensor | None:
+        """`extend`'s result for one more token of each sequence, if a graph is ready for that. Else None.
+
+        The tokens count only after `tables.advance()`, so the caller may drop them. It is for a runner that
+        `is_self_contained`.
+        """
+        seq_lens, count, given = tables.lengths + 1, len(positions), positions.tolist()
+        shape = self._shape(count, max(seq_lens.tolist()), Wanted(), True)
+        with self.pool.locked(), _without_autocast(ids.device):
+            is_covered = min(given) >= 0 and max(given) < self._cos_sin_cache.shape[0]
+            if not (is_covered and self.graphs.has(shape, self._cos_sin_cache)):
+                return None
+            try:
+                if not tables.has_room():
+                    if not self.pool.has_free(count):
+                        return None
+                    tables.make_room(np.ones_like(seq_lens))
+                return self._decode(tables, ids, np.arange(count), seq_lens, positions, shape, True)[0]
+            except torch.OutOfMemoryError:  # `extend` names it, and frees what it can
+                return None
+
     def logits(self, hidden: Tensor, head: nn.Module) -> Tensor:
         (logits,), divisor = self.projector.linears(hidden, head), self.decoder.logits_divisor
         return logits if divisor == 1 else logits / divisor
 
     def query(self, tables: BlockTables, inputs: Tensor, rows: Ints, positions: Ints, wanted: Wanted) -> list[Tensor]:
         """The result for one more token of each of these `rows`, which sees the cache and doesn't enter it."""
-        with self.pool.locked(), torch.autocast(inputs.device.type, enabled=False):
+        with self.pool.locked(), _without_autocast(inputs.device):
             if positions.max() >= len(self._cos_sin_cache):
                 self._cover(int(positions.max()) + 1, 0)
             shape = self._shape(len(rows), int(tables.lengths.max()), wanted)
