@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
-from fusequant.kernels.cuda.attention_steps import FEW_KEYS
 from fusequant.kernels.cuda.backend import Cuda
 from fusequant.kernels.formats import ceil_div
 from fusequant.kernels.steps import MOST_CHOSEN, PAGE_SIZE
@@ -97,8 +96,8 @@ class ModelRunner:
 
     def _shape(self, tokens: int, keys: int, wanted: Wanted, one_each: bool = False) -> Shape:
         pages = _at_least(ceil_div(keys + wanted.room, PAGE_SIZE), _LEAST_PAGES[self.in_place])
-        if self.in_place and keys <= FEW_KEYS and isinstance(self.projector.steps, Cuda):
-            pages = min(pages, FEW_KEYS // PAGE_SIZE)  # narrow tables tell its launchers that the keys are few
+        if self.in_place and (limits := self.projector.steps.step_limits) and 0 < keys <= limits.few_keys:
+            pages = min(pages, limits.few_keys // PAGE_SIZE)
         return Shape(self.graphs.padded_tokens(tokens), pages, wanted.hidden_states, one_each)
 
     def takes_graph(self, tokens: int, keys: int) -> bool:
