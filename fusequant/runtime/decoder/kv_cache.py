@@ -151,8 +151,8 @@ class PagePool:
         source, target = torch.from_numpy(np.stack([sources, targets]).astype(np.int64)).to(
             self.device, non_blocking=True
         )
-        for stack in (stack for stack in self._stacks if stack.window == window):
-            stack.pages[:, target.to(stack.pages.device)] = stack.pages[:, source.to(stack.pages.device)]
+        for pages in (stack.pages for stack in self._stacks if stack.window == window):
+            pages.index_copy_(1, target.to(pages.device), pages.index_select(1, source.to(pages.device)))
 
 
 class BlockTables:
