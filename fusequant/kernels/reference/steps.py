@@ -24,6 +24,10 @@ def total_of(update: Update) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
+def total(rows: Tensor, row_weights: Tensor, terms: Sequence[Tensor]) -> Tensor:
+    return total_of(Update(tuple(terms), rows, row_weights))
+
+
 def add_norm(
     residual: Tensor, update: Update, multiplier: float, weight: Tensor, eps: float, router: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
