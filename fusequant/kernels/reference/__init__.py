@@ -28,6 +28,7 @@ class Reference:
 
     step_limits: Limits | None = None
     add_norm = staticmethod(steps.add_norm)
+    total = staticmethod(steps.total)
     route = staticmethod(steps.route)
     weigh_streams = staticmethod(steps.weigh_streams)
     rope_and_store = staticmethod(steps.rope_and_store)
