@@ -291,6 +291,9 @@ class Steps(Protocol):
         router: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]: ...
 
+    def total(self, rows: Tensor, row_weights: Tensor, terms: Sequence[Tensor]) -> Tensor:
+        """What an `Update` of these adds up to."""
+
     def add_norm_for(
         self,
         readers: Iterable[Reader],

@@ -47,6 +47,19 @@ def test_add_norm(kernel_device, width, router_dtype):
         arguments = residual, Update(tuple(addends), *routes), multiplier, weight, 1e-6, router
         for actual, expected in zip(*on_both(kernel_device, "add_norm", *arguments), strict=True):
             assert_rows_close(actual, expected.double(), 1e-3)
+    without_router = (results[:2] for results in on_both(kernel_device, "add_norm", *arguments[:-1]))
+    for actual, expected in zip(*without_router, strict=True):
+        assert_rows_close(actual, expected.double(), 1e-3)
+
+
+def test_total(kernel_device):
+    for tokens, terms, top_k in [(1, 1, 8), (3, 2, 11), (2, 0, 2)]:
+        rows, weights = activations(tokens * top_k, 520), torch.rand(tokens, top_k)
+        rows[1], weights[0, 1] = torch.nan, 0
+        actual, expected = on_both(
+            kernel_device, "total", rows, weights, [activations(tokens, 520) for _ in range(terms)]
+        )
+        assert_rows_close(actual, expected.double(), 1e-3)
 
 
 @pytest.mark.parametrize(

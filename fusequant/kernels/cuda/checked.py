@@ -69,6 +69,7 @@ class CheckedCuda(Cuda):
     """`replaced_steps` names the steps for which the reference has had to stand in."""
 
     step_limits: Limits | None = steps.LIMITS
+    total = checked_step(reference.total, steps.total)
     project_plain = checked_step(reference.project_plain, sparse_steps.project_plain)
     make_rows = checked_step(sparse.make_rows, sparse_steps.make_rows)
     choose_keys = checked_step(sparse.choose_keys, sparse_steps.choose_keys)

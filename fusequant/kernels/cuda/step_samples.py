@@ -59,6 +59,11 @@ def _add_norm(generator: Generator, residual: Tensor, update: Update, *rest: Any
     return like(generator, residual), update_like(generator, update), *rest
 
 
+def _total(generator: Generator, rows: Tensor, row_weights: Tensor, terms: Sequence[Tensor]) -> _Arguments:
+    sample = update_like(generator, Update(tuple(terms), rows, row_weights))
+    return sample.rows, sample.row_weights, sample.terms
+
+
 def _route(generator: Generator, logits: Tensor, bias: Tensor | None, routing: Routing, *rest: Any) -> _Arguments:
     """The logits are exact in any dtype, and those that win lie too far apart for a rounding to swap them."""
     ranks = torch.stack([shuffled(generator, logits.shape[1]) for _ in range(TOKENS)])
@@ -161,6 +166,7 @@ def _route_and_project(
 
 _SAMPLERS: Mapping[str, Callable[..., _Arguments]] = {
     "add_norm": _add_norm,
+    "total": _total,
     "route": _route,
     "weigh_streams": _weigh_streams,
     "rope_and_store": _rope_and_store,

@@ -1,5 +1,7 @@
 """Launchers with the signatures of `reference.steps`."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,9 +10,10 @@ from fusequant.kernels.cuda import tilings
 from fusequant.kernels.cuda.attention_steps import FEW_KEYS
 from fusequant.kernels.cuda.jit.compiler import launch
 from fusequant.kernels.cuda.specs import NormCast
+from fusequant.kernels.formats import ceil_div
 from fusequant.kernels.steps import Limits, Routing, Sinkhorn, Update
 
-MOST_FUSED_LOGITS = 2048  # beyond these, repeating the norm costs more than a GEMM's launch
+MOST_FUSED_LOGITS = 2048  # beyond these, repeating a norm of up to 4,096 values costs more than a GEMM's launch
 LIMITS = Limits(
     (torch.bfloat16, torch.float16), multiple=8, widest_head=256, widest_latent=512, most_streams=8, few_keys=FEW_KEYS
 )
@@ -27,13 +30,14 @@ def launch_add_norm(
     cast_tensors: tuple[Tensor | None, ...] = (None,) * 4,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     (tokens, width), summed, normed = residual.shape, torch.empty_like(residual), torch.empty_like(residual)
-    experts = 0 if router is None or tokens * len(router) > MOST_FUSED_LOGITS else len(router)
+    most_logits = MOST_FUSED_LOGITS // ceil_div(width, 4096)
+    experts = 0 if router is None or tokens * len(router) > most_logits else len(router)
     logits = residual.new_empty((tokens, experts or 1), dtype=torch.float32)
     # What is absent is never read, so any tensor of its type stands in for it.
     routes = (residual, logits) if update.row_weights is None else (update.rows, update.row_weights)
     gates = router if router is not None and experts else residual
-    is_plain = not experts and update.row_weights is None and not cast
-    choices = residual.dtype, None if is_plain else gates.dtype, tilings.for_norm(width, 8), *([cast] if cast else [])
+    parts = bool(cast) or update.row_weights is not None, gates.dtype if cast or experts else None
+    choices = residual.dtype, *parts, tilings.for_norm(width, 8), *([cast] if cast else [])
     launch(
         ("cuda.residual.add_norm:add_norm", *choices),
         residual, *routes, *(*update.terms, residual, residual)[:2], weight, gates, summed, normed, logits,
@@ -53,11 +57,23 @@ def add_norm(
     return launch_add_norm(residual, update, multiplier, weight, eps, router)
 
 
-def route(logits: Tensor, bias: Tensor | None, routing: Routing, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def total(rows: Tensor, row_weights: Tensor, terms: Sequence[Tensor]) -> Tensor:
+    out = rows.new_empty(len(row_weights), rows.shape[1])
+    launch(("cuda.residual.add_norm:total", rows.dtype), rows, row_weights, *(*terms, rows, rows)[:2], out, len(terms))
+    return out
+
+
+def route_among(
+    logits: Tensor, bias: Tensor | None, routing: Routing, dtype: torch.dtype, first: int, count: int
+) -> tuple[Tensor, Tensor]:
     indices, weights = (logits.new_empty((len(logits), routing.top_k), dtype=t) for t in (torch.int64, torch.float32))
     kernel_id = "cuda.moe.router:route", routing, logits.shape[1], bias is not None, dtype
-    launch(kernel_id, logits, None if bias is None else bias.float(), indices, weights)
+    launch(kernel_id, logits, None if bias is None else bias.float(), indices, weights, first, count)
     return indices, weights
+
+
+def route(logits: Tensor, bias: Tensor | None, routing: Routing, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return route_among(logits, bias, routing, dtype, 0, logits.shape[1])
 
 
 def weigh_streams(logits: Tensor, bias: Tensor, scales: Tensor, sinkhorn: Sinkhorn) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-import torch
 from torch import Tensor, nn
 
 from fusequant.kernels.steps import Projection, Routing, Steps, Update
@@ -71,12 +70,6 @@ def _gemv_experts(
     return Update(tuple(shared), rows, weights)
 
 
-def _total(update: Update, x: Tensor, steps: Steps) -> Tensor:
-    """In one launch, whose norm is of no use: its first term, or a zero, takes the residual's place."""
-    first, *others = update.terms or (torch.zeros_like(x),)
-    return steps.add_norm(first, update._replace(terms=tuple(others)), 1.0, x[0], 1.0)[0]
-
-
 class FeedForward(NamedTuple):
     mlp: nn.Module | None
     experts: QuantExperts | None = None
@@ -129,7 +122,8 @@ class FeedForward(NamedTuple):
             update = _gemv_experts(x, packed, router, logits, input_ids, steps, shard.first)
             terms = tuple(self._gated(x, each) for each in update.terms)
             within, beside = (terms, ()) if split_of(mlp) else ((), terms)
-            return Update((ranks.sum(_total(update._replace(terms=within), x, steps)), *beside))
+            total = steps.total(cast(Tensor, update.rows), cast(Tensor, update.row_weights), within)
+            return Update((ranks.sum(total), *beside))
 
         def routed() -> Tensor:
             indices, weights = router(x, logits, input_ids, steps)

@@ -17,7 +17,7 @@ FQ_DEVICE float keyed_score(uint32_t key) { return __uint_as_float(key ^ (uint32
 template <int Experts, int TopK, Scoring How, int Groups, int TopGroups, int GroupTop, bool Normalized, Kind Rounding>
 struct Router {
   // A lane scores every 32nd expert, and ends with every 32nd of the chosen.
-  static constexpr int held = (Experts + 31) / 32, top_k = TopK, kept = (TopK + 31) / 32;
+  static constexpr int experts = Experts, held = (Experts + 31) / 32, top_k = TopK, kept = (TopK + 31) / 32;
 
   static FQ_DEVICE int expert(int i) { return 32 * i + threadIdx.x % 32; }
 
@@ -32,20 +32,29 @@ struct Router {
     return best;
   }
 
+  // Of one key from each lane.
+  static FQ_DEVICE float sum_of_best_two(uint32_t key) {
+    uint32_t best = __reduce_max_sync(0xffffffff, key), holders = __ballot_sync(0xffffffff, key == best);
+    uint32_t second = __reduce_max_sync(0xffffffff, key == best ? 0 : key);
+    return keyed_score(best) + keyed_score(holders & holders - 1 ? best : second);
+  }
+
   static FQ_DEVICE void keep_best_groups(uint32_t *keys) {
     constexpr int size = Experts / Groups;
     uint32_t totals[Groups];
+    auto is_in = [](int group, int i) { return size % 32 ? uint32_t(expert(i)) / size == group : 32 * i / size == group; };
     FQ_EACH(group, Groups) {
       uint32_t own[held], first;
-      FQ_EACH(i, held) own[i] = expert(i) / size == group ? keys[i] : 0;
+      FQ_EACH(i, held) own[i] = is_in(group, i) ? keys[i] : 0;
       float total = 0;
-      FQ_EACH(top, GroupTop) total += keyed_score(take_best(own, first));
+      if constexpr (size == 32 && GroupTop == 2) total = sum_of_best_two(keys[group]);
+      else FQ_EACH(top, GroupTop) total += keyed_score(take_best(own, first));
       totals[group] = score_key(total);
     }
     FQ_EACH(group, Groups) {
       int rank = 0;
       FQ_EACH(other, Groups) rank += other < group ? totals[other] >= totals[group] : totals[other] > totals[group];
-      FQ_EACH(i, held) if (rank >= TopGroups && expert(i) / size == group) keys[i] = score_key(-INFINITY);
+      FQ_EACH(i, held) if (rank >= TopGroups && is_in(group, i)) keys[i] = score_key(-INFINITY);
     }
   }
 
@@ -125,9 +134,9 @@ struct Router {
   }
 };
 
-template <class R> FQ_DEVICE void route(const float *logits, const float *bias, int64_t *indices, float *weights, float factor) {
+template <class R> FQ_DEVICE void route(const float *logits, const float *bias, int64_t *indices, float *weights, float factor, int first, int count) {
   R router;
   router.choose(logits, bias);
-  router.store(indices, weights, factor);
+  router.store(indices, weights, factor, first, count);
 }
 } // namespace fq

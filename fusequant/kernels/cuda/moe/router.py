@@ -23,7 +23,7 @@ def router_type(scoring: Scoring, dtype: torch.dtype) -> str:
 
 
 def route(routing: Routing, experts: int, with_bias: bool, dtype: torch.dtype) -> Any:
-    """A warp takes a token."""
+    """A warp takes a token. `first` and `count` are as in `routes_among`."""
     router = router_type(Scoring(routing, experts, with_bias), dtype)
 
     @T.prim_func
@@ -32,12 +32,15 @@ def route(routing: Routing, experts: int, with_bias: bool, dtype: torch.dtype) -
         bias: vector("bias", torch.float32),
         indices: matrix("indices", torch.int64),
         weights: matrix("weights", torch.float32),
+        first: T.int32,
+        count: T.int32,
     ) -> None:
         with T.Kernel(logits.shape[0], threads=32) as token:
             start(HEADER + SCALARS_HEADER + ROUTER_HEADER)
             extern(
                 f"route<{router}>", T.address_of(logits[token, 0]), T.address_of(bias[0]) if with_bias else 0,
                 T.address_of(indices[token, 0]), T.address_of(weights[token, 0]), T.float32(routing.factor),
+                first, count,
             )  # fmt: skip
 
     return route
