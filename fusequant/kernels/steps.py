@@ -110,13 +110,17 @@ class Pages(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """A product for few tokens. A `routed` one has a stack of experts, and a row of its result for each route."""
+    """A product for few tokens. A `routed` one has a stack of experts, and a row of its result for each route.
+
+    `next` is the weight that will multiply its result, which a back end may start to read.
+    """
 
     x: Tensor
     weight: Quantized
     activations: Format | None
     bias: Tensor | None = None
     routed: bool = False
+    next: Quantized | None = None
 
 
 class Reader(NamedTuple):

@@ -11,6 +11,7 @@ from fusequant.kernels import dispatch, forcing
 from fusequant.kernels.cuda import sdpa, step_samples
 from fusequant.kernels.cuda.ampere import Ampere
 from fusequant.kernels.cuda.chips import CHIPS, HOPPER
+from fusequant.kernels.cuda.gemm.backends import gemv, gemv_ring
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.models.generation import engine
 from tests.kernels import test_step_kernels
@@ -183,6 +184,17 @@ def test_a_hopper_checks_and_replaces_only_what_no_hopper_has_run(device_as, mon
     assert_generates_as_the_reference(model, on_the_cpu, WITHOUT_CASTS)
     faults = {fault.split()[0] for fault in fallback_in(fq.report(model)).split("; ")}
     assert faults == {"project", "Skinny", "Unsorted"} and not runner_of(model).projector.uses_gemv
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("batch", [3, 10])
+def test_a_hopper_s_batch_takes_the_ring(device_as, monkeypatch, batch):
+    model, on_the_cpu = patched("deepseek_v2", "nvfp4", device_as(HOPPER))
+    monkeypatch.setattr(gemv_ring, "_pays", lambda _, work: work.tokens > 2)
+    monkeypatch.setattr(gemv, "_plan", lambda *key, real=gemv._plan: options.append(key[-1]) or real(*key))
+    options, prompt = [], (PROMPT + 7 * torch.arange(batch)[:, None]) % model.config.vocab_size
+    assert_generates_as_the_reference(model, on_the_cpu, WITHOUT_CASTS, prompt)
+    assert {each.gated for each in options if each.ring} == {True, False}
 
 
 @pytest.mark.matrix

@@ -5,7 +5,9 @@ import functools
 import pytest
 import torch
 
-from fusequant.kernels.cuda.gemm.backends import gemv
+from fusequant.kernels.cuda.gemm.backends import gemv, gemv_ring
+from fusequant.kernels.cuda.specs import GemvPart
+from fusequant.kernels.first_use import copied
 from fusequant.kernels.formats import FP8_CHANNEL, Format
 from fusequant.kernels.reference import steps as reference
 from fusequant.kernels.steps import Projection, Routing, Update
@@ -30,9 +32,21 @@ def on_both(request):
     return functools.partial(results_of, act_as("sm_90a"))
 
 
+@pytest.fixture
+def no_ring(monkeypatch):
+    """As on the other chips."""
+    monkeypatch.setattr(gemv_ring, "MOST_TOKENS", 0)
+
+
+@pytest.fixture
+def any_ring(monkeypatch):
+    """Even where it would be slower, so that few small experts do."""
+    monkeypatch.setattr(gemv_ring, "_pays", lambda *_: True)
+
+
 def results_of(device, name, projections, *arguments):
     inputs = {id(each.x): each.x.to(device) for each in projections}  # those that share an input go on doing so
-    own = [moved(each, device)._replace(x=inputs[id(each.x)]) for each in projections]
+    own = [copied(each, device)._replace(x=inputs[id(each.x)]) for each in projections]
     with poisoned():
         actual = getattr(gemv, name)(own, *moved(arguments, device))
     return moved(actual, "cpu"), getattr(reference, name)(projections, *arguments)
@@ -42,9 +56,10 @@ def tokens_of(count, width):
     return (torch.randn(count, width) * 2 ** torch.randn(count, 1).clamp(-2, 2)).to(BF16)
 
 
-def projection(recipe, x, *shape, bias=None, routed=False):
+def projection(recipe, x, *shape, bias=None, routed=False, with_input_scales=False):
     scheme = (SCHEMES | OTHERS)[recipe]
-    return Projection(x, random_weight(scheme, *shape, x.shape[1]), scheme.activations, bias, routed)
+    weight = random_weight(scheme, *shape, x.shape[1], with_input_scales=with_input_scales)
+    return Projection(x, weight, scheme.activations, bias, routed)
 
 
 def width_for(recipe, width):
@@ -71,7 +86,9 @@ def test_groups_of_tokens_through_three_weights(on_both, recipe):
 @recipes("fp8")
 def test_the_norm_before_the_products(on_both, recipe):
     """The products are held to the kernel's own norm, so that a rounding there flips no code."""
-    for tokens, width, terms, top_k, multiplier in [(1, 2048, 1, 6, 1.0), (1, 2400, 2, 11, 0.22), (1, 352, 0, 0, 1.0)]:
+    widest = [(1, 7168, 1, 0, 1.0)] * ((SCHEMES | OTHERS)[recipe].weights.bits == 4)
+    usual = [(1, 2048, 1, 6, 1.0), (1, 2400, 2, 11, 0.22), (1, 352, 0, 0, 1.0)]
+    for tokens, width, terms, top_k, multiplier in usual + widest:
         residual, *addends = (tokens_of(tokens, width := width_for(recipe, width)) for _ in range(1 + terms))
         routes = (tokens_of(tokens * top_k, width), torch.rand(tokens, top_k)) if top_k else ()
         if top_k:
@@ -89,7 +106,8 @@ def assert_routes_and_multiplies(on_both, shared_recipe, recipe, counts):
     routing, bias = Routing("sigmoid", 3, 2, 1, 2, True, 2.5), torch.tensor([0, 0, 0, 5.0, 0, 0, 0, 0, 0, 0])
     for tokens in counts:
         x, logits = tokens_of(tokens, width_for(recipe, 544)), torch.randn(tokens, 10)
-        gate_up = projection(shared_recipe, x, 2, 256), projection(recipe, x, 10, 2, 128, routed=True)
+        shared = projection(shared_recipe, x, 2, 256)._replace(next=random_weight(SCHEMES["fp8"], 72, 256))
+        gate_up = shared, projection(recipe, x, 10, 2, 128, routed=True)
         (indices, weights, hidden), expected = on_both("route_and_project", gate_up, logits, bias, routing, 30.0, 0)
         assert torch.equal(indices, expected[0])
         torch.testing.assert_close(weights, expected[1], rtol=1e-5, atol=0)
@@ -100,11 +118,13 @@ def assert_routes_and_multiplies(on_both, shared_recipe, recipe, counts):
 
 @recipes("fp8")
 @pytest.mark.parametrize("counts", [(1,), pytest.param((2, 5, 8), marks=pytest.mark.matrix)], ids=str)
+@pytest.mark.usefixtures("no_ring")
 def test_routing_before_shared_and_routed_experts(on_both, recipe, counts):
     assert_routes_and_multiplies(on_both, recipe, recipe, counts)
 
 
 @pytest.mark.matrix
+@pytest.mark.usefixtures("no_ring")
 def test_shared_and_routed_experts_in_different_formats(on_both):
     assert_routes_and_multiplies(on_both, "fp8", "mxfp4", (2,))
 
@@ -135,3 +155,95 @@ def test_a_rank_s_share_of_the_experts(on_both):
 def test_too_many_tokens_are_refused():
     with pytest.raises(ValueError, match="takes 8 tokens"):
         gemv.project([projection("fp8", tokens_of(9, 128), 16)], BF16)
+
+
+@pytest.mark.parametrize("size", [2.0**-120, 1, 2.0**20])
+def test_int4_under_scales_of_any_size(on_both, size):
+    """An identity picks out each weight. One row's scales are too large for the quick way, whatever the size."""
+    x, weight = torch.eye(128)[5::16].to(BF16), random_weight(SCHEMES["int4"], 32, 128)
+    weight.sf.mul_(size)[3].fill_(-0.5)
+    weight.sf[20] = 0.498 if size == 1 else -weight.sf[20]
+    (actual,), (expected,) = on_both("project", [Projection(x, weight, None)], BF16)
+    assert torch.equal(actual, expected)
+
+
+def assert_experts_in_the_ring(on_both, recipes, tokens, widths=(576, 256, 128), experts=5, with_input_scales=False):
+    """This rank lacks the first expert, which the first token takes. Every token takes the last, and none the second.
+
+    The widths are a token's, the shared expert's and a routed one's.
+    """
+    routing, bias = Routing("sigmoid", 3, normalized=True), torch.tensor([0, -5.0, *[0] * (experts - 2), 5.0])
+    x, logits = tokens_of(tokens, width_for(recipes[1], widths[0])), torch.randn(tokens, experts + 1)
+    logits[0, 0] = 9
+    shared, routed = (functools.partial(projection, name, with_input_scales=with_input_scales) for name in recipes)
+    gate_up = [*([shared(x, 2, widths[1])] if recipes[0] else []), routed(x, experts, 2, widths[2], routed=True)]
+    assert gemv.ring_for(gate_up, tokens, 3, True)
+    (indices, weights, hidden), expected = on_both("route_and_project", gate_up, logits, bias, routing, 30.0, 1)
+    assert torch.equal(indices, expected[0])
+    torch.testing.assert_close(weights, expected[1], rtol=1e-5, atol=0)
+    is_here = indices.flatten() < experts
+
+    def assert_written_rows(actual, expected, gated):
+        assert not is_here.all() and (actual[-1][~is_here] > 1e38).all()  # the poison
+        assert_products(recipes[1], *([*rows[:-1], rows[-1][is_here]] for rows in (actual, expected)), gated)
+
+    assert_written_rows(hidden, expected[2], True)
+    down = [*(shared(rows, 48) for rows in hidden[:-1]), routed(hidden[-1], experts, 48, routed=True)]
+    assert gemv.ring_for(down, tokens, 3, False)
+    assert_written_rows(*on_both("project", down, BF16, indices, False, None, True), False)
+
+
+@recipes("fp8")
+@pytest.mark.parametrize("tokens", [3, pytest.param(19, marks=pytest.mark.matrix)])
+@pytest.mark.usefixtures("any_ring")
+def test_experts_in_the_ring(on_both, recipe, tokens):
+    assert_experts_in_the_ring(on_both, (recipe, recipe), tokens)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("tokens", [1, pytest.param(7, marks=pytest.mark.exhaustive)])
+@pytest.mark.usefixtures("any_ring")
+def test_wide_tokens_in_the_ring_share_its_columns(on_both, tokens):
+    assert_experts_in_the_ring(on_both, ("nvfp4", "nvfp4"), tokens, (6880, 32, 64), 3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("recipes", "tokens", "options"),
+    [
+        (("fp8", "mxfp4"), 2, {}),
+        ((None, "fp8"), 64, {"experts": 70, "widths": (256, 0, 128)}),
+        (("int8", "int8"), 11, {"with_input_scales": True}),
+    ],
+    ids=["mixed", "no shared expert", "input scales"],
+)
+@pytest.mark.usefixtures("any_ring")
+def test_other_layers_in_the_ring(on_both, recipes, tokens, options):
+    assert_experts_in_the_ring(on_both, recipes, tokens, **options)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shape", "tokens", "arch", "slots"),
+    [
+        ("fp8", (64, 1408, 2048), 1, "sm_90a", None),
+        ("fp8", (64, 1408, 2048), 2, "sm_90a", 8),
+        ("fp8", (64, 1408, 2048), 40, "sm_90a", 16),
+        ("nvfp4", (64, 1408, 2048), 40, "sm_90a", 8),
+        ("fp8", (64, 1408, 2048), 48, "sm_90a", None),
+        ("fp8", (128, 768, 2048), 64, "sm_90a", 16),
+        ("fp8", (128, 768, 2048), 65, "sm_90a", None),
+        ("fp8", (64, 1408, 2048), 8, "sm_120a", None),
+        ("fp8", (64, 1400, 2048), 8, "sm_90a", None),
+        ("fp8", (513, 1408, 2048), 8, "sm_90a", None),
+        ("fp8", (256, 2048, 7168), 2, "sm_90a", None),
+        ("nvfp4", (256, 2048, 7168), 1, "sm_90a", 1),
+        ("nvfp4", (256, 2048, 7168), 16, "sm_90a", 4),
+        ("nvfp4", (256, 2048, 7168), 17, "sm_90a", None),
+        ("mxfp4", (32, 1408, 2080), 8, "sm_90a", None),
+    ],
+)
+def test_what_takes_the_ring(recipe, shape, tokens, arch, slots):
+    (experts, outputs, width), scheme = shape, SCHEMES[recipe]
+    part = GemvPart(scheme.weights, scheme.activations, width, routed=True)
+    tiling = gemv_ring.tiling([part], gemv_ring.Work(tokens, 6, experts, [outputs], True), arch)
+    assert (tiling and tiling.slots) == slots

@@ -80,6 +80,14 @@ def test_route(kernel_device, experts, routing):
     torch.testing.assert_close(weights, expected[1], rtol=2**-7 if routing.rounded else 1e-5, atol=0, equal_nan=True)
 
 
+def test_the_first_use_check_passes_over_other_ranks_rows(kernel_device):
+    """Hopper checks INT4's GEMV, which leaves those rows unwritten. This rank has experts 4 and 5 of 8."""
+    gate_up = [Projection(activations(1, 128), packed("int4", 2, 2, 16, 128), None, None, True)]
+    arguments = gate_up, torch.arange(8.0)[None], None, Routing("softmax", 3), None, 4
+    actual, expected = on_both(kernel_device, "route_and_project", *arguments)
+    assert actual[0].tolist() == expected[0].tolist() == [[2, 2, 1]]
+
+
 def test_weigh_streams(kernel_device):
     arguments = torch.randn(35, 24) * 3, torch.randn(24), torch.tensor([0.5, 2.0, 20.0]), Sinkhorn(4, 20, 1e-6)
     torch.testing.assert_close(*on_both(kernel_device, "weigh_streams", *arguments), rtol=1e-4, atol=1e-6)

@@ -9,7 +9,7 @@ from fusequant.kernels.steps import Routing
 
 WHOLE_ROW = 0  # as a block's width: one scale for a row of any length
 MAX_EXPERTS = 1024  # routes are sorted by one thread block, with a thread for each expert
-MOST_GROUPED_ROUTES = 64  # that a GEMV can choose, or among which it finds those to one expert
+MOST_GROUPED_ROUTES = 64  # that a GEMV without a ring can choose, or among which it finds those to one expert
 EXPERTS_A_BLOCK = 4  # whose logits one thread block of the norm finds
 MOST_SPLITS = 64  # into which attention cuts a sequence
 # What the GEMMs can decode, as decoding.cuh and float_scaled.cuh name it.
@@ -142,6 +142,7 @@ class GemvPart(NamedTuple):
     with_bias: bool = False
     routed: bool = False
     with_input_scales: bool = False
+    with_next: bool = False
 
     @property
     def is_decoded(self) -> bool:
@@ -159,9 +160,26 @@ class GemvTiling(NamedTuple):
     blocks_per_sm: int
 
     @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
     def shared_bytes(self) -> int:
         """Of `Shared` in gemv.cuh."""
         return 4 * (self.slots * (116 * self.warps + 32) + MOST_GROUPED_ROUTES)
+
+
+class RingTiling(NamedTuple):
+    """`warps` split K, for up to `slots` tokens at a time. Three more warps copy the weights and add up."""
+
+    warps: int
+    slots: int
+    shared_bytes: int
+    blocks_per_sm: int = 1
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.warps + 3)
 
 
 class Scoring(NamedTuple):
@@ -177,7 +195,7 @@ class Gemv(NamedTuple):
     source: torch.dtype
     dtype: torch.dtype
     gated: bool
-    tiling: GemvTiling
+    tiling: GemvTiling | RingTiling
     routes: str = "dense"
     index_dtype: torch.dtype = torch.int64
     scoring: Scoring | None = None

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from fusequant.kernels import first_use
 from fusequant.kernels.cuda import sparse_samples
+from fusequant.kernels.cuda.gemm.backends.gemv import MOST_TOKENS
 from fusequant.kernels.cuda.sparse_samples import TOKENS, like, shuffled, update_like
 from fusequant.kernels.formats import Quantized, input_scale_of
 from fusequant.kernels.samples import random_values
@@ -35,7 +36,7 @@ _WINDOW = 100
 
 
 def signature(value: Any) -> Hashable:
-    """All of an argument that can choose a kernel. The number of tokens never does."""
+    """All of an argument that can choose a kernel. The number of tokens is left out."""
     if isinstance(value, Tensor):
         return value.dtype, value.shape[1:]
     if isinstance(value, Quantized):
@@ -45,10 +46,17 @@ def signature(value: Any) -> Hashable:
     return tuple(map(signature, value)) if isinstance(value, tuple | list) else value
 
 
+def _gemv_variant(projections: Sequence[Projection], *rest: Any) -> Hashable:
+    """One token, several and many take different kernels. Any indices have a row for each."""
+    indices = rest[1] if isinstance(rest[0], torch.dtype) and len(rest) > 1 else None
+    tokens = len(projections[0].x if indices is None else indices)
+    return tokens > 1, tokens > MOST_TOKENS
+
+
 def key_of(twin: Callable[..., Any], arguments: _Arguments) -> Hashable:
     """Calls with one key share a check."""
-    is_single = twin.__name__.endswith("project") and len(arguments[0][0].x) == 1
-    return signature(arguments), is_single, sparse_samples.variant(twin.__name__, arguments)
+    variant = _gemv_variant(*arguments) if twin.__name__.endswith("project") else None
+    return signature(arguments), variant, sparse_samples.variant(twin.__name__, arguments)
 
 
 def device_of(arguments: Any) -> torch.device:
@@ -180,6 +188,12 @@ _SAMPLERS: Mapping[str, Callable[..., _Arguments]] = {
 }
 
 
+def _written(projections: Sequence[Projection], indices: Tensor, weights: Tensor, rows: list[Tensor]) -> _Arguments:
+    """`route_and_project`'s result, with zeros in the rows of other ranks' routes, which a GEMV leaves unwritten."""
+    is_here = indices.view(-1, 1) < len(projections[-1].weight.data)
+    return indices, weights, *rows[:-1], rows[-1].where(is_here, 0)
+
+
 def agrees(step: Callable[..., Any], twin: Callable[..., Any], arguments: _Arguments) -> bool:
     """Whether the step gives what its `twin` in the reference does, on a sample like these arguments."""
 
@@ -187,6 +201,7 @@ def agrees(step: Callable[..., Any], twin: Callable[..., Any], arguments: _Argum
         sample = _SAMPLERS[twin.__name__](Generator(device_of(arguments)).manual_seed(0), *arguments)
         written = sample[-1] if twin.__name__ == "rope_and_store" else None
         outcome = sparse_samples.outcome(twin.__name__, sample, function(*sample))
+        outcome = _written(sample[0], *outcome) if twin.__name__ == "route_and_project" else outcome
         return [result for result in tree_leaves((outcome, written)) if result is not None]
 
     tolerance = first_use.TOLERANCE * sparse_samples.leeway(twin.__name__, arguments)

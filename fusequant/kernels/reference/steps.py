@@ -210,7 +210,7 @@ def project(
 ) -> list[Tensor]:
     """Several products. `gated` weights hold gate and up, whose SwiGLU is returned in FP32."""
     results = []
-    for x, weight, activations, bias, routed in projections:
+    for x, weight, activations, bias, routed, _ in projections:
         if routed and indices is not None:
             experts, order = indices.flatten().sort(stable=True)
             rows = x.repeat_interleave(len(order) // len(x), 0)[order]

@@ -5,9 +5,9 @@ from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
-from fusequant.kernels.steps import Projection, Routing, Steps, Update
+from fusequant.kernels.steps import Routing, Steps, Update
 from fusequant.runtime.decoder.pieces import between_graphs
-from fusequant.runtime.decoder.projector import Projector
+from fusequant.runtime.decoder.projector import Projector, mlp_projections
 from fusequant.runtime.distributed.expert_shard import ExpertShard, shard_of
 from fusequant.runtime.distributed.ranks import Ranks
 from fusequant.runtime.distributed.splits import split_of
@@ -37,17 +37,9 @@ class Router(NamedTuple):
         return steps.route_by_table(logits, self.table, cast(Tensor, input_ids), self.routing, x.dtype)
 
 
-def _projections(modules: Sequence[QuantMLP | QuantExperts], name: str, inputs: Sequence[Tensor]) -> list[Projection]:
-    return [
-        Projection(x, getattr(m, name).part(), m.scheme.activations, getattr(m, f"{name}_bias", None), routed)
-        for x, m in zip(inputs, modules, strict=True)
-        for routed in [isinstance(m, QuantExperts)]
-    ]
-
-
 def _gemv_mlp(x: Tensor, mlp: QuantMLP, steps: Steps) -> Tensor:
-    hidden = steps.project(_projections([mlp], "gate_up", [x]), x.dtype, None, True, mlp.clamp)
-    return steps.project(_projections([mlp], "down", hidden), x.dtype)[0]
+    hidden = steps.project(mlp_projections([mlp], "gate_up", [x]), x.dtype, None, True, mlp.clamp)
+    return steps.project(mlp_projections([mlp], "down", hidden), x.dtype)[0]
 
 
 def _gemv_experts(
@@ -60,13 +52,15 @@ def _gemv_experts(
     first: int = 0,
 ) -> Update:
     """Two launches, for the routing and the shared and routed experts together. The stack starts at expert `first`."""
-    gate_up, clamp = _projections(modules, "gate_up", [x] * len(modules)), modules[0].clamp
+    gate_up, clamp = mlp_projections(modules, "gate_up", [x] * len(modules)), modules[0].clamp
+    if isinstance(modules[0], QuantMLP):
+        gate_up[0] = gate_up[0]._replace(next=modules[0].down.part())
     if router.is_plain:
         indices, weights, hidden = steps.route_and_project(gate_up, logits, router.bias, router.routing, clamp, first)
     else:
         indices, weights = router(x, logits, input_ids, steps)
         hidden = steps.project(gate_up, x.dtype, indices, True, clamp)
-    *shared, rows = steps.project(_projections(modules, "down", hidden), x.dtype, indices, False, None, True)
+    *shared, rows = steps.project(mlp_projections(modules, "down", hidden), x.dtype, indices, False, None, True)
     return Update(tuple(shared), rows, weights)
 
 

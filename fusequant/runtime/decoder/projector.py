@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,11 @@ from fusequant.kernels.formats import Quantized
 from fusequant.kernels.steps import Projection, Reader, Steps, Update
 from fusequant.runtime.distributed.splits import joined
 from fusequant.runtime.modules.base import QuantModule
+from fusequant.runtime.modules.experts import QuantExperts
 from fusequant.runtime.modules.linear import QuantLinear, is_plain_linear
 from fusequant.runtime.modules.mlp import QuantMLP
 
-GEMV_TOKENS = 2  # from four on, the tiled GEMMs read experts faster
+GEMV_TOKENS = 2  # from four on, the tiled GEMMs read large weights faster, unless they are experts in Hopper's ring
 MOST_GEMV_TOKENS = gemv.MOST_TOKENS  # for small linears, whose launches count most
 _FEW_CPU_TOKENS = 16
 _First = TypeVar("_First")
@@ -36,6 +37,15 @@ def _outputs(modules: Sequence[nn.Module]) -> int:
 
 def _projections(x: Tensor, modules: Sequence[QuantLinear]) -> list[Projection]:
     return [Projection(x, module.weight.part(), module.scheme.activations, module.bias) for module in modules]
+
+
+def mlp_projections(modules: Sequence[nn.Module], name: str, inputs: Sequence[Tensor]) -> list[Projection]:
+    """Of dense and routed MLPs, whose weights have this `name`."""
+    return [
+        Projection(x, getattr(m, name).part(), m.scheme.activations, getattr(m, f"{name}_bias", None), routed)
+        for x, m in zip(inputs, cast("Sequence[QuantModule]", modules), strict=True)
+        for routed in [isinstance(m, QuantExperts)]
+    ]
 
 
 def _reader(module: QuantModule) -> Reader:
@@ -64,8 +74,14 @@ class Projector:
     def takes_gemv(self, x: Tensor, modules: Sequence[nn.Module], top_k: int = 0) -> bool:
         """Any experts take `top_k` routes of each token."""
         is_small = all(isinstance(module, QuantLinear) for module in modules) and gemv.is_small(_outputs(modules))
-        is_few = len(x) <= (MOST_GEMV_TOKENS if is_small else GEMV_TOKENS) and len(x) * top_k <= MOST_GROUPED_ROUTES
-        return self.uses_gemv and is_few and all(map(_has_gemv, modules))
+        if not self.uses_gemv or not all(map(_has_gemv, modules)):
+            return False
+        if len(x) <= (MOST_GEMV_TOKENS if is_small else GEMV_TOKENS) and len(x) * top_k <= MOST_GROUPED_ROUTES:
+            return True
+        if not top_k or self.steps.step_limits is None:
+            return False
+        launches = {name: mlp_projections(modules, name, [x] * len(modules)) for name in ("gate_up", "down")}
+        return all(gemv.ring_for(each, len(x), top_k, name == "gate_up") for name, each in launches.items())
 
     def together(self, first: Callable[[], _First], second: Callable[[], _Second]) -> tuple[_First, _Second]:
         if self.side is None:
@@ -89,7 +105,8 @@ class Projector:
     ) -> tuple[Tensor, Tensor, Tensor | None, Self]:
         """The step's results, and a projector that has any casts or products that it made for the norm's `readers`."""
         linears = [module for module in readers if isinstance(module, QuantLinear)]
-        is_small = gemv.takes_norm(residual.shape[1], _outputs(linears))
+        bits = max((module.weight.format.bits for module in linears), default=8)
+        is_small = gemv.takes_norm(residual.shape[1], _outputs(linears), bits, update.rows is not None)
         is_alone = len(residual) == 1 and router is None and 0 < len(linears) == len(readers)
         if is_alone and is_small and self.takes_gemv(residual, linears):
             summed, x, products = self.steps.norm_and_project(

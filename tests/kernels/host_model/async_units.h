@@ -118,6 +118,7 @@ struct Barrier {
     if (pending == 0 && bytes == 0) pending = expected, phase ^= 1;
   }
   void arrive() { change(1, 0); }
+  void arrive_and_expect_tx(int count) { change(1, count); }
   void expect_transaction(int count) { change(0, count); }
   void wait(int parity) {
     while (phase == parity) swapcontext(&host::fibers[threadIdx.x], &host::scheduler);
@@ -159,6 +160,14 @@ inline void tma_load(const TensorMap *map, Barrier &barrier, void *to, int first
   });
 }
 
+enum class CacheHintSm90 { EVICT_NORMAL, EVICT_FIRST };
+
+template <CacheHintSm90 = CacheHintSm90::EVICT_NORMAL> void tma_load(void *to, const void *from, Barrier &barrier, int bytes) {
+  ptx::require((uintptr_t(to) | uintptr_t(from) | bytes) % 16 == 0, "a bulk copy is misaligned");
+  ptx::require(__cvta_generic_to_shared(to) + bytes <= host::shared_bytes, "a bulk copy is misplaced");
+  memset(to, 0x7f, bytes), units::copies.push_back([=, &barrier] { memcpy(to, from, bytes), barrier.change(0, -bytes); });
+}
+
 static units::Queue own_copies[1024];
 
 template <int Bytes> void cp_async_gs(void *to, const void *from) {
@@ -172,6 +181,7 @@ inline void mbarrier_cp_async_arrive_noinc(Barrier &barrier) {
   });
   own_copies[threadIdx.x].clear();
 }
+inline void mbarrier_cp_async_arrive(Barrier &barrier) { barrier.change(-1, 0), mbarrier_cp_async_arrive_noinc(barrier); }
 inline void cp_async_commit() {}
 template <int> void cp_async_wait() {}
 

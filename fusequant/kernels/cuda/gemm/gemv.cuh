@@ -15,13 +15,16 @@ struct Shape {
 };
 
 // One product, whose thread blocks are those from `first_block` on. Only the last can have `experts`, and then a row of
-// the grid for each route. `outer` holds NVFP4's tensor scales, or static input scales.
+// the grid for each route. `outer` holds NVFP4's tensor scales, or static input scales. `next` holds
+// the codes and scales that the next launch multiplies the result by, if they are worth prefetching.
 struct Part {
   const void *x, *codes, *scales;
   const float *outer;
   const void *bias;
   void *out;
   int x_rows, x_stride, experts, outputs, out_stride, first_block;
+  const uint8_t *next[2];
+  int next_bytes[2];
 };
 
 // Routes to one expert share a thread block if `are_grouped`. Each row of a routed x has 1 / `rows_a_route` routes.
@@ -67,33 +70,52 @@ FQ_DEVICE void publish() {
 #endif
 }
 
-// A warp takes a token.
-template <class Sh> FQ_DEVICE void choose_routes(Shared<Sh> &shared, const Launch &launch, int warp, int experts, bool writes) {
+FQ_DEVICE void prefetch_bytes(const uint8_t *from, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
+// Each tile takes its share, while the memory would idle until the routes are known.
+FQ_DEVICE void prefetch_next(const Part &part, int tile, uint32_t tiles) {
+  FQ_EACH(i, 2) {
+    int each = part.next_bytes[i] / 16u / tiles * 16;
+    prefetch_bytes(part.next[i] + tile * each, each);
+  }
+}
+
+// The router's bias has left L2 since the last step.
+template <class Sh> FQ_DEVICE void prefetch_router(const Launch &launch) {
+  if constexpr (Sh::routing == scored) if (launch.bias && threadIdx.x < Sh::chooser::experts / 8) prefetch(launch.bias + 8 * threadIdx.x);
+}
+
+// A warp takes a token, and `note`s each of its routes with the expert's place in the stack.
+template <class Sh, int Warps, class Note> FQ_DEVICE void choose_routes(const Launch &launch, int warp, int experts, bool writes, Note note) {
   using Router = typename Sh::chooser;
 #pragma unroll 1
-  for (int token = warp; token < launch.tokens; token += Sh::warps) {
+  for (int token = warp; token < launch.tokens; token += Warps) {
     Router router;
     int first = token * Router::top_k;
     router.choose(launch.logits + token * launch.logits_stride, launch.bias);
-    FQ_EACH(i, Router::kept) if (Router::expert(i) < Router::top_k) shared.experts[first + Router::expert(i)] = router.chosen[i] - launch.first_expert;
+    FQ_EACH(i, Router::kept) if (Router::expert(i) < Router::top_k) note(first + Router::expert(i), router.chosen[i] - launch.first_expert);
     if (writes) {
       router.store(static_cast<int64_t *>(launch.indices) + first, launch.weights + first, launch.factor, launch.first_expert, experts);
       publish();
     }
   }
-  __syncthreads();
 }
 
-// Or -1.
+// These two give -1 for a route to none of the `experts`.
+template <class Sh> FQ_DEVICE int given_expert(const Launch &launch, int route, int experts) {
+  int at = route * launch.route_stride;
+  if (launch.token_stride != launch.top_k * launch.route_stride) at = route / launch.top_k * launch.token_stride + route % launch.top_k * launch.route_stride;
+  auto index = read_anew(static_cast<const typename Sh::chooser *>(launch.indices) + at);
+  return index >= 0 && index < experts ? index : -1;
+}
+
 template <class Sh> FQ_DEVICE int expert_of(const Shared<Sh> &shared, const Launch &launch, int route, int experts) {
-  if constexpr (Sh::routing == scored) {
-    return uint32_t(shared.experts[route]) < experts ? shared.experts[route] : -1;
-  } else {
-    int at = route * launch.route_stride;
-    if (launch.token_stride != launch.top_k * launch.route_stride) at = route / launch.top_k * launch.token_stride + route % launch.top_k * launch.route_stride;
-    auto index = read_anew(static_cast<const typename Sh::chooser *>(launch.indices) + at);
-    return index >= 0 && index < experts ? index : -1;
-  }
+  if constexpr (Sh::routing == scored) return uint32_t(shared.experts[route]) < experts ? shared.experts[route] : -1;
+  else return given_expert<Sh>(launch, route, experts);
 }
 
 FQ_DEVICE int count_bits(uint64_t bits) { return __popc(uint32_t(bits)) + __popc(uint32_t(bits >> 32)); }
@@ -125,6 +147,20 @@ template <class Sh> FQ_DEVICE Group group_of(const Shared<Sh> &shared, const Lau
   if (group.expert < 0) group.count = 0;
   group.x_row = int((group.row + .5f) * launch.rows_a_route);
   return group;
+}
+
+// Of a gated product, the lane with gate's value has up's `partner` lanes on, and writes their SwiGLU.
+template <class Sh> FQ_DEVICE void store_result(void *out, int64_t at, float value, int partner, float limit, bool is_there) {
+  float pair[] = {value, 0};
+  uint32_t rounded;
+  pack<Sh::dtype, 2>(&rounded, pair);
+  if constexpr (Sh::gated) {
+    unpack<Sh::dtype, 2>(pair, &rounded);
+    float gate = min_nan(pair[0], limit), up = max_nan(min_nan(__shfl_xor_sync(all_lanes, pair[0], partner), limit), -limit);
+    if (is_there && !(threadIdx.x & partner)) static_cast<float *>(out)[at] = gate * __fdividef(1, 1 + __expf(-gate)) * up;
+  } else if (is_there) {
+    static_cast<uint16_t *>(out)[at] = rounded;
+  }
 }
 
 template <class Sh, class S> struct Block {
@@ -164,12 +200,19 @@ template <class Sh, class S> struct Block {
   FQ_DEVICE void add_norm(const Norm &norm, const uint32_t (*weights)[2], bool writes) {
     static_assert(rounds == 1 && Sh::slots == 1);
     float squares = 0, values[4], sums[4] = {};
+    uint32_t terms[Sh::depth][2][2] = {};
     FQ_EACH(d, Sh::depth) {
       normed[d][0] = normed[d][1] = 0;
+      if (Pairs<S> pairs(block(0, d)); S::width == 128 * at_once || pairs.are_there()) {
+        pairs.template read<Sh::dtype>(normed[d], part.x, 0);
+        if (norm.terms > 0) pairs.template read<Sh::dtype>(terms[d][0], norm.first_term, 0);
+        if (norm.terms > 1) pairs.template read<Sh::dtype>(terms[d][1], norm.second_term, 0);
+      }
+    }
+    FQ_EACH(d, Sh::depth) {
       Pairs<S> pairs(block(0, d));
       bool is_there = S::width == 128 * at_once || pairs.are_there();
-      if (is_there) pairs.template read<Sh::dtype>(normed[d], part.x, 0);
-      add_update<Sh::dtype>(normed[d], norm, pairs, is_there);
+      add_update<Sh::dtype>(normed[d], terms[d], norm, pairs, is_there);
       if (is_there && writes) pairs.write(norm.summed, normed[d]);
       unpack<Sh::dtype, 4>(values, normed[d]);
       FQ_EACH(i, 4) squares += values[i] * values[i];
@@ -259,19 +302,8 @@ template <class Sh, class S> struct Block {
       FQ_EACH(i, Sh::warps) sums[i % 4] += shared.partials[i][slot][lane % (16 * Sh::slabs)];
       float value = (sums[0] + sums[1] + (sums[2] + sums[3])) * factor;
       if constexpr (S::cast_width == whole_row) value *= __shfl_sync(all_lanes, row_scale, slot);
-      float pair[] = {value + bias, 0};
-      uint32_t rounded;
-      pack<Sh::dtype, 2>(&rounded, pair);
       int64_t at = int64_t(Sh::routing == dense ? slot : of_slot(group.row, slot)) * part.out_stride + row;
-      bool is_row = row < part.outputs && lane < (Sh::gated ? 16 : 16 * Sh::slabs);
-      if constexpr (Sh::gated) {
-        unpack<Sh::dtype, 2>(pair, &rounded);
-        float gate = min_nan(pair[0], launch.limit), up = __shfl_xor_sync(all_lanes, pair[0], 16);
-        up = max_nan(min_nan(up, launch.limit), -launch.limit);
-        if (is_row) static_cast<float *>(part.out)[at] = gate * __fdividef(1, 1 + __expf(-gate)) * up;
-      } else if (is_row) {
-        static_cast<uint16_t *>(part.out)[at] = rounded;
-      }
+      store_result<Sh>(part.out, at, value + bias, 16, launch.limit, row < part.outputs && lane < 16 * Sh::slabs);
     }
   }
 
@@ -285,16 +317,21 @@ template <class Sh, class S> struct Block {
     group = {0, first_row(0) < part.outputs ? part.x_rows : 0, lane % Sh::slots, lane % Sh::slots};
     if constexpr (Sh::routing != dense) if (is_routed) {
       int route = blockIdx.y - launch.first_route_row;
+      prefetch_router<Sh>(launch);
       if (is_late) await_previous_launch();
-      if constexpr (Sh::routing == scored) choose_routes(shared, launch, warp, part.experts, route == 0 && tile == 0);
+      if constexpr (Sh::routing == scored) {
+        choose_routes<Sh, Sh::warps>(launch, warp, part.experts, route == 0 && tile == 0, [&](int at, int expert) { shared.experts[at] = expert; });
+        __syncthreads();
+      }
       if (is_late && Sh::gated) release_next_launch();
       group = group_of(shared, launch, route, part.experts);
     }
     if (group.count == 0) return;  // the kernel's own wait follows
     fetch(0);
+    if (Sh::gated && !is_routed && threadIdx.x == 32 * Sh::warps - 32) prefetch_next(part, tile, (part.outputs + 15) / 16);
     float factor = 1, bias = 0, given = 0, totals[Sh::slabs][4] = {};
     int own_slab = lane / 16 % Sh::slabs;
-    if constexpr (is_nvfp4<S>) factor = part.outer[matrix(own_slab)] * (S::operand == bf16 ? 0x1p8f : 0x1p7f);  // see decoding.cuh
+    if constexpr (is_nvfp4<S>) factor = part.outer[matrix(own_slab)] * nvfp4_gain<S>;
     if constexpr (S::scale_bytes == 0) factor = static_cast<const float *>(part.scales)[stacked_row(own_slab, lane % 16)];
     if (S::cast_width == whole_row && part.outer) given = fmaxf(part.outer[matrix(0)], part.outer[matrix(1)]);
     if (part.bias) bias = value_at<Sh::dtype>(part.bias, stacked_row(own_slab, lane % 16));

@@ -1,10 +1,14 @@
-"""Up to three products in one launch, for up to eight tokens, where launches and the reading of weights set the time.
+"""Up to three products in one launch, for few tokens, where launches and the reading of weights set the time.
 
 A thread block takes one or two slabs of 16 weight rows, gate's and up's or adjacent ones, and the tokens or routes
 that meet them. Its warps split K, load their weights before the previous launch has ended, cast their own part of the
 tokens, and add up in a fixed order. Routes need no sorting, and the row of one that names no expert is not written.
 
 Before the products a thread block can add an update to the residual and normalize it, or choose the tokens' experts.
+
+With a `RingTiling`, Hopper takes a shared expert and routed ones for up to 64 tokens. Each multiprocessor then has one
+thread block, which counts all routes and takes an even run of the slabs that they need. Bulk copies bring those
+through a ring in shared memory, and each meets up to 16 of its expert's tokens, which stay in registers.
 """
 
 from typing import Any
@@ -14,13 +18,15 @@ import torch
 
 from fusequant.kernels.cuda.common.chunks import extern, matrix, vector
 from fusequant.kernels.cuda.common.scalars import SCALARS_HEADER, header_of, kind
+from fusequant.kernels.cuda.gemm.cpp_bodies import sources
 from fusequant.kernels.cuda.gemm.weights import FULL_HEADER
 from fusequant.kernels.cuda.moe.router import ROUTER_HEADER, router_type
-from fusequant.kernels.cuda.specs import WEIGHT_NAMES, Gemv, GemvPart
+from fusequant.kernels.cuda.specs import WEIGHT_NAMES, Gemv, GemvPart, RingTiling
 from fusequant.kernels.formats import AMAX_FLOORS, DATA_DTYPES, NVFP4, SCALE_DTYPES
 
 _OWN_HEADERS = (header_of(__file__, name) for name in ("gemv_tokens", "gemv_weights", "gemv"))
 _HEADER = "".join((FULL_HEADER, SCALARS_HEADER, ROUTER_HEADER, *_OWN_HEADERS))
+_RING_HEADER = _HEADER + sources("cpp_bodies", "gemv_ring")
 
 
 def _scheme(part: GemvPart, dtype: torch.dtype) -> str:
@@ -42,13 +48,14 @@ def _scheme(part: GemvPart, dtype: torch.dtype) -> str:
 
 def _function(config: Gemv) -> str:
     tiling, index = config.tiling, str(config.index_dtype).removeprefix("torch.")
+    space, *sides = ("gemv::ring", 1, 1) if isinstance(tiling, RingTiling) else ("gemv", tiling.slabs, tiling.depth)
     shape = (
-        tiling.warps, tiling.slabs, tiling.depth, tiling.slots, kind(config.source), kind(config.dtype),
+        tiling.warps, *sides, tiling.slots, kind(config.source), kind(config.dtype),
         int(config.gated), int(config.with_norm), f"fq::gemv::{config.routes}",
         router_type(config.scoring, config.dtype) if config.scoring else f"{index}_t",
     )  # fmt: skip
     schemes = ", ".join(_scheme(part, config.dtype) for part in config.parts)
-    return f"gemv::Kernel<fq::gemv::Shape<{', '.join(map(str, shape))}>, {schemes}>::run<{tiling.shared_bytes}>"
+    return f"{space}::Kernel<fq::gemv::Shape<{', '.join(map(str, shape))}>, {schemes}>::run<{tiling.shared_bytes}>"
 
 
 def _first(tensor: Any, is_used: bool = True) -> Any:
@@ -59,12 +66,13 @@ def _stride(tensor: Any, side: int = 0) -> Any:
     return T.int32(tensor.strides[side])
 
 
-def _part(config: Gemv, part: GemvPart, first_block: Any, *tensors: Any) -> Any:
+def _part(config: Gemv, part: GemvPart, first_block: Any, later: Any, *tensors: Any) -> Any:
     (x, codes, scales, outer, bias, out), with_outer = tensors, part.weights == NVFP4 or part.with_input_scales
     pointers = *map(_first, (x, codes, scales)), _first(outer, with_outer), _first(bias, part.with_bias), _first(out)
     experts = T.max(codes.shape[0] >> int(config.gated), 1) if part.routed else 0
     sizes = x.shape[0], _stride(x), experts, codes.shape[1], _stride(out), first_block
-    return extern("gemv::make<fq::gemv::Part>", *pointers, *sizes)
+    ahead = (*map(_first, later), *(each.shape[0] for each in later)) if part.with_next else ()
+    return extern("gemv::make<fq::gemv::Part>", *pointers, *sizes, *ahead)
 
 
 def _launch(
@@ -101,9 +109,10 @@ def gemv(config: Gemv) -> Any:
             matrix(f"out{i}", torch.float32 if config.gated else config.dtype),
         )
 
-    def parts(first_blocks: Any, *tensors: Any) -> list[Any]:
+    def parts(first_blocks: Any, later: Any, *tensors: Any) -> list[Any]:
         return [
-            _part(config, part, first_blocks[i], *tensors[6 * i : 6 * i + 6]) for i, part in enumerate(config.parts)
+            _part(config, part, first_blocks[i], later, *tensors[6 * i : 6 * i + 6])
+            for i, part in enumerate(config.parts)
         ]
 
     (a, b, c), dtype = map(types, range(3)), config.dtype
@@ -120,11 +129,12 @@ def gemv(config: Gemv) -> Any:
         first_term: matrix("first_term", dtype), second_term: matrix("second_term", dtype),
         norm_weight: vector("norm_weight", dtype), summed: matrix("summed", dtype), normed: matrix("normed", dtype),
         top_k: T.int32, terms: T.int32, multiplier: T.float32, eps: T.float32,
+        next_w: vector("next_w", torch.uint8), next_sf: vector("next_sf", torch.uint8),
         grid_width: T.int32, grid_height: T.int32, first_block1: T.int32, first_block2: T.int32,
         first_route_row: T.int32, are_grouped: T.int32, rows_a_route: T.float32, limit: T.float32,
     ) -> None:  # fmt: skip
-        with T.Kernel(grid_width, grid_height, threads=32 * config.tiling.warps):
-            T.import_source(_HEADER)
+        with T.Kernel(grid_width, grid_height, threads=config.tiling.threads):
+            T.import_source(_RING_HEADER if isinstance(config.tiling, RingTiling) else _HEADER)
             T.annotate_min_blocks_per_sm(config.tiling.blocks_per_sm)
             shared = T.alloc_shared((config.tiling.shared_bytes // 4,), T.uint32)
             extern(
@@ -138,7 +148,7 @@ def gemv(config: Gemv) -> Any:
                     top_k, terms, multiplier, eps,
                 ),
                 *parts(
-                    (0, first_block1, first_block2),
+                    (0, first_block1, first_block2), (next_w, next_sf),
                     x0, w0, sf0, outer0, bias0, out0, x1, w1, sf1, outer1, bias1, out1, x2, w2, sf2, outer2, bias2, out2
                 ),
             )  # fmt: skip

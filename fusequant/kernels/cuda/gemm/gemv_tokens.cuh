@@ -55,12 +55,10 @@ struct Norm {
 };
 
 // Adds the update to the residual's `words`, with add_norm.py's roundings. What isn't there counts as zeros.
-template <Kind K, class S> FQ_DEVICE void add_update(uint32_t *words, const Norm &norm, Pairs<S> pairs, bool is_there) {
+template <Kind K, class S> FQ_DEVICE void add_update(uint32_t *words, const uint32_t (*terms)[2], const Norm &norm, Pairs<S> pairs, bool is_there) {
   constexpr int at_once = 8;
-  uint32_t terms[2][2] = {}, update[2];
+  uint32_t update[2];
   float total[4] = {}, values[4];
-  if (is_there && norm.terms > 0) pairs.template read<K>(terms[0], norm.first_term, 0);
-  if (is_there && norm.terms > 1) pairs.template read<K>(terms[1], norm.second_term, 0);
 #pragma unroll 1
   for (int route = 0; route < norm.top_k; route += at_once) {
     uint32_t rows[at_once][2] = {};
@@ -123,6 +121,19 @@ template <class S> struct Scale {
   }
 };
 
+// Gives four values' codes, if tokens are cast at all. E4M3's codes also replace the values.
+template <class S> FQ_DEVICE uint32_t cast_four(float *values, float multiplier) {
+  uint32_t codes = 0;
+  FQ_EACH(i, S::cast_width ? 4 : 0) values[i] = __fmul_rn(values[i], multiplier);
+  if constexpr (S::product == in_int8) {
+    FQ_EACH(i, 4) codes |= uint32_t(int(rintf(fmaxf(fminf(values[i], 127), -128))) & 255) << 8 * i;
+  } else if constexpr (S::cast_width != 0) {
+    pack<e4m3, 4>(&codes, values);
+    unpack<e4m3, 4>(values, &codes);
+  }
+  return codes;
+}
+
 // Writes a slot's operands, of which the thread with a run's number t reads four words from each 16 j + 4 t on. Returns
 // the block's scale, if they lack one.
 template <class S> FQ_DEVICE float share_block(uint32_t *operands, float *values, float floor, float row_multiplier) {
@@ -135,13 +146,7 @@ template <class S> FQ_DEVICE float share_block(uint32_t *operands, float *values
     Scale<S> own(amax);
     scale = own.scale, multiplier = own.multiplier;
   }
-  FQ_EACH(i, S::cast_width ? 4 : 0) values[i] = __fmul_rn(values[i], multiplier);
-  if constexpr (S::product == in_int8) {
-    FQ_EACH(i, 4) words[0] |= uint32_t(int(rintf(fmaxf(fminf(values[i], 127), -128))) & 255) << 8 * i;
-  } else if constexpr (S::cast_width != 0) {
-    pack<e4m3, 4>(words, values);
-    unpack<e4m3, 4>(values, words);
-  }
+  words[0] = cast_four<S>(values, multiplier);
   if constexpr (S::product == decoded) {
     float paired[] = {values[0] * scale, values[2] * scale, values[1] * scale, values[3] * scale};
     pack<S::operand, 4>(words, paired);

@@ -1,5 +1,6 @@
 """GEMVs: products for few tokens, and the expert path for routes that are too few to be worth a launch that sorts."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -9,12 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusequant.kernels import plans
+from fusequant.kernels import plans, settings
 from fusequant.kernels.backend import ExpertsPlan, RoutedLinearPlan, WeightTensors
+from fusequant.kernels.cuda import steps
+from fusequant.kernels.cuda.gemm.backends import gemv_ring
 from fusequant.kernels.cuda.gemm.backends.base import Job, Problem, tensors_of
 from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.cuda.moe.routes import plan_combine
-from fusequant.kernels.cuda.specs import MOST_GROUPED_ROUTES, Gemv, GemvPart, GemvTiling, Scoring
+from fusequant.kernels.cuda.specs import MOST_GROUPED_ROUTES, Gemv, GemvPart, GemvTiling, RingTiling, Scoring
 from fusequant.kernels.formats import Format, ceil_div, input_scale_of
 from fusequant.kernels.plans import TensorSpec
 from fusequant.kernels.steps import Projection, Routing, Update
@@ -23,6 +26,7 @@ MOST_TOKENS = 8  # the columns of a matrix instruction
 _TENSORS = 18  # six for each of up to three products
 _NO_SCORES, _NO_NORM = (None, None, None, 0), (*(None,) * 7, 0, 0, 1.0, 0.0)
 _GRID_HEIGHT = 65535
+_MOST_PREFETCHED = 16 << 20  # bytes, which stay in L2 while the routed experts pass through it
 _WAVE = 132  # thread blocks, at one for each of a Hopper's multiprocessors
 
 
@@ -39,6 +43,7 @@ class _Options(NamedTuple):
     settled: bool = False
     scoring: Scoring | None = None
     with_norm: bool = False
+    ring: RingTiling | None = None
     one_kernel: bool = False  # for any number of tokens
 
 
@@ -52,9 +57,11 @@ def is_small(outputs: int) -> bool:
     return outputs <= 2 * _WAVE * 32
 
 
-def takes_norm(width: int, outputs: int) -> bool:
-    """A thread block must hold the token, and all must run at once."""
-    return is_small(outputs) and width <= (4096 if outputs <= _WAVE * 32 else 2048)
+def takes_norm(width: int, outputs: int, bits: int, with_rows: bool) -> bool:
+    """A thread block must hold the token and its own weights, and all must run at once. Each reads all rows."""
+    is_light = bits == 4 and not with_rows and outputs <= _WAVE * 20
+    widest = 8192 if is_light else 4096 if outputs <= _WAVE * 32 else 2048
+    return is_small(outputs) and width <= widest
 
 
 def _tiling(products: Sequence[_Product], slots: int, options: _Options) -> GemvTiling:
@@ -65,7 +72,7 @@ def _tiling(products: Sequence[_Product], slots: int, options: _Options) -> Gemv
         slabs, most_warps, depth, warps_per_sm = 2, 8, min(8 // bits, blocks), 24
     else:
         slabs, most_warps = 2 if options.gated or outputs > _WAVE * 20 else 1, 16 if outputs <= _WAVE * 32 else 8
-        most_depth = 2 if options.with_norm else 256 // (most_warps * bits * slabs)
+        most_depth = 4 if options.with_norm else 256 // (most_warps * bits * slabs)
         depth, warps_per_sm = min(most_depth, ceil_div(blocks, most_warps)), 16
     warps = ceil_div(blocks, depth * ceil_div(blocks, depth * most_warps))
     return GemvTiling(warps, slabs, depth, slots, min(warps_per_sm // warps, 16))
@@ -81,21 +88,24 @@ def _plan(
         own.new(routes if part.routed else own.shape[0], outputs, dtype=torch.float32 if gated else dtype)
         for part, own, outputs in products
     ]
-    if any(not part.routed and own.shape[0] > (1 if options.with_norm else MOST_TOKENS) for part, own, _ in products):
+    most_tokens = 1 if options.with_norm else MOST_TOKENS
+    if not options.ring and any(not part.routed and own.shape[0] > most_tokens for part, own, _ in products):
         raise ValueError(f"a GEMV takes {MOST_TOKENS} tokens, or one with their norm; not {tokens}")
     if routes >= _GRID_HEIGHT:
         return _in_pieces(products, dtype, options), results
     tiling = _tiling(products, 1 if tokens == 1 or options.one_kernel else MOST_TOKENS, options)
     source = "dense" if indices is None else "scored" if options.scoring else "settled" if options.settled else "given"
     parts, index_dtype = tuple(product.part for product in products), torch.int64 if indices is None else indices.dtype
-    config = Gemv(parts, x.dtype, dtype, gated, tiling, source, index_dtype, options.scoring, options.with_norm)
-    kernel = compiler.kernel(("cuda.gemm.gemv:gemv", config), x.device)
+    how = options.ring or tiling, source, index_dtype, options.scoring, options.with_norm
+    kernel = compiler.kernel(("cuda.gemm.gemv:gemv", Gemv(parts, x.dtype, dtype, gated, *how)), x.device)
 
     # With routes, the grid has a row for each, after the rows that the dense products' tiles fill.
     tiles = [ceil_div(product.outputs, 16 if gated else 16 * tiling.slabs) for product in products]
     firsts = [0, *itertools.accumulate(tiles[:-1])]
     grid, dense_rows = (sum(tiles), 1), ceil_div(firsts[-1], tiles[-1])
-    if last.routed:
+    if options.ring:
+        grid = max(settings.usable_multiprocessors(x.device), len(parts)), 1
+    elif last.routed:
         grid, firsts[-1] = (tiles[-1], dense_rows + routes), dense_rows * tiles[-1]
     groups = dense_rows, int(tokens > 1 and routes <= MOST_GROUPED_ROUTES), x.shape[0] / max(routes, 1)
     choices = *grid, *(*firsts, 0, 0)[1:3], *groups, math.inf if clamp is None else clamp
@@ -106,8 +116,9 @@ def _plan(
         indices: Tensor | None,
         scores: Sequence[Tensor | int | None] = _NO_SCORES,
         norm: Sequence[Tensor | float | None] = _NO_NORM,
+        later: Sequence[Tensor | None] = (None, None),
     ) -> None:
-        kernel(*tensors, *absent, indices, *scores, *norm, *choices)
+        kernel(*tensors, *absent, indices, *scores, *norm, *later, *choices)
 
     return launch, results
 
@@ -132,27 +143,46 @@ def _outer(weight: WeightTensors) -> Tensor | None:
     return None if outer is None else outer.view(-1)
 
 
+def _part(projection: Projection, with_next: bool = False) -> GemvPart:
+    _, weight, activations, bias, routed = projection[:5]
+    choices = bias is not None, routed, input_scale_of(weight) is not None, with_next
+    return GemvPart(weight.format, activations, weight.data.shape[-1] * 8 // weight.format.bits, *choices)
+
+
+def ring_for(projections: Sequence[Projection], tokens: int, top_k: int, gated: bool) -> RingTiling | None:
+    """For routed experts, after any shared one, if they should take the ring. Only their x's device counts."""
+    last, outputs = projections[-1], [each.weight.data.shape[-2] for each in projections]
+    work = gemv_ring.Work(tokens, top_k, len(last.weight.data), outputs, gated)
+    return gemv_ring.tiling([*map(_part, projections)], work, compiler.architecture(last.x.device))
+
+
+def _prefetched(projection: Projection) -> list[Tensor]:
+    """The bytes of its `next` weight, or nothing."""
+    parts = [part.view(torch.uint8).flatten() for part in projection.next or ()]
+    return parts if sum(map(len, parts)) <= _MOST_PREFETCHED and not projection.routed else []
+
+
 def _prepared(
     projections: Sequence[Projection], dtype: torch.dtype, options: _Options
 ) -> tuple[Callable[..., None], list[Tensor | None], list[Tensor]]:
     """The launch, its products' tensors, and the results among those."""
+    if options.indices is not None and projections[-1].routed and (options.gated or options.settled):
+        tokens, top_k = options.indices.shape
+        options = options._replace(ring=ring_for(projections, tokens, top_k, options.gated))
+    if options.ring:
+        projections = [each._replace(x=plans.realigned(each.x)) for each in projections]
+    later = [] if options.ring else _prefetched(projections[0])
     products = tuple(
-        _Product(
-            GemvPart(
-                weight.format, activations, x.shape[1], bias is not None, routed, input_scale_of(weight) is not None
-            ),
-            plans.spec_of(x),
-            weight.data.shape[-2],
-        )
-        for x, weight, activations, bias, routed in projections
+        _Product(_part(each, bool(later) and i == 0), plans.spec_of(each.x), each.weight.data.shape[-2])
+        for i, each in enumerate(projections)
     )
     launch, specs = plans.cached(_plan, products, dtype, options)
     results = [projections[0].x.new_empty(spec.shape, dtype=spec.dtype) for spec in specs]
     tensors: list[Tensor | None] = []
-    for (x, weight, _, bias, _), out in zip(projections, results, strict=True):
+    for (x, weight, _, bias, *_), out in zip(projections, results, strict=True):
         data, sf = (part.view(-1, *part.shape[-2:]) for part in weight)
         tensors += x, data, sf, _outer(tensors_of(weight)), None if bias is None else bias.to(dtype), out
-    return launch, tensors, results
+    return functools.partial(launch, later=later) if later else launch, tensors, results
 
 
 def project(
@@ -194,6 +224,10 @@ def route_and_project(
     clamp: float | None,
     first_expert: int,
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
+    if len(logits) > MOST_TOKENS:  # each thread block would take longer to route them all than a launch does
+        dtype, count = projections[0].x.dtype, len(projections[-1].weight.data)
+        indices, weights = steps.route_among(logits, bias, routing, dtype, first_expert, count)
+        return indices, weights, project(projections, dtype, indices, True, clamp)
     indices, weights = (logits.new_empty((len(logits), routing.top_k), dtype=t) for t in (torch.int64, torch.float32))
     options = _Options(True, clamp, plans.spec_of(indices), scoring=Scoring(routing, logits.shape[1], bias is not None))
     launch, tensors, results = _prepared(projections, projections[0].x.dtype, options)
