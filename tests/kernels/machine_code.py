@@ -19,7 +19,9 @@ _HEADERS = (
     "decode", "scalars", "rows", "sparse", "sparse_wgmma", "top_k", "streams", "plain", "choice",
     "merge", "absorb", "cluster", "grouped_step", "latent_step", "router", "gemv_tokens", "gemv_weights", "gemv",
 )  # fmt: skip
-_HOPPER_HEADERS = "cpp_bodies", "swiglu", "prefill_fp8", "streamed", "streamed_cast", "widening", "gathering", "prefill"
+_HOPPER_HEADERS = (
+    "cpp_bodies", "swiglu", "prefill_fp8", "streamed", "streamed_cast", "widening", "gathering", "prefill", "gemv_ring",
+)  # fmt: skip
 _REGISTERS, _TENSOR_MEMORY_COLUMNS = 65536, 512  # of a multiprocessor
 
 
