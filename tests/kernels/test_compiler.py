@@ -18,7 +18,7 @@ from fusequant.kernels.cuda.chips import CHIPS, TARGETS, chip_of, on_hopper
 from fusequant.kernels.cuda.jit import compiler, cute_compiler
 from fusequant.kernels.cuda.quant import elementwise
 from fusequant.kernels.cuda.quant.activations import Quantizer
-from fusequant.kernels.cuda.specs import Epilogue
+from fusequant.kernels.cuda.specs import Epilogue, RingTiling
 from fusequant.kernels.formats import INT8, MXFP4, MXFP8, NVFP4, Format, is_microscaled
 from fusequant.kernels.steps import Sinkhorn
 from fusequant.kernels.tilelang_jit import PRINT_SOURCE
@@ -246,6 +246,13 @@ def test_one_of_each_kind_of_a_model_s_kernels_suits_its_chip(arch, tmp_path):
 @pytest.mark.parametrize("arch", TARGETS)
 def test_every_kernel_of_three_models_in_every_recipe_suits_its_chip(arch, tmp_path):
     assert_compile(dict.fromkeys(model_kernels(arch, MODELS, SCHEMES, tmp_path)), arch, tmp_path)
+
+
+def test_the_experts_ring_compiles_alone(tmp_path):
+    """With no other kernel in its file, whose includes could stand in for its own."""
+    gemvs = [each for each in model_kernels("sm_90a", MODELS[:1], ["fp8"], tmp_path) if each[0].endswith("gemv")]
+    ring = next(each for each in gemvs if isinstance(each[1].tiling, RingTiling))
+    assert compiler.build([ring], "sm_90a")
 
 
 def test_a_kernel_beyond_its_chip_s_limits_is_noticed():

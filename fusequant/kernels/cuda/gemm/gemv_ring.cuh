@@ -1,5 +1,7 @@
 // The GEMV whose weights pass through a ring in shared memory, which gemv.py describes.
 // Needs cpp_bodies.cuh and gemv.cuh before it.
+#include <tl_templates/cuda/copy_sm90.h>
+
 namespace fq::gemv::ring {
 constexpr int most_experts = 512, most_routes = 512, most_stages = 8, most_warps = 16;
 constexpr int finishers = 2;         // one alone can't keep up with small slabs
