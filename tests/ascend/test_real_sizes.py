@@ -1,6 +1,5 @@
 """Every call of a prefill and of a decode step at real sizes, on meta tensors: the stand-ins then only check it."""
 
-import contextlib
 import dataclasses
 import inspect
 
@@ -96,7 +95,6 @@ def run_steps(recipe, name, count, torch_npu, monkeypatch, rounding=None):
     monkeypatch.setattr("fusequant.kernels.first_use.passes", lambda *_: True)
     monkeypatch.setattr(LoneRank, "check_tokens_later", lambda *_: None)
     monkeypatch.setattr(torch, "equal", lambda *_: True)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(gemms, "detour", lambda problem: None if gemms.packed(problem) else pytest.fail(str(problem)))
     for layer in ("linear", "mlp", "experts"):  # their custom ops would answer for meta tensors themselves
         monkeypatch.setattr(layers, layer, inspect.getclosurevars(getattr(layers, layer)).nonlocals["function"])

@@ -58,7 +58,7 @@ def _at_least(count: int, least: int) -> int:
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    is_on = torch.is_autocast_enabled(device.type)
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
