@@ -42,6 +42,8 @@ _TINY = V2_LITE | {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 
 _TINY |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 64}
 _TINY |= {"n_routed_experts": 8, "num_experts_per_tok": 2}
 _GREEDY = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+# A whole batch takes the stock model over a minute on an H100. Cutting answers spares it padding, and so flatters it.
+_STOCK_BATCHES, _STOCK_TOKENS = 2, 128
 # cuDNN's plans anew for each length that it meets, which would slow the stock model.
 _UNPLANNED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -166,8 +168,8 @@ def _all_rows() -> Iterator[dict[str, str | float]]:
     with fq.set_decoder("fused"):
         yield from _our_rows(ours, work, warm_up[: 2 * size], jobs)
     del ours
-    # All the batches would take it ten minutes, and one doesn't affect another.
-    brief, some = [job._replace(new_tokens=4) for job in warm_up[:size]], jobs[:size]
+    brief = [job._replace(new_tokens=4) for job in warm_up[:size]]
+    some = [job._replace(new_tokens=min(job.new_tokens, _STOCK_TOKENS)) for job in jobs[: _STOCK_BATCHES * size]]
     padded = functools.partial(_padded, stock.generate, stock.device, size)
     with sdpa_kernel(_UNPLANNED_ATTENTION):
         padded(brief)
