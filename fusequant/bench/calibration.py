@@ -45,7 +45,7 @@ def _check(source: str, out: str, device: str) -> Row:
     with torch.no_grad(), fq.set_backend("reference"):  # no kernel is on trial here, so none is compiled
         model = fq.load(source, device_map=device)
         expected = model(ids).logits.float()
-        fq.dequantize(model)  # loading in another format would decode on the CPU, for minutes
+        fq.dequantize(model)
         fq.patch(model, "nvfp4")
         others = (each(ids).logits.float() for each in (model, fq.load(out, device_map=device)))
         plain, calibrated = ((each - expected).norm(dim=-1).median().item() for each in others)

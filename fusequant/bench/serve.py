@@ -44,7 +44,7 @@ _TINY |= {"n_routed_experts": 8, "num_experts_per_tok": 2}
 _GREEDY = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
 # A whole batch takes the stock model over a minute on an H100. Cutting answers spares it padding, and so flatters it.
 _STOCK_BATCHES, _STOCK_TOKENS = 2, 128
-# cuDNN's plans anew for each length that it meets, which would slow the stock model.
+# Without cuDNN, which may plan anew for each length that it meets, and so slow the stock model.
 _UNPLANNED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 

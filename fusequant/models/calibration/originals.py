@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from fusequant.kernels.formats import Quantized
 from fusequant.models.checkpoints.contents import Contents, stock_matrices
 from fusequant.models.checkpoints.stored import check_finite
-from fusequant.models.quantization.packer import LiveWeights, Source, decoded
+from fusequant.models.quantization.packer import LiveWeights, Source, decoded, moved
 from fusequant.models.quantization.targets import Matrix, Target
 
 
@@ -29,8 +29,7 @@ class Originals:
     def _values(self, matrix: Matrix, device: torch.device) -> Tensor:
         weight = self.source.matrix(matrix)
         if isinstance(weight, Quantized):  # the codes are smaller to move, and a GPU decodes them faster
-            outer = None if weight.tensor_scale is None else weight.tensor_scale.to(device)
-            weight = Quantized(weight.data.to(device), weight.sf.to(device), weight.format, outer)
+            weight = moved(weight, device)
         return check_finite(f"{matrix.name}.weight", decoded(weight, matrix).to(device))
 
     def tensor(self, key: str) -> Tensor:

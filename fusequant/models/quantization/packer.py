@@ -42,13 +42,17 @@ class LiveWeights:
         return False
 
 
+def moved(weight: Quantized, device: torch.device) -> Quantized:
+    outer = None if weight.tensor_scale is None else weight.tensor_scale.to(device)
+    return Quantized(weight.data.to(device), weight.sf.to(device), weight.format, outer)
+
+
 def decoded(weight: Tensor | Quantized, matrix: Matrix, bound_for: torch.device | None = None) -> Tensor:
     """A GPU that the values are bound for decodes them itself, many times faster."""
     if isinstance(weight, Tensor):
         return weight
     if bound_for and bound_for.type == "cuda" and math.prod(matrix.shape) <= _MOST_DECODED_ON_A_GPU:
-        outer = None if weight.tensor_scale is None else weight.tensor_scale.to(bound_for)
-        weight = Quantized(weight.data.to(bound_for), weight.sf.to(bound_for), weight.format, outer)
+        weight = moved(weight, bound_for)
     return casts.dequantize(weight)[:, : matrix.shape[1]]
 
 
