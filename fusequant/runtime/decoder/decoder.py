@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 
 from fusequant.kernels.steps import Limits, Update
@@ -87,6 +88,9 @@ class Decoder:
     def fits(self, limits: Limits) -> bool:
         is_usual = self.embedding.dtype in limits.dtypes and self.embedding.shape[1] % limits.multiple == 0
         return is_usual and all(layer.attention.fits(limits) for layer in self.layers)
+
+    def embed(self, ids: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.index_select(self.embedding, 0, ids, out=out)
 
     def alone(self) -> contextlib.AbstractContextManager[None]:
         """Without collectives, for a run that another rank may not make, or not now."""
