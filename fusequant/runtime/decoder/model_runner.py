@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusequant.errors import FuseQuantError
@@ -138,7 +137,7 @@ class ModelRunner:
             seq_lens=on_device(tokens + 1),
             slot_mapping={window: on_device(tables.slots(window, rows, tokens)) for window in tables.tables},
             block_tables={window: on_device(table) for window, table in tables.tables.items()},
-            inputs_embeds=inputs.contiguous() if is_embedded else F.embedding(inputs, self.decoder.embedding),
+            inputs_embeds=inputs.contiguous() if is_embedded else self.decoder.embed(inputs),
             input_ids=None if is_embedded else inputs,
             cos_sin_cache=self._cos_sin_cache,
             requests=[Request(*request) for request in requests.tolist()],
