@@ -14,7 +14,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.models.checkpoints.declared import own_section
 from fusequant.models.checkpoints.shards import FLOATS, Entry
 from fusequant.models.families import family_of
-from fusequant.models.families.layers import Stock
+from fusequant.models.families.layers import Stock, text_model
 from fusequant.runtime.decoder.decoder import Decoder
 from fusequant.runtime.decoder.rounding import ATTENTION_CHOICES, Rounding
 from fusequant.runtime.recipes import Recipe
@@ -115,7 +115,7 @@ def options_of(base: nn.Module) -> AttentionOptions:
 
 
 def attach(model: PreTrainedModel, options: AttentionOptions | None) -> None:
-    """The decoder sees only the base model."""
-    vars(model.base_model).pop(_ATTRIBUTE, None)
+    """The decoder sees only the text model."""
+    vars(text_model(model)).pop(_ATTRIBUTE, None)
     if options and options.settings:
-        vars(model.base_model)[_ATTRIBUTE] = options
+        vars(text_model(model))[_ATTRIBUTE] = options

@@ -18,7 +18,7 @@ from fusequant.kernels.tilelang_jit import quiet_tilelang
 from fusequant.models.attention_options import AttentionOptions, attach
 from fusequant.models.checkpoints.files import Origin
 from fusequant.models.checkpoints.reader import meta_model, read_declared, read_settings, stock_config
-from fusequant.models.families.layers import Unsupported
+from fusequant.models.families.layers import Unsupported, text_model
 from fusequant.models.generation import engine
 from fusequant.models.generation.eligibility import describe
 from fusequant.models.progress import progress
@@ -56,7 +56,7 @@ def _decoder_kernels(
     for name, module in modules.items():
         model.set_submodule(name, module)
     try:
-        decoder = describe(model.base_model)
+        decoder = describe(text_model(model))
     except Unsupported:
         return []
     return engine.kernels_of(

@@ -55,7 +55,7 @@ def test_v4_loads_and_runs_unquantized(tmp_path):
     assert relative_error(logits(fq.load(tmp_path)), logits(model)) < 0.02
 
 
-def test_a_patched_kimi_k25_saves_and_loads_as_its_text_model(tmp_path, modules_alone):
+def test_a_patched_kimi_k25_saves_and_loads_as_its_text_model(tmp_path):
     vision = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     config = AutoConfig.for_model("kimi_k25", text_config=tiny_model("deepseek_v3").config, vision_config=vision)
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()

@@ -46,7 +46,7 @@ def test_offloaded_layers_keep_the_decoder_and_its_bits(tmp_path, family):
     whole = saved(tmp_path, family, **{"num_hidden_layers": 3} | sizes)
     ids = torch.arange(40).view(2, 20)
     expected = in_pieces(whole, ids, [15, 1, 1, 1]), fq.generate(whole, IDS, **GREEDY)
-    last = ["model.norm", "model.layers.0", "model.layers.1"] + ["lm_head"] * (family != "granitemoe")
+    last = ["model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm", "lm_head"]
     for names in (["model.layers.1"], last):
         model = with_some_on_disk(tmp_path, whole, *names)
         with fq.set_decoder("fused"):
@@ -67,11 +67,7 @@ def test_an_offloaded_model_answers_without_its_prediction_layer(tmp_path, famil
 
 def test_what_sends_a_placed_model_to_the_modules(tmp_path):
     whole = saved(tmp_path, "glm_moe_dsa", **SIZES["glm_moe_dsa"])
-    for name, reason in (
-        ("model.embed_tokens", "embedding is offloaded"),
-        ("model.layers.1", "whose indexer it shares"),
-    ):
-        assert reason in fq.report(with_some_on_disk(tmp_path, whole, name)).decoder
+    assert "whose indexer it shares" in fq.report(with_some_on_disk(tmp_path, whole, "model.layers.1")).decoder
     model = with_some_on_disk(tmp_path, whole, "model.norm")
     assert fq.report(model).decoder == "fused" and torch.equal(logits(model), logits(whole))
     model.model.norm.forward = functools.partial(model.model.norm.forward)

@@ -14,7 +14,6 @@ from tests.models.devices import families
 from tests.models.tiny import IDS, WHOLE_RUNS, byte_tokenizer, logits, tiny_model
 from tests.support import run
 
-pytestmark = pytest.mark.usefixtures("modules_alone")
 ON_DISK = {"": "disk"}
 GREEDY = {"max_new_tokens": 2, "do_sample": False}
 
@@ -126,10 +125,13 @@ def test_patch_and_dequantize_keep_the_hooks_working(family, dispatched, tmp_pat
     recipe = fq.Recipe("nvfp4", shared_scales=True, head=True)
     whole, model = AutoModelForCausalLM.from_pretrained(tmp_path / "model"), dispatched(tmp_path / "model", tmp_path)
     assert fq.patch(model, recipe).swapped == fq.patch(whole, recipe).swapped
+    assert fq.report(model).decoder == fq.report(whole).decoder
     for change in (lambda model: None, fq.dequantize):
         change(whole), change(model)
         assert torch.equal(logits_on_cpu(model), logits(whole))
         assert resident_bytes(model) < 0.02 * resident_bytes(whole)
+    with fq.set_decoder("fused"):  # which a model that kept our forward would now refuse
+        assert torch.equal(logits_on_cpu(model), logits(whole))
 
 
 def test_patch_frees_the_offloaded_originals_or_changes_nothing():

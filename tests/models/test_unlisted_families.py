@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import fusequant as fq
 from fusequant.models import hf_compat
+from fusequant.models.generation.kv_cache import KVCache
 from fusequant.models.quantization.targets import are_stacked_experts
 from tests.models.mixtures import model_types, tiny_config, tiny_mixture
 from tests.models.published import read_tensors, write_tensors
@@ -224,7 +225,7 @@ def tower_of(model):
 
 @pytest.mark.usefixtures("registered")
 @pytest.mark.parametrize("model_type", WRAPPERS)
-def test_a_vision_tower_stays_as_it_is_and_is_saved_with_the_rest(model_type, tmp_path, capsys, modules_alone):
+def test_a_vision_tower_stays_as_it_is_and_is_saved_with_the_rest(model_type, tmp_path, capsys):
     """The tower has more layers than the text model, and transformers renames and splits some of its tensors."""
     model = whole_model(source := wrapped(model_type, tmp_path / "source"))
     tower = [value.clone() for value in tower_of(model)]
@@ -240,6 +241,23 @@ def test_a_vision_tower_stays_as_it_is_and_is_saved_with_the_rest(model_type, tm
         whole = whole_model(folder)
         assert torch.equal(logits(whole), expected)
         assert_same_bytes(tower_of(whole), tower)
+
+
+def test_the_decoder_runs_behind_a_vision_tower():
+    vision = _VISION | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4}
+    config = AutoConfig.for_model("llava", text_config=tiny_model("qwen3_moe").config, vision_config=vision)
+    config.image_token_index = 7
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
+    fq.patch(model, "nvfp4")
+    ids, pictures = torch.tensor([[3, 7, 7, 7, 7, 9]] * 2), torch.randn(2, 3, 8, 8)
+    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    scores = {}
+    for decoder in ("fused", "modules"):
+        with fq.set_decoder(decoder):
+            out = model.generate(ids, pixel_values=pictures, **options)
+        assert isinstance(out.past_key_values, KVCache) == (decoder == "fused")
+        scores[decoder] = torch.stack(out.logits)
+    assert relative_error(scores["fused"], scores["modules"]) < 1e-4 < relative_error(*scores["fused"].unbind(1))
 
 
 def test_a_save_says_when_the_tower_is_gone(tmp_path, caplog):

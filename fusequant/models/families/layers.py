@@ -27,6 +27,11 @@ class Unsupported(Exception):
     """Its text is the reason that the modules run."""
 
 
+def text_model(model: Stock) -> Stock:
+    """What the decoder runs: the model without its head, and without any vision tower."""
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise Unsupported(otherwise)

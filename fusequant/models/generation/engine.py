@@ -21,11 +21,11 @@ from fusequant.kernels.cuda.jit import compiler
 from fusequant.kernels.steps import Steps
 from fusequant.kernels.tilelang_jit import KernelId
 from fusequant.models.attention_options import options_of
-from fusequant.models.families.layers import Stock, Unsupported, require
+from fusequant.models.families.layers import Stock, Unsupported, require, text_model
 from fusequant.models.generation import choice
 from fusequant.models.generation.eligibility import Snapshot, describe
 from fusequant.models.methods import Method
-from fusequant.models.placement.offload import execution_device
+from fusequant.models.placement.offload import execution_device, forward_name
 from fusequant.runtime.decoder import npu
 from fusequant.runtime.decoder.decoder import Decoder
 from fusequant.runtime.decoder.kv_cache import PagePool
@@ -269,14 +269,14 @@ def fall_back(base: PreTrainedModel, reason: Unsupported) -> None:
 
 def decoder_status(model: Stock, with_last_call: bool = True) -> str:
     """Is "fused", or why the modules run, or why they ran in the latest call."""
+    base = text_model(model)
     try:
         require(choice.wanted() != "modules", "the modules were chosen")
-        _read(model.base_model)
-        forwards = (vars(model.base_model).get(name) for name in ("forward", "_old_forward"))  # accelerate's name
-        require(any(isinstance(forward, Method) for forward in forwards), "its forward is not fusequant's")
+        _read(base)
+        require(isinstance(vars(base).get(forward_name(base)), Method), "its forward is not fusequant's")
     except Unsupported as reason:
         return str(reason)
-    engine = vars(model.base_model).get(_ATTRIBUTE) or _Engine()
+    engine = vars(base).get(_ATTRIBUTE) or _Engine()
     if isinstance(engine.runner, str):  # such as a kernel that didn't compile
-        return engine.runner if engine.is_current(model.base_model) else "fused"
+        return engine.runner if engine.is_current(base) else "fused"
     return (with_last_call and engine.last_call) or "fused"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,14 +14,14 @@ from fusequant.errors import FuseQuantError
 from fusequant.kernels.forcing import say_once
 from fusequant.models import hf_compat
 from fusequant.models.families import prediction
-from fusequant.models.families.layers import Stock, Unsupported, require
+from fusequant.models.families.layers import Stock, Unsupported, require, text_model
 from fusequant.models.generation import drafts, engine
 from fusequant.models.generation.eligibility import is_hooked
 from fusequant.models.generation.forward import forward
 from fusequant.models.generation.sampling import Loop
 from fusequant.models.generation.speculation import SpeculativeLoop
 from fusequant.models.methods import Method
-from fusequant.models.placement.offload import input_device
+from fusequant.models.placement.offload import forward_name, input_device, is_only_placed
 from fusequant.models.quantization.plan import PLAN_ATTRIBUTE
 
 _NO_DRAFTS = "generates without the prediction layer's drafts: "
@@ -148,9 +149,9 @@ def _fused_class(kind: type) -> type:
 def model_generate(model: Stock, *arguments: Any, **named: Any) -> Any:
     kind = model.__class__
     try:
-        engine.runner_for(model.base_model)
+        engine.runner_for(text_model(model))
     except Unsupported as reason:
-        engine.fall_back(model.base_model, reason)
+        engine.fall_back(text_model(model), reason)
         configs = model.generation_config, named.get("generation_config"), *arguments[1:2]
         if not (named.get("use_mtp") or any(getattr(config, "use_mtp", None) for config in configs)):
             return kind.generate(model, *arguments, **named)
@@ -161,19 +162,22 @@ def model_generate(model: Stock, *arguments: Any, **named: Any) -> Any:
 
 
 def install(model: Stock) -> None:
-    """Leaves a method that someone else has set, such as accelerate's hook."""
-    if "forward" not in vars(base := model.base_model):
-        base.forward = Method(base, "forward", forward)
+    """Leaves a method that someone else has set, and goes inside accelerate's hook."""
+    if "forward" not in vars(base := text_model(model)) or is_only_placed(base):
+        setattr(base, forward_name(base), Method(base, "forward", forward))
         base._apply = Method(base, "_apply", engine.move)
     if "generate" not in vars(model) and hasattr(model, "generate") and hasattr(model, "lm_head"):
         model.generate = Method(model, "generate", model_generate)
 
 
 def uninstall(model: Stock) -> None:
-    for owner, name in ((model, "generate"), (model.base_model, "forward"), (model.base_model, "_apply")):
+    base = text_model(model)
+    for owner, name in ((model, "generate"), (base, "forward"), (base, "_apply")):
         if isinstance(vars(owner).get(name), Method):
             delattr(owner, name)
-    engine.release(model.base_model)
+    if isinstance(vars(base).get("_old_forward"), Method):
+        base._old_forward = MethodType(type(base).forward, base)
+    engine.release(base)
 
 
 def _checked_ids(model: Stock, ids: Tensor) -> Tensor:

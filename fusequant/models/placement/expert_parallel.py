@@ -16,7 +16,7 @@ from transformers import LogitsProcessor, StoppingCriteriaList
 
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.capture import is_capturing
-from fusequant.models.families.layers import Unsupported
+from fusequant.models.families.layers import Unsupported, text_model
 from fusequant.models.methods import Method
 from fusequant.models.quantization.targets import are_stacked_experts
 from fusequant.runtime.distributed.expert_shard import MODEL_ATTRIBUTE, ExpertShard, ModelShard, hold_shard, shard_of
@@ -127,7 +127,7 @@ def keep_in_step(model: Any, ranks: Ranks, slices: str = "") -> None:
     """
     experts = next(filter(None, map(shard_of, model.modules())), "")
     shard = ModelShard(ranks, ", and ".join(filter(None, (str(experts), slices))))
-    for holder in (model, model.base_model):
+    for holder in (model, model.base_model, text_model(model)):
         setattr(holder, MODEL_ATTRIBUTE, shard)
     model.register_forward_hook(_TellingFailures(ranks), always_call=True)
     for name, function in (

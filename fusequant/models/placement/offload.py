@@ -154,6 +154,11 @@ def resident(modules: Sequence[nn.Module]) -> Iterator[None]:
                 hook.offload = True
 
 
+def forward_name(module: nn.Module) -> str:
+    """Under which a module's own `forward` is kept. accelerate's hook takes the usual one."""
+    return "_old_forward" if "_hf_hook" in vars(module) else "forward"
+
+
 def is_only_placed(module: nn.Module) -> bool:
     """Whether its `forward` is accelerate's, and does nothing but move tensors around the class's own."""
     state = vars(module)

@@ -7,7 +7,7 @@ from torch import nn
 from fusequant.kernels.formats import ceil_div
 from fusequant.kernels.steps import PAGE_SIZE
 from fusequant.models.families import family_of
-from fusequant.models.families.layers import Stock, Unsupported
+from fusequant.models.families.layers import Stock, Unsupported, text_model
 from fusequant.models.generation.eligibility import describe
 from fusequant.runtime.decoder.forward_batch import MOST_KEYS, MOST_SCORES
 from fusequant.runtime.decoder.kv_cache import Window
@@ -43,7 +43,7 @@ def cache_bytes(model: Stock, whole: Stock, tokens: int, batch: int) -> list[int
     with contextlib.suppress(Unsupported):
         return [
             sum(_pages(spec.window, tokens, batch) * spec.page_rows * spec.row_bytes(dtype) for spec in specs)
-            for specs in describe(model.base_model).cache_specs
+            for specs in describe(text_model(model)).cache_specs
         ]
     values = (family_of(config.model_type).cached_values(config, i, tokens) for i in range(config.num_hidden_layers))
     own, of_all = _key_width(model), _key_width(whole)

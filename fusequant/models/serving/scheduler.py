@@ -13,7 +13,7 @@ from fusequant.errors import FuseQuantError
 from fusequant.kernels.formats import ceil_div
 from fusequant.kernels.steps import PAGE_SIZE
 from fusequant.models.checkpoints.config import context_length
-from fusequant.models.families.layers import VARYING_ROPES, Stock, Unsupported
+from fusequant.models.families.layers import VARYING_ROPES, Stock, Unsupported, text_model
 from fusequant.models.generation import engine
 from fusequant.models.generation.prompts import TooLong
 from fusequant.models.quantization.plan import PLAN_ATTRIBUTE
@@ -78,10 +78,10 @@ class _Step(NamedTuple):
 
 def _runner_for(model: Stock, slots: int, prefill_tokens: int) -> Runner:
     try:
-        runner = engine.runner_for(model.base_model)
+        runner = engine.runner_for(text_model(model))
     except Unsupported as reason:
         if hasattr(model, PLAN_ATTRIBUTE):
-            engine.fall_back(model.base_model, reason)
+            engine.fall_back(text_model(model), reason)
         return module_runner(model)
     return PagedRunner(runner, model.get_output_embeddings(), slots, prefill_tokens)
 

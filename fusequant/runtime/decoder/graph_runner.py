@@ -177,7 +177,7 @@ class GraphRunner:
         if inputs.is_floating_point():
             embedded[:count] = inputs
         else:
-            torch.index_select(self.decoder.embedding, 0, inputs, out=embedded[:count])
+            self.decoder.embed(inputs, embedded[:count])
             if self.decoder.reads_ids:
                 graph.input_ids[:count] = inputs
         if count < shape.tokens:

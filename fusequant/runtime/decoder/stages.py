@@ -53,12 +53,13 @@ class StagedDecoder(Decoder):
     """Its input and its results are on the embedding's device, and each layer's cache is on that layer's.
 
     Inside `bring_in(layer)`, an offloaded layer's weights are on its device. It gives a decoder of that layer
-    alone, or of none for the final norm.
+    alone, or of none for the final norm. With an `offloaded_embedding`, `embedding` has a shape but no values.
     """
 
     whole: Decoder
     stages: Sequence[Stage]
     bring_in: Callable[[int], contextlib.AbstractContextManager[Decoder]]
+    offloaded_embedding: nn.Module | None = None
     projector: Projector | None = None  # the layers', where the caller's is for the head
     _ropes: dict[torch.device, tuple[Tensor, int, Tensor]] = field(default_factory=dict)
 
@@ -84,6 +85,12 @@ class StagedDecoder(Decoder):
 
     def fits(self, limits: Limits) -> bool:
         return self.whole.fits(limits)
+
+    def embed(self, ids: Tensor, out: Tensor | None = None) -> Tensor:
+        if self.offloaded_embedding is None:
+            return super().embed(ids, out)
+        rows = self.offloaded_embedding(ids)
+        return rows if out is None else out.copy_(rows)
 
     def _rope_on(self, device: torch.device, cos_sin_cache: Tensor) -> Tensor:
         """It is too large to copy at each step."""
