@@ -378,6 +378,9 @@ class Steps(Protocol):
     ) -> list[Tensor]:
         """Only the last can be routed. `settled` indices are those of a gated `project` just before."""
 
+    def projects_many(self, projections: Sequence[Projection], top_k: int, gated: bool) -> bool:
+        """Whether `project` is the fastest way for more than a few tokens too. The first x has a row for each."""
+
     def norm_and_project(
         self, projections: Sequence[Projection], update: Update, multiplier: float, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
