@@ -191,10 +191,10 @@ def test_a_hopper_checks_and_replaces_only_what_no_hopper_has_run(device_as, mon
 def test_a_hopper_s_batch_takes_the_ring(device_as, monkeypatch, batch):
     model, on_the_cpu = patched("deepseek_v2", "nvfp4", device_as(HOPPER))
     monkeypatch.setattr(gemv_ring, "_pays", lambda _, work: work.tokens > 2)
-    monkeypatch.setattr(gemv, "_plan", lambda *key, real=gemv._plan: options.append(key[-1]) or real(*key))
-    options, prompt = [], (PROMPT + 7 * torch.arange(batch)[:, None]) % model.config.vocab_size
+    monkeypatch.setattr(gemv, "Gemv", lambda *fields, real=gemv.Gemv: configs.append(real(*fields)) or configs[-1])
+    configs, prompt = [], (PROMPT + 7 * torch.arange(batch)[:, None]) % model.config.vocab_size
     assert_generates_as_the_reference(model, on_the_cpu, WITHOUT_CASTS, prompt)
-    assert {each.gated for each in options if each.ring} == {True, False}
+    assert {each.gated for each in configs if isinstance(each.tiling, gemv_ring.RingTiling)} == {True, False}
 
 
 @pytest.mark.matrix
