@@ -65,6 +65,7 @@ class _Fused:
     __slots__ = ()
     _model: Stock
     _predicts: bool  # whether this call drafts with the model's prediction layer
+    _is_stateful = False  # transformers 5.17 refuses drafts for V4, whose cache only our loop can take back
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         return self._model(*arguments, **named)
@@ -115,6 +116,8 @@ class _Fused:
                 loop = SpeculativeLoop(model, input_ids, config, named, source)
         if loop:
             return loop.run(logits_processor, stopping_criteria, streamer)
+        if getattr(model, "_is_stateful", False):
+            raise ValueError(f"{type(model).__name__} takes drafts only in the fused decoder's loop, not in this call")
         choosing, assisting = (logits_processor, stopping_criteria, config), (assistant_model, assistant_tokenizer)
         stock = type(model)._assisted_decoding
         return stock(self, input_ids, *choosing, synced_gpus, streamer, inputs_tensor, *assisting, tokenizer, **named)
