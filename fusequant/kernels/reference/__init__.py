@@ -11,7 +11,18 @@ from fusequant.kernels.formats import Format, Quantized, Weight
 from fusequant.kernels.options import Norm, Prologue, SwiGLU
 from fusequant.kernels.plans import QuantizedSpec, TensorSpec
 from fusequant.kernels.reference import activations, casts, fused, layers, sparse, steps, streams
-from fusequant.kernels.steps import Angles, Compression, Groups, Limits, NewTokens, Pages, Reader, Rows, Update
+from fusequant.kernels.steps import (
+    Angles,
+    Compression,
+    Groups,
+    Limits,
+    NewTokens,
+    Pages,
+    Projection,
+    Reader,
+    Rows,
+    Update,
+)
 
 
 class Reference:
@@ -47,6 +58,9 @@ class Reference:
     route_by_table = staticmethod(steps.route_by_table)
     spread_streams = staticmethod(streams.spread_streams)
     merge_streams = staticmethod(streams.merge_streams)
+
+    def projects_many(self, projections: Sequence[Projection], top_k: int, gated: bool) -> bool:
+        return False
 
     def add_norm_for(
         self,
