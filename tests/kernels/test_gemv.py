@@ -177,7 +177,7 @@ def assert_experts_in_the_ring(on_both, recipes, tokens, widths=(576, 256, 128),
     logits[0, 0] = 9
     shared, routed = (functools.partial(projection, name, with_input_scales=with_input_scales) for name in recipes)
     gate_up = [*([shared(x, 2, widths[1])] if recipes[0] else []), routed(x, experts, 2, widths[2], routed=True)]
-    assert gemv.ring_for(gate_up, tokens, 3, True)
+    assert gemv.projects_many(gate_up, 3, True)
     (indices, weights, hidden), expected = on_both("route_and_project", gate_up, logits, bias, routing, 30.0, 1)
     assert torch.equal(indices, expected[0])
     torch.testing.assert_close(weights, expected[1], rtol=1e-5, atol=0)
@@ -189,7 +189,7 @@ def assert_experts_in_the_ring(on_both, recipes, tokens, widths=(576, 256, 128),
 
     assert_written_rows(hidden, expected[2], True)
     down = [*(shared(rows, 48) for rows in hidden[:-1]), routed(hidden[-1], experts, 48, routed=True)]
-    assert gemv.ring_for(down, tokens, 3, False)
+    assert gemv.projects_many([each._replace(x=x) for each in down], 3, False)
     assert_written_rows(*on_both("project", down, BF16, indices, False, None, True), False)
 
 

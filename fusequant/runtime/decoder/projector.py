@@ -81,7 +81,7 @@ class Projector:
         if not top_k or self.steps.step_limits is None:
             return False
         launches = {name: mlp_projections(modules, name, [x] * len(modules)) for name in ("gate_up", "down")}
-        return all(gemv.ring_for(each, len(x), top_k, name == "gate_up") for name, each in launches.items())
+        return all(gemv.projects_many(each, top_k, name == "gate_up") for name, each in launches.items())
 
     def together(self, first: Callable[[], _First], second: Callable[[], _Second]) -> tuple[_First, _Second]:
         if self.side is None:

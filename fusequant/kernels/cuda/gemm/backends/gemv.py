@@ -34,6 +34,7 @@ class _Product(NamedTuple):
     part: GemvPart
     x: TensorSpec
     outputs: int
+    experts: int = 0  # if they may take the ring
 
 
 class _Options(NamedTuple):
@@ -43,7 +44,6 @@ class _Options(NamedTuple):
     settled: bool = False
     scoring: Scoring | None = None
     with_norm: bool = False
-    ring: RingTiling | None = None
     one_kernel: bool = False  # for any number of tokens
 
 
@@ -78,32 +78,40 @@ def _tiling(products: Sequence[_Product], slots: int, options: _Options) -> Gemv
     return GemvTiling(warps, slabs, depth, slots, min(warps_per_sm // warps, 16))
 
 
+def _ring(products: Sequence[_Product], tokens: int, top_k: int, gated: bool) -> RingTiling | None:
+    """For routed experts, after any shared one, if they should take it."""
+    last, outputs = products[-1], [product.outputs for product in products]
+    work = gemv_ring.Work(tokens, top_k, last.experts, outputs, gated)
+    return gemv_ring.tiling([product.part for product in products], work, compiler.architecture(last.x.device))
+
+
 def _plan(
     products: tuple[_Product, ...], dtype: torch.dtype, options: _Options
 ) -> tuple[Callable[..., None], list[TensorSpec]]:
     """The launch and its results. It takes six tensors for each product, any indices, and then any further ones."""
-    (gated, clamp, indices, *_), (last, x, _) = options, products[-1]
+    (gated, clamp, indices, *_), (last, x, _, experts) = options, products[-1]
     routes, tokens = (0, x.shape[0]) if indices is None else (indices.numel(), indices.shape[0])
     results = [
         own.new(routes if part.routed else own.shape[0], outputs, dtype=torch.float32 if gated else dtype)
-        for part, own, outputs in products
+        for part, own, outputs, _ in products
     ]
     most_tokens = 1 if options.with_norm else MOST_TOKENS
-    if not options.ring and any(not part.routed and own.shape[0] > most_tokens for part, own, _ in products):
+    ring = _ring(products, *indices.shape, gated) if indices is not None and experts else None
+    if not ring and any(not part.routed and own.shape[0] > most_tokens for part, own, *_ in products):
         raise ValueError(f"a GEMV takes {MOST_TOKENS} tokens, or one with their norm; not {tokens}")
     if routes >= _GRID_HEIGHT:
         return _in_pieces(products, dtype, options), results
     tiling = _tiling(products, 1 if tokens == 1 or options.one_kernel else MOST_TOKENS, options)
     source = "dense" if indices is None else "scored" if options.scoring else "settled" if options.settled else "given"
     parts, index_dtype = tuple(product.part for product in products), torch.int64 if indices is None else indices.dtype
-    how = options.ring or tiling, source, index_dtype, options.scoring, options.with_norm
+    how = ring or tiling, source, index_dtype, options.scoring, options.with_norm
     kernel = compiler.kernel(("cuda.gemm.gemv:gemv", Gemv(parts, x.dtype, dtype, gated, *how)), x.device)
 
     # With routes, the grid has a row for each, after the rows that the dense products' tiles fill.
     tiles = [ceil_div(product.outputs, 16 if gated else 16 * tiling.slabs) for product in products]
     firsts = [0, *itertools.accumulate(tiles[:-1])]
     grid, dense_rows = (sum(tiles), 1), ceil_div(firsts[-1], tiles[-1])
-    if options.ring:
+    if ring:
         grid = max(settings.usable_multiprocessors(x.device), len(parts)), 1
     elif last.routed:
         grid, firsts[-1] = (tiles[-1], dense_rows + routes), dense_rows * tiles[-1]
@@ -125,7 +133,7 @@ def _plan(
 
 def _in_pieces(products: tuple[_Product, ...], dtype: torch.dtype, options: _Options) -> Callable[..., None]:
     """For more routes than a grid has rows, of a product that stands alone."""
-    ((part, _, outputs),) = products
+    ((part, _, outputs, _),) = products
 
     def launch(tensors: Sequence[Tensor], indices: Tensor) -> None:
         x, *weight, out = tensors
@@ -149,11 +157,16 @@ def _part(projection: Projection, with_next: bool = False) -> GemvPart:
     return GemvPart(weight.format, activations, weight.data.shape[-1] * 8 // weight.format.bits, *choices)
 
 
-def ring_for(projections: Sequence[Projection], tokens: int, top_k: int, gated: bool) -> RingTiling | None:
-    """For routed experts, after any shared one, if they should take the ring. Only their x's device counts."""
-    last, outputs = projections[-1], [each.weight.data.shape[-2] for each in projections]
-    work = gemv_ring.Work(tokens, top_k, len(last.weight.data), outputs, gated)
-    return gemv_ring.tiling([*map(_part, projections)], work, compiler.architecture(last.x.device))
+def _product(projection: Projection, is_paired: bool, with_next: bool = False) -> _Product:
+    """Only the two launches of a feed-forward block, which are `paired`, take the ring."""
+    data = projection.weight.data
+    experts = len(data) * (projection.routed and is_paired)
+    return _Product(_part(projection, with_next), plans.spec_of(projection.x), data.shape[-2], experts)
+
+
+def projects_many(projections: Sequence[Projection], top_k: int, gated: bool) -> bool:
+    products = [_product(each, True) for each in projections]
+    return projections[-1].routed and _ring(products, len(projections[0].x), top_k, gated) is not None
 
 
 def _prefetched(projection: Projection) -> list[Tensor]:
@@ -166,16 +179,9 @@ def _prepared(
     projections: Sequence[Projection], dtype: torch.dtype, options: _Options
 ) -> tuple[Callable[..., None], list[Tensor | None], list[Tensor]]:
     """The launch, its products' tensors, and the results among those."""
-    if options.indices is not None and projections[-1].routed and (options.gated or options.settled):
-        tokens, top_k = options.indices.shape
-        options = options._replace(ring=ring_for(projections, tokens, top_k, options.gated))
-    if options.ring:
-        projections = [each._replace(x=plans.realigned(each.x)) for each in projections]
-    later = [] if options.ring else _prefetched(projections[0])
-    products = tuple(
-        _Product(_part(each, bool(later) and i == 0), plans.spec_of(each.x), each.weight.data.shape[-2])
-        for i, each in enumerate(projections)
-    )
+    later, is_paired = _prefetched(projections[0]), options.gated or options.settled
+    projections = [each._replace(x=plans.realigned(each.x)) for each in projections]
+    products = tuple(_product(each, is_paired, bool(later) and i == 0) for i, each in enumerate(projections))
     launch, specs = plans.cached(_plan, products, dtype, options)
     results = [projections[0].x.new_empty(spec.shape, dtype=spec.dtype) for spec in specs]
     tensors: list[Tensor | None] = []
