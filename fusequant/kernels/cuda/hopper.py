@@ -14,7 +14,13 @@ from fusequant.kernels.cuda.chips import CHIPS, HOPPER
 from fusequant.kernels.cuda.gemm.backends.base import GemmBackend, Problem
 from fusequant.kernels.cuda.gemm.backends.decoding import SKINNY_DENSE, SKINNY_GROUPED, Decoding, MXFP4InFP8, Skinny
 from fusequant.kernels.cuda.gemm.backends.fp8 import BlockFP8, CastingFP8, SplitFP8
-from fusequant.kernels.cuda.gemm.backends.gemv import Unsorted, norm_and_project, project, route_and_project
+from fusequant.kernels.cuda.gemm.backends.gemv import (
+    Unsorted,
+    norm_and_project,
+    project,
+    projects_many,
+    route_and_project,
+)
 from fusequant.kernels.cuda.gemm.backends.prefill_fp8 import PrefillFP8, PrefillFP8Tiling, WidenedMXFP4
 from fusequant.kernels.cuda.gemm.backends.streamed import Streamed, StreamedInFP8, StreamedTiling
 from fusequant.kernels.cuda.jit import compiler
@@ -159,6 +165,7 @@ class Hopper(CheckedCuda):
     absorb_queries = _checked_in_new_formats(reference.absorb_queries, attention_steps.absorb_queries)
     decode_attention = _checked_in_new_formats(reference.decode_attention, attention_steps.decode_attention)
     project = _checked_in_new_formats(reference.project, project)
+    projects_many = staticmethod(projects_many)
     norm_and_project = _checked_in_new_formats(reference.norm_and_project, norm_and_project)
     route_and_project = _checked_in_new_formats(reference.route_and_project, route_and_project)
 
