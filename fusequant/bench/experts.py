@@ -16,7 +16,7 @@ from fusequant.bench.compare import check_close
 from fusequant.bench.timing import best_in_turns, graph_us, wall_us
 from fusequant.models.reports import tensor_bytes
 
-TOKENS, EXPERTS = (1, 16, 128, 4096), 256
+TOKENS, _MOST_TOKENS, EXPERTS = (1, 16, 128, 4096), 32768, 256
 CHARTED = {"speed-up graph": "fp8 experts / stock BF16", "× DeepGEMM": "fp8 experts / DeepGEMM"}
 Routed = tuple[Tensor, Tensor, Tensor]
 
@@ -27,7 +27,7 @@ def routed_tokens(tokens: int, config: Any) -> list[Routed]:
         weights, indices = scores.topk(config.num_experts_per_tok)
         return torch.randn(tokens, config.hidden_size, device="cuda", dtype=torch.bfloat16), indices, weights
 
-    return [one() for _ in range(16 if tokens == 1 else 4 if tokens in TOKENS else 1)]
+    return [one() for _ in range(16 if tokens == 1 else 4 if tokens < TOKENS[-1] else 2 if tokens in TOKENS else 1)]
 
 
 def stock_layer(experts: int = EXPERTS) -> Any:
@@ -58,21 +58,31 @@ def weight_rate(layer: fq.nn.QuantExperts, inputs: Sequence[Routed], microsecond
     return tensor_bytes(layer) * hit / layer.num_experts / microseconds / 1e3
 
 
+def _beside_stock(stock: Any, ours: fq.nn.QuantExperts, inputs: Sequence[Routed]) -> dict[str, float | None]:
+    row = {}
+    for mode, clock in (("eager", wall_us), ("graph", graph_us)):
+        theirs, mine = stock and clock(stock, inputs, 5), clock(ours, inputs, 5)
+        row |= {f"stock {mode}": theirs, f"fp8 {mode}": mine, f"speed-up {mode}": theirs and theirs / mine}
+    return row | {"weights GB/s": weight_rate(ours, inputs, mine)}
+
+
+def _beside_deep_gemm(ours: fq.nn.QuantExperts, inputs: Sequence[Routed], expected: Tensor) -> dict[str, float | None]:
+    """Its contiguous layout pads each expert to 128 rows, so it is meant for many tokens."""
+    if len(expected) < TOKENS[-1] or not (peers.installed("deep_gemm") and peers.installed("tile_kernels")):
+        return {"DeepGEMM": None, "× DeepGEMM": None}
+    peer = peer_clock("DeepGEMM", [peers.deep_gemm_experts(ours, *each) for each in inputs], expected)
+    times = best_in_turns({"ours": functools.partial(graph_us, ours, inputs, 5), "theirs": peer})
+    return {"DeepGEMM": times["theirs"], "× DeepGEMM": times["theirs"] / times["ours"]}
+
+
 def measure() -> Iterator[dict[str, Any]]:
     stock = stock_layer()
-    ours = fq.nn.QuantExperts.from_weights(stock.gate_up_proj, stock.down_proj)
-    for tokens in (*TOKENS, 32768):
-        inputs = routed_tokens(tokens, stock.config)
+    ours, config = fq.nn.QuantExperts.from_weights(stock.gate_up_proj, stock.down_proj), stock.config
+    for tokens in (*TOKENS, _MOST_TOKENS):
+        if tokens == _MOST_TOKENS:
+            stock = None  # it would need 25 GB beside its 23 GB of weights
+        inputs = routed_tokens(tokens, config)
         expected = checked_result(ours, inputs[0])
-        check_close("the stock expert layer", stock(*inputs[0]), expected, 0.1)
-        row: dict[str, Any] = {"tokens": tokens}
-        for mode, clock in (("eager", wall_us), ("graph", graph_us)):
-            theirs, mine = clock(stock, inputs, 5), clock(ours, inputs, 5)
-            row |= {f"stock {mode}": theirs, f"fp8 {mode}": mine, f"speed-up {mode}": theirs / mine}
-        row |= {"weights GB/s": weight_rate(ours, inputs, mine), "DeepGEMM": None, "× DeepGEMM": None}
-        # Its contiguous layout pads each expert to 128 rows, so it is meant for many tokens.
-        if tokens >= TOKENS[-1] and peers.installed("deep_gemm") and peers.installed("tile_kernels"):
-            peer = peer_clock("DeepGEMM", [peers.deep_gemm_experts(ours, *each) for each in inputs], expected)
-            times = best_in_turns({"ours": functools.partial(graph_us, ours, inputs, 5), "theirs": peer})
-            row |= {"DeepGEMM": times["theirs"], "× DeepGEMM": times["theirs"] / times["ours"]}
-        yield row
+        if stock:
+            check_close("the stock expert layer", stock(*inputs[0]), expected, 0.1)
+        yield {"tokens": tokens} | _beside_stock(stock, ours, inputs) | _beside_deep_gemm(ours, inputs, expected)
