@@ -68,12 +68,7 @@ def attend_to_keys(
         scale: T.float32,
     ) -> None:
         tokens, parts = seq_lens.shape[0], T.ceildiv(group, size)
-        with T.Kernel(
-            tokens * key_heads * parts,
-            T.max(splits, 1),
-            threads=threads,
-            **({"cluster_dims": 2} if str(by_wgmma)[0] == "5" else {}),
-        ) as (block, split):
+        with T.Kernel(tokens * key_heads * parts, T.max(splits, 1), threads=threads) as (block, split):
             shared = T.alloc_shared((shared_bytes // 4,), T.uint32)
             T.import_source(header)
             T.pdl_trigger()

@@ -28,13 +28,16 @@ template <int Count = 1, int Step = 128> FQ_DEVICE void copy_or_clear(uint8_t *t
                "l"(static_cast<const uint8_t *>(from) + p * Step), "r"(bytes));
 }
 
-// The compiler loses track of that when an address passes through shared memory or a shuffle.
-template <class T> FQ_DEVICE const T *in_global_memory(const T *address) {
+// Loads that start where they are written. With plain ones, attention over FP8 rows takes 4% longer.
 #ifdef __CUDA_ARCH__
-  __builtin_assume(__isGlobal(address));
-#endif
-  return address;
+FQ_DEVICE void load_now(uint32_t *w, const uint8_t *from) {
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
 }
+FQ_DEVICE void load_now(int &number, const int *from) { asm volatile("ld.global.s32 %0, [%1];" : "=r"(number) : "l"(from)); }
+#else
+FQ_DEVICE void load_now(uint32_t *words, const uint8_t *from) { load<16>(words, from); }
+FQ_DEVICE void load_now(int &number, const int *from) { number = *from; }
+#endif
 
 // WGMMA sees a thread's stores and copies only after this.
 FQ_DEVICE void publish_operands() {
@@ -66,10 +69,10 @@ template <class R> struct RowFinder {
 
     unsigned token = (number + 1) * paged.stride - 1;
     place = unsigned(number) < unsigned(paged.visible) ? token % 64 * paged.reciprocal >> 16 : -1;
-    if (place >= 0) page = in_global_memory(paged.pages)[token / 64];
+    if (place >= 0) load_now(page, paged.pages + token / 64);
 
     number = index < end ? index + sources[index >= boundary].shift : -1;
-    if (index >= boundary && index < end && chosen) number = chosen[index - boundary];
+    if (index >= boundary && index < end && chosen) load_now(number, chosen + index - boundary);
     index += 64;
     return row;
   }
@@ -83,8 +86,8 @@ template <class R> struct RowQuarter {
   FQ_DEVICE void fetch(const uint8_t *row) {
     *this = {};
     if (!row) return;
-    load<16>(scales, in_global_memory(row) + R::scales_at);
-    FQ_EACH(p, panels) load<16>(codes[p], row + R::codes_at + p * 64 + threadIdx.x % 4 * 16);
+    load_now(scales, row + R::scales_at);
+    FQ_EACH(p, panels) load_now(codes[p], row + R::codes_at + p * 64 + threadIdx.x % 4 * 16);
   }
 
   FQ_DEVICE void decode(uint8_t *tile, int row) const {
@@ -116,11 +119,13 @@ template <class R> struct AttentionStages {
     const uint8_t *row;
 #pragma unroll 1
     for (int i = 0; i < 3; ++i) row = finder.next();
+    const uint8_t *after = finder.next();
     RowQuarter<R> quarters[2];
     if constexpr (R::coded > 0) FQ_EACH(r, 2) quarters[r].fetch(of_lane(row, r * 8 + lane / 4));
     for (int tile = 0; tile < tiles; ++tile) {
       int stage = tile % 2;
-      const uint8_t *later = finder.next();
+      const uint8_t *later = after;
+      after = finder.next();
       if (R::coded > 0 && later) FQ_EACH(i, 3) prefetch(later + min((lane / 16 * 3 + i) * 128, R::bytes - 1));
       empty[stage].wait(tile / 2 % 2 ^ 1);
       if (lane < 16) masks[stage][top + lane] = row ? 0.f : -INFINITY;
