@@ -19,8 +19,9 @@ from fusequant.kernels.steps import PAGE_SIZE, Keys, Pages, RowFormat
 Row = dict[str, str | float | None]
 _HEADS, _WIDTH, _RANK, _TOP_K, _SCALE = 128, 576, 512, 2048, 192**-0.5
 _FP8_ROW, _INDEX_ROW = RowFormat(torch.bfloat16, _WIDTH, _RANK, 128), RowFormat(torch.bfloat16, 128, 128, 128, True)
-# Sequences, their length, and each one's queries. The decoder takes V3.2's prompts 910 queries at a time.
-_CASES = (1, 32768, 1), (32, 32768, 1), (128, 8192, 2), (1, 8192, 8192), (1, 32768, 2048), (1, 131072, 910)
+# Sequences, their length, and each one's queries. Over FP8 rows, a chunk is four blocks of 1,820 and a smaller one.
+_DECODES = (1, 32768, 1), (32, 32768, 1), (128, 8192, 2)
+_CASES = *_DECODES, (1, 8192, 8192), (1, 32768, 2048), (1, 131072, 1820), (1, 131072, 910)
 _CHECKED, _DECODE_QUERIES = 64, 2  # queries of a sequence
 
 

@@ -274,14 +274,16 @@ def test_attention_by_wgmma_reuses_its_stages_and_rescales(device, monkeypatch, 
         pytest.param(LATENT_ROW._replace(dtype=FP16), 1, 10, marks=slow),
     ],
 )
-def test_decoded_pages_hold_the_reference_s_rows(device, fmt, heads, stride):
+@pytest.mark.parametrize("columns", [5, 9], ids=["by table", "whole cache"])
+def test_decoded_pages_hold_the_reference_s_rows(device, fmt, heads, stride, columns):
     keys = scattered([130, 5, 300], fmt, heads, stride)
-    keys = keys._replace(pages=keys.pages._replace(block_table=keys.pages.block_table[:, :5]))
+    table = torch.nn.functional.pad(keys.pages.block_table, (0, 3))[:, :columns]
+    keys = keys._replace(pages=keys.pages._replace(block_table=table))
     with poisoned():
         actual = moved(sparse_steps.decode_pages(moved(keys, device)), "cpu")
     tokens = torch.arange(5 * PAGE_SIZE).expand(3, -1)
     ours, theirs = (own.cache[sparse.slots_of(own.pages.block_table, tokens, stride)] for own in (actual, keys))
-    assert actual.format is None and ours.isfinite().any()
+    assert actual.format is None and ours.isfinite().any() and len(actual.cache) <= len(keys.cache)
     torch.testing.assert_close(ours, sparse.decode_rows(theirs, fmt), rtol=0, atol=0, equal_nan=True)
 
 
@@ -311,7 +313,7 @@ def test_rows_are_decoded_first_where_that_pays_and_so_is_the_sample(
     monkeypatch.setattr("fusequant.kernels.settings.usable_multiprocessors", lambda device: 132)
     fmt, tokens = LATENT_ROW if stride == 1 else V4_ROW, sequences * each
     pages = Pages(torch.empty(sequences, length // PAGE_SIZE), torch.empty(tokens))
-    keys = Keys(unwritten(1, fmt), fmt, pages, stride)
+    keys = Keys(unwritten(1, fmt).expand(sequences * length, -1, -1), fmt, pages, stride)
     sources = (
         [keys._replace(chosen=torch.empty(1, 2048))] if stride == 1 else [keys._replace(stride=1, window=128), keys]
     )

@@ -182,16 +182,22 @@ def _fits_wgmma(fmt: RowFormat, key_width: int, value_width: int) -> bool:
 
 
 def _slots(keys: Keys) -> int:
-    return keys.pages.block_table.numel() * ceil_div(PAGE_SIZE, keys.stride)
+    """A window's table is mostly page 0, so its whole cache may have fewer."""
+    return min(keys.pages.block_table.numel() * ceil_div(PAGE_SIZE, keys.stride), len(keys.cache))
 
 
 def decode_pages(keys: Keys) -> Keys:
     """The same keys, from a 16-bit copy of their pages."""
     (cache, (table, seq_lens)), fmt = (keys.cache, keys.pages), format_of(*keys[:2])
     rows = cache.new_empty((_slots(keys), cache.shape[1], fmt.width), dtype=fmt.dtype)
-    own_table, page_rows = table.new_empty(table.shape), len(rows) // table.numel() * cache.shape[1]
-    launch(("cuda.attention.sparse:decode_pages", fmt), _bytes(cache), table, rows.flatten(0, 1), own_table, page_rows)
-    return keys._replace(cache=rows, format=None, pages=Pages(own_table, seq_lens))
+    page_rows = ceil_div(PAGE_SIZE, keys.stride)
+    is_whole = len(rows) < table.numel() * page_rows
+    pages = torch.arange(len(rows) // page_rows, dtype=table.dtype, device=table.device)[None] if is_whole else table
+    launch(
+        ("cuda.attention.sparse:decode_pages", fmt),
+        _bytes(cache), pages, rows.flatten(0, 1), own_table := pages.new_empty(pages.shape), page_rows * cache.shape[1],
+    )  # fmt: skip
+    return keys._replace(cache=rows, format=None, pages=Pages(table if is_whole else own_table, seq_lens))
 
 
 def attention_tiling(queries: Tensor, sources: Sequence[Keys], key_width: int, value_width: int) -> AttentionTiling:

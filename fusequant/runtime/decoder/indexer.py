@@ -66,7 +66,8 @@ class TokenIndexer(NamedTuple):
     ) -> Iterator[Choice]:
         """Blocks of the batch's rows, with the keys that each chose. A row counts as `least_size` scores.
 
-        Fewer rows are scored at once as a prompt grows. These blocks stay, since attention decodes the cache for each.
+        Fewer rows are scored at once as a prompt grows. These blocks stay, since attention decodes an FP8 cache for
+        each. For that reason they are also twice as large with one.
         """
         steps, weights = projector.steps, self.head_weights(x.to(self.head_weights.weight.dtype))
         queries, angles = projector.linears(low_rank, self.queries)[0], Angles(batch.positions, batch.cos_sin_cache)
@@ -77,6 +78,7 @@ class TokenIndexer(NamedTuple):
             keys = Keys(cache, self.cache_spec.format, pages_of(batch, block))
             parts.append(steps.choose_keys(queries[block.rows], weights[block.rows], keys, self.top_k))
         chosen = parts[0] if len(parts) == 1 else torch.cat(parts)
-        choices = [(block, chosen[block.rows]) for block in batch.query_blocks(least_size)]
+        blocks = batch.query_blocks(least_size // 2 if self.rounding.fp8_cache else least_size)
+        choices = [(block, chosen[block.rows]) for block in blocks]
         kept += choices * self.is_shared
         return iter(choices)

@@ -19,4 +19,7 @@ def test_attention_takes_more_queries_at_once_than_the_indexer_scores(family, mo
         model = patched("cpu", family, num_attention_heads=1, num_key_value_heads=1)
         ids = tokens("cpu", 2, 300)
         assert_same(model(ids).logits, on_modules(model, ids).logits)
-    assert max(sizes["choose_keys"]) == 20000 // 300 < max(sizes["sparse_attention"]) < 300
+    assert max(sizes["choose_keys"]) == 20000 // 300 < (plain := max(sizes["sparse_attention"])) < 300
+    with fq.set_backend("reference"), fq.set_decoder("fused"), torch.no_grad():
+        patched("cpu", family, fq.Recipe("nvfp4", kv_cache="fp8"), num_attention_heads=1, num_key_value_heads=1)(ids)
+    assert max(sizes["sparse_attention"]) > plain  # each block decodes the FP8 rows anew
