@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, DeepseekV3Config
 
 import fusequant as fq
-from fusequant.bench.full_size import random_model, step_bytes
+from fusequant.bench.full_size import bandwidth, random_model, step_bytes
 from fusequant.bench.timing import best_in_turns, wall_us
 from fusequant.models.families import prediction
 from fusequant.models.families.layers import Stock
@@ -89,7 +89,13 @@ def _step_us(runner: ModelRunner, head: torch.nn.Module, inputs: Tensor) -> floa
     return wall_us(step, [(given.flatten(0, 1),) for given in inputs])
 
 
+@functools.cache
+def _ceiling(device: torch.device) -> float:
+    return bandwidth(device) if device.type == "cuda" else bandwidth(device, 1 << 27)
+
+
 def costs(model: Stock, batch: int) -> Row:
+    """A second token adds no bytes but its experts'. So one column is a step and the time to read those."""
     runner = engine.runner_for(model.model)
     drafter, ids = drafts.prediction_runner(model.model, runner), torch.randint(model.config.vocab_size, (8, batch, 2))
     rows = torch.randn(*ids.shape, drafter.decoder.embedding.shape[1], dtype=model.dtype)
@@ -100,10 +106,12 @@ def costs(model: Stock, batch: int) -> Row:
             for name, (own, inputs) in steps.items()
         }
     )
+    step, check = (step_bytes(model, tokens * batch, batch, _CACHED) for tokens in (1, 2))
     return {
         "step, µs": times["step"],
         "check / step": times["check"] / times["step"],
-        "its bytes / step's": step_bytes(model, 2 * batch, batch, _CACHED) / step_bytes(model, batch, batch, _CACHED),
+        "its bytes / step's": check / step,
+        "by more experts alone": 1 + 1e6 * (check - step) / _ceiling(model.device) / times["step"],
         "draft / step": times["draft"] / times["step"],
     }
 
@@ -122,13 +130,13 @@ def acceptance(model: Stock, batch: int) -> Row:
 def _rows(device: torch.device) -> Iterator[Row]:
     fq.patch(small := trained().to(device, torch.bfloat16), "fp8")
     for batch in _BATCHES:
-        yield {"model": "small, trained", "batch": batch, **costs(small, batch), **(found := acceptance(small, batch))}
+        row = costs(small, batch) | (found := acceptance(small, batch))
+        yield {"model": "small, trained", "batch": batch, **row}
     if device.type == "cuda":
         large = random_model(DeepseekV3Config(num_hidden_layers=_V3_LAYERS, first_k_dense_replace=0), "fp8", device, 1)
         for batch in _BATCHES:
-            yield {"model": f"V3, {_V3_LAYERS} random layers", "batch": batch, **costs(large, batch)} | dict.fromkeys(
-                found
-            )
+            row = costs(large, batch) | dict.fromkeys(found)
+            yield {"model": f"V3, {_V3_LAYERS} random layers", "batch": batch, **row}
 
 
 def measure() -> Iterator[Row]:
