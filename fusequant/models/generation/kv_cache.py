@@ -4,6 +4,7 @@ A `DynamicCache` that meets the decoder becomes a `KVCache` in place, so its own
 its tensors, as the modules do, turns it back.
 """
 
+import contextlib
 import copy
 import itertools
 import weakref
@@ -20,9 +21,10 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from fusequant.errors import FuseQuantError
 from fusequant.kernels.steps import PAGE_SIZE
 from fusequant.models import hf_compat
-from fusequant.models.families.layers import Stock, require
+from fusequant.models.families.layers import Stock, Unsupported, require
+from fusequant.models.generation import engine
 from fusequant.runtime.decoder.kv_cache import BlockTables, Ints, Window
-from fusequant.runtime.decoder.model_runner import ModelRunner
+from fusequant.runtime.decoder.model_runner import ModelRunner, Wanted
 
 Mask = NDArray[np.bool_]
 
@@ -70,13 +72,34 @@ class Paged:
         drafts = self.drafts and self.drafts.fork(rows)
         return replace(self, tables=self.tables.fork(rows), mask=self.mask[rows], inputs=inputs, drafts=drafts)
 
-    def truncate(self, columns: int) -> None:
-        self.tables.truncate(self.mask[:, :columns].sum(1))
-        self.mask, self.drafts, kept = self.mask[:, :columns], None, []
+    def _first_inputs(self, columns: int) -> tuple[_Inputs, ...]:
+        kept = []
         for given, positions in self._joined_inputs():
             kept += [_Inputs(given[:, :columns], positions[:, :columns])] if columns > 0 else []
             columns -= positions.shape[1]
-        self.inputs = tuple(kept)
+        return tuple(kept)
+
+    def truncate(self, columns: int) -> None:
+        self.tables.truncate(self.mask[:, :columns].sum(1))
+        self.mask, self.drafts, self.inputs = self.mask[:, :columns], None, self._first_inputs(columns)
+
+    def _refill(self, base: PreTrainedModel, columns: int) -> None:
+        """New pages for the first columns. The old ones stay until those are whole."""
+        runner, end = engine.runner_for(base), 0
+        tables = BlockTables(runner.pool, len(self.mask))
+        for given, positions in self._first_inputs(columns):
+            if (mask := self.mask[:, end : (end := end + positions.shape[1])]).any():
+                flat = given[torch.from_numpy(mask).to(given.device)]
+                runner.extend(tables, flat, mask.sum(1), positions[mask], Wanted(last_only=True))
+        tables.evicts, self.tables = self.tables.evicts, tables
+
+    def crop(self, columns: int) -> None:
+        """A prefill leaves `tail_only` windows just their ends. To go back further, the kept tokens run again."""
+        is_lost = self.tables.pool.tail_only and not self.tables.can_truncate(self.mask[:, :columns].sum(1))
+        if is_lost and (base := self.base()):
+            with contextlib.suppress(Unsupported):  # then `truncate` names the remedy
+                self._refill(base, columns)
+        self.truncate(columns)
 
     def slots(self, window: Window) -> Tensor:
         """Of each column. Padding, and tokens whose page has gone, are on page 0."""
@@ -241,12 +264,12 @@ class KVCache(DynamicCache):
 
     def crop(self, tokens_to_remove: int) -> None:
         """Takes minus the number of columns to remove, or the number to keep."""
-        count, columns, tables = int(tokens_to_remove), self.get_seq_length(), self.paged.tables
+        count, columns = int(tokens_to_remove), self.get_seq_length()
         if count:
-            self.paged.truncate(min(count, columns) if count > 0 else max(columns + count, 0))
+            self.paged.crop(min(count, columns) if count > 0 else max(columns + count, 0))
         if self._forgets:
-            with tables.pool.locked():
-                tables.evict()
+            with self.paged.tables.pool.locked():
+                self.paged.tables.evict()
 
     def reset(self) -> None:
         self._become(self._stock_state())

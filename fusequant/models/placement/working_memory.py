@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 from torch import nn
 
 from fusequant.kernels.formats import ceil_div
@@ -10,7 +11,7 @@ from fusequant.models.families import family_of
 from fusequant.models.families.layers import Stock, Unsupported, text_model
 from fusequant.models.generation.eligibility import describe
 from fusequant.runtime.decoder.forward_batch import MOST_KEYS, MOST_SCORES
-from fusequant.runtime.decoder.kv_cache import Window
+from fusequant.runtime.decoder.kv_cache import Window, least_pages, tail_only_windows, tail_pages, window_pages
 from fusequant.runtime.decoder.model_runner import CHUNK_TOKENS
 from fusequant.runtime.distributed.expert_shard import shard_of
 from fusequant.runtime.modules.experts import QuantExperts
@@ -23,12 +24,13 @@ def layers_of(model: Stock) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if type(module).__name__ in model._no_split_modules}
 
 
-def _pages(window: Window, tokens: int, batch: int) -> int:
-    """A window's pages go back to the pool only after a chunk. Page 0 is nobody's."""
+def _pages(window: Window, tail_only: set[int], tokens: int, batch: int) -> int:
+    """Most windows' pages go back to the pool only after a chunk. Page 0 is nobody's."""
     pages = batch * ceil_div(tokens, PAGE_SIZE)
-    if window is not None:
-        pages = min(pages, batch * (ceil_div(window, PAGE_SIZE) + 1) + CHUNK_TOKENS // PAGE_SIZE)
-    return pages + bool(pages)
+    if window and pages:
+        with_chunk = min(pages, batch * window_pages(window) + CHUNK_TOKENS // PAGE_SIZE)
+        pages = tail_pages(window, np.full(batch, tokens)) if window in tail_only else with_chunk
+    return max(pages + 1, least_pages(window, tail_only)) if pages else 0
 
 
 def _key_width(model: Stock) -> int:
@@ -41,9 +43,10 @@ def cache_bytes(model: Stock, whole: Stock, tokens: int, batch: int) -> list[int
     """For each layer of `model`, which may be one rank's shard of `whole`: its pages, or what the modules keep."""
     config, dtype = model.config.get_text_config(), model.config.dtype
     with contextlib.suppress(Unsupported):
+        tail_only = tail_only_windows(layers := describe(text_model(model)).cache_specs)
         return [
-            sum(_pages(spec.window, tokens, batch) * spec.page_rows * spec.row_bytes(dtype) for spec in specs)
-            for specs in describe(text_model(model)).cache_specs
+            sum(_pages(s.window, tail_only, tokens, batch) * s.page_rows * s.row_bytes(dtype) for s in specs)
+            for specs in layers
         ]
     values = (family_of(config.model_type).cached_values(config, i, tokens) for i in range(config.num_hidden_layers))
     own, of_all = _key_width(model), _key_width(whole)

@@ -61,6 +61,7 @@ class PagedRunner:
     def __init__(self, runner: ModelRunner, head: nn.Module, slots: int, prefill_tokens: int) -> None:
         self.runner, self.head, self.pool, self.device = runner, head, runner.pool, runner.pool.device
         self.tables, self.pages = BlockTables(self.pool, slots), 0
+        self.tables.skips_pages = False  # a later prompt may part from this one at any page
         self.captures = self.overlaps = runner.graphs.captures
         self.kept = {window: _KeptPages(self.pool, window) for window in self.pool.ref_counts}
         self._slots, self._prefill_pages = slots, ceil_div(prefill_tokens, PAGE_SIZE)

@@ -59,7 +59,8 @@ class Compressor(NamedTuple):
         return self.bias.numel() // self.width
 
     def cache_specs(self, fmt: RowFormat | None) -> Sequence[CacheSpec]:
-        return CacheSpec(1, 2 * self.bias.shape[1], self.reach), CacheSpec(1, self.width, None, self.rate, fmt)
+        recent = CacheSpec(1, 2 * self.bias.shape[1], self.reach, tail_only=True)
+        return recent, CacheSpec(1, self.width, None, self.rate, fmt)
 
     def groups(self, batch: ForwardBatch) -> Groups:
         """In a graph, any row may end one. A prefill in which none does lists its first."""
@@ -144,7 +145,7 @@ class CompressedAttention(NamedTuple):
     @property
     def cache_specs(self) -> Sequence[CacheSpec]:
         return (
-            CacheSpec(1, self.width, self.window, format=self._format),
+            CacheSpec(1, self.width, self.window, format=self._format, tail_only=True),
             *(self.compressor.cache_specs(self._format) if self.compressor else ()),
             *(self.indexer.compressor.cache_specs(self._index_format(self.indexer)) if self.indexer else ()),
         )
@@ -226,5 +227,6 @@ class CompressedAttention(NamedTuple):
         return mixed
 
     def __call__(self, x: Tensor, cache: LayerCache, batch: ForwardBatch, projector: Projector) -> Tensor:
-        mixed = joined(self._attend(x, cache, batch, projector)).view(len(x), self.output_groups, -1)
+        with batch.whole(cache, [spec.window for spec in self.cache_specs]) as whole:
+            mixed = joined(self._attend(x, whole, batch, projector)).view(len(x), self.output_groups, -1)
         return projector.linears(_block_diagonal(mixed, self.outputs[0], batch, projector), self.outputs[1])[0]

@@ -1,5 +1,6 @@
 """All that one step of the decoder knows."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusequant.kernels.steps import PAGE_SIZE, Pages, Span, Varlen
-from fusequant.runtime.decoder.kv_cache import BlockTables, Ints, Window, flatten
+from fusequant.runtime.decoder.kv_cache import BlockTables, Ints, LayerCache, Window, flatten
 
 MOST_KEYS = 16384  # that prefill attention gathers at once
 MOST_SCORES = 1 << 26  # that an indexer holds at once
@@ -40,6 +41,14 @@ class QueryBlock(NamedTuple):
     keys: int
 
 
+class Scratch(NamedTuple):
+    """A `ScratchTable`'s pages on the device. Those that are `kept` go to the pool's `targets`."""
+
+    sources: Tensor
+    kept: Tensor
+    targets: Tensor
+
+
 @dataclass(frozen=True)
 class ForwardBatch:
     """A row for each token, and no padding.
@@ -59,6 +68,7 @@ class ForwardBatch:
     requests: Sequence[Request] = ()
     host_tables: BlockTables | None = None
     one_each: bool = False  # a decode step adds one token to each of its sequences
+    scratch: Mapping[Window, Scratch] = field(default_factory=dict)  # their slots and tables aren't the pool's
     _found: dict[Hashable, object] = field(default_factory=dict, init=False)
 
     @property
@@ -76,6 +86,19 @@ class ForwardBatch:
         if key not in self._found:
             self._found[key] = find()
         return cast(_Result, self._found[key])
+
+    @contextlib.contextmanager
+    def whole(self, cache: LayerCache, windows: Sequence[Window]) -> Iterator[LayerCache]:
+        """A layer's cache, of tensors with these `windows`, as this batch's slots and block tables address it."""
+        own, moved = list(cache), []
+        for index, window in enumerate(windows):
+            if scratch := self.scratch.get(window):
+                pages = cache[index].unflatten(0, (-1, PAGE_SIZE))
+                moved.append((scratch, pages, copy := pages.index_select(0, scratch.sources)))
+                own[index] = copy.flatten(0, 1)
+        yield own
+        for scratch, pages, copy in moved:
+            pages.index_copy_(0, scratch.targets, copy.index_select(0, scratch.kept))
 
     def pages(self, window: Window = None) -> Pages:
         return Pages(self.block_tables[window], self.seq_lens)

@@ -2,6 +2,8 @@
 
 Layers that read only a window of latest tokens have pages apart from the others', which go back to the pool as the
 window moves on. So pages come in groups, one for each window. Page 0 is nobody's: padding writes there.
+
+In a `tail_only` group, a prefill takes pages only for the window at its end. Its other rows last for one layer.
 """
 
 import contextlib
@@ -39,6 +41,7 @@ class CacheSpec(NamedTuple):
     stride: int = 1
     format: RowFormat | None = None
     device: torch.device | None = None  # where not the pool's
+    tail_only: bool = False  # its layer uses it inside `ForwardBatch.whole`
 
     @property
     def page_rows(self) -> int:
@@ -51,6 +54,35 @@ class CacheSpec(NamedTuple):
 
 def pages_for(tokens: Ints) -> Ints:
     return -(-tokens // PAGE_SIZE)
+
+
+def tail_only_windows(specs: Sequence[Sequence[CacheSpec]]) -> set[int]:
+    others = {spec.window for layer in specs for spec in layer if not spec.tail_only}
+    return {spec.window for layer in specs for spec in layer if spec.window and spec.window not in others}
+
+
+def window_pages(window: int) -> int:
+    """The most that one sequence's window touches."""
+    return ceil_div(window, PAGE_SIZE) + 1
+
+
+def tail_pages(window: int, lengths: Ints) -> int:
+    """Of a `tail_only` group, while it takes in sequences of these lengths. One that spans two chunks has two tails."""
+    pages, tail = pages_for(lengths), window_pages(window)
+    return int(min(pages.sum(), np.minimum(pages, tail).sum() + tail))
+
+
+def least_pages(window: Window, tail_only: set[int]) -> int:
+    """That a group starts with, page 0 included. Growth costs the graphs, but a compressor's pages are large."""
+    return 1 + 2 * window_pages(window) if window and window in tail_only else _LEAST_PAGES
+
+
+class ScratchTable(NamedTuple):
+    """A block table into scratch pages, which start as copies of the pool's `sources`. Those at `kept` go back."""
+
+    table: Ints
+    sources: Ints
+    kept: Ints
 
 
 @dataclass
@@ -79,6 +111,7 @@ class PagePool:
                 self._stacks.append(_Stack(spec.window, part, pages))
                 self._share_out(self._stacks[-1])
         self.ref_counts = {spec.window: np.ones(1, np.int32) for layer in specs for spec in layer}
+        self.tail_only = tail_only_windows(specs)
         self.dropped: deque[dict[Window, Ints]] = deque()  # by finalizers, which may run in the middle of anything
         self.lock = threading.RLock()
         self._stream: torch.Stream | None = None
@@ -127,8 +160,9 @@ class PagePool:
         counts = self.ref_counts[window]
         if (needed := np.count_nonzero(counts) + free) <= len(counts):
             return
+        least = least_pages(window, self.tail_only)
         with contextlib.suppress(torch.OutOfMemoryError):
-            return self._resize(window, max(int(needed), len(counts) * 3 // 2, _LEAST_PAGES))
+            return self._resize(window, max(int(needed), len(counts) * 3 // 2, least))
         self._resize(window, int(needed))
 
     def trim(self) -> None:
@@ -136,10 +170,6 @@ class PagePool:
         for window, counts in self.ref_counts.items():
             with contextlib.suppress(torch.OutOfMemoryError):  # a smaller copy needs room too
                 self._resize(window, int(np.flatnonzero(counts)[-1]) + 1)
-
-    def has_free(self, count: int) -> bool:
-        """Whether each group can give so many pages without growing."""
-        return all(np.count_nonzero(counts) + count <= len(counts) for counts in self.ref_counts.values())
 
     def allocate(self, window: Window, count: int) -> Ints:
         self.reserve(window, count)
@@ -163,7 +193,9 @@ class BlockTables:
         self.lengths: Ints = np.zeros(batch, np.int64)
         self.tables: dict[Window, Ints] = {window: np.zeros((batch, 0), np.int32) for window in pool.ref_counts}
         self.least_lengths: Ints = np.zeros(batch, np.int64)  # to which each can be cut and still have its windows
+        self.earlier_lengths: Ints = np.zeros(batch, np.int64)  # and to which, from before a gap in its pages
         self.evicts = True
+        self.skips_pages = bool(pool.tail_only)  # if it evicts. Without, prefixes can be shared at any page.
 
     def __del__(self) -> None:
         self.pool.dropped.append(self.tables)
@@ -172,6 +204,7 @@ class BlockTables:
         rows = np.arange(len(self.lengths)) if rows is None else rows
         other = type(self)(self.pool, 0)
         other.lengths, other.least_lengths, other.evicts = self.lengths[rows], self.least_lengths[rows], self.evicts
+        other.earlier_lengths, other.skips_pages = self.earlier_lengths[rows], self.skips_pages
         with self.pool.locked():
             for window, table in self.tables.items():
                 self.pool.count(window, table[rows], 1)
@@ -191,14 +224,17 @@ class BlockTables:
             self.pool.count(window, table[row], -1)
             table[row], table[row, end - len(own) : end] = 0, own
             self.pool.count(window, table[row], 1)
-        self.lengths[row] = self.least_lengths[row] = length
+        self.lengths[row] = self.least_lengths[row] = self.earlier_lengths[row] = length
 
     def _release(self, window: Window, where: NDArray[np.bool_]) -> None:
         self.pool.count(window, self.tables[window][where], -1)
         self.tables[window][where] = 0
 
+    def can_truncate(self, lengths: Ints) -> bool:
+        return bool(((lengths >= self.least_lengths) | (lengths == self.earlier_lengths) | (lengths == 0)).all())
+
     def truncate(self, lengths: Ints) -> None:
-        if ((lengths < self.least_lengths) & (lengths > 0)).any():
+        if not self.can_truncate(lengths):
             raise FuseQuantError(
                 "this cache can't be cropped so far back: its sliding windows have moved on. "
                 "Call its activate_past_recording() before the tokens that you may take back"
@@ -207,39 +243,96 @@ class BlockTables:
             for window, table in self.tables.items():
                 self._release(window, np.arange(table.shape[1]) >= pages_for(lengths)[:, None])
         self.lengths, self.least_lengths = lengths, np.minimum(self.least_lengths, lengths)
+        self.earlier_lengths = self.earlier_lengths * (self.earlier_lengths <= lengths)
+
+    def _move_window(self, window: int, first: Ints) -> None:
+        self.least_lengths = np.maximum(self.least_lengths, (first * PAGE_SIZE + window) * (first > 0))
 
     def evict(self) -> None:
         """Give back the pages that every window has left behind."""
         for window, table in self.tables.items():
             if window is not None:
-                first = np.maximum(self.lengths - window, 0) // PAGE_SIZE
+                first = _first_page(window, self.lengths)
                 self._release(window, np.arange(table.shape[1]) < first[:, None])
-                self.least_lengths = np.maximum(self.least_lengths, (first * PAGE_SIZE + window) * (first > 0))
+                self._move_window(window, first)
+        self.earlier_lengths = np.zeros(len(self.lengths), np.int64)
+
+    @property
+    def tail_only(self) -> set[int]:
+        return self.pool.tail_only if self.evicts and self.skips_pages else set()
 
     def reserve(self, counts: Ints) -> None:
         """Grow the pool once, for so many more tokens of each sequence."""
         if None in self.tables:
             self.pool.reserve(None, int((pages_for(self.lengths + counts) - self.lengths // PAGE_SIZE).sum()))
+        for window in self.tail_only:
+            held = int(np.count_nonzero(self.tables[window]))
+            self.pool.reserve(window, tail_pages(window, self.lengths + counts) - held)
+
+    def _lacking(self, window: Window, first: Ints, ends: Ints) -> tuple[Ints, Ints]:
+        """The places in a table, of each row's from `first` up to `ends`, that have no page of their own."""
+        table = self.tables[window]
+        if (missing := int(ends.max()) - table.shape[1]) > 0:
+            table = self.tables[window] = np.pad(table, ((0, 0), (0, missing)))
+        rows, columns = flatten(np.maximum(ends - first, 0), first)
+        pages = table[rows, columns]
+        lacks = (pages == 0) | (self.pool.ref_counts[window][pages] > 1)
+        return rows[lacks], columns[lacks]
+
+    def _own(self, window: Window, first: Ints, ends: Ints) -> None:
+        places = self._lacking(window, first, ends)
+        if (old := self.tables[window][places]).size:
+            new = self.pool.allocate(window, len(old))
+            try:
+                if old.any():
+                    self.pool.copy(window, old[old > 0], new[old > 0])
+            except BaseException:
+                self.pool.count(window, new, -1)
+                raise
+            self.tables[window][places] = new
+            self.pool.count(window, old, -1)
+
+    def _columns(self, counts: Ints) -> tuple[Ints, Ints]:
+        return self.lengths // PAGE_SIZE, pages_for(self.lengths + counts) * (counts > 0)
+
+    def fits_pool(self, counts: Ints) -> bool:
+        """Whether `make_room` would leave the pool where it is."""
+        columns = self._columns(counts)
+        return all(
+            np.count_nonzero(used) + len(self._lacking(window, *columns)[0]) <= len(used)
+            for window, used in self.pool.ref_counts.items()
+        )
 
     def make_room(self, counts: Ints) -> None:
         """Give each sequence pages of its own for its next `counts` tokens."""
-        first, ends = self.lengths // PAGE_SIZE, pages_for(self.lengths + counts) * (counts > 0)
-        for window, table in self.tables.items():
-            if (missing := int(ends.max()) - table.shape[1]) > 0:
-                table = self.tables[window] = np.pad(table, ((0, 0), (0, missing)))
-            rows, columns = flatten(np.maximum(ends - first, 0), first)
-            old = table[rows, columns]
-            replaced = (old == 0) | (self.pool.ref_counts[window][old] > 1)
-            if replaced.any():
-                old, new = old[replaced], self.pool.allocate(window, int(replaced.sum()))
-                try:
-                    if old.any():
-                        self.pool.copy(window, old[old > 0], new[old > 0])
-                except BaseException:
-                    self.pool.count(window, new, -1)
-                    raise
-                table[rows[replaced], columns[replaced]] = new
-                self.pool.count(window, old, -1)
+        columns = self._columns(counts)
+        for window in self.tables:
+            self._own(window, *columns)
+
+    def make_room_for_prefill(self, counts: Ints) -> dict[Window, ScratchTable]:
+        """As `make_room`, but a `tail_only` group gets no page that its window passes. It then needs scratch pages."""
+        if not self.tail_only:
+            self.make_room(counts)
+            return {}
+        (first, ends), scratch = self._columns(counts), dict[Window, ScratchTable]()
+        tails = {window: np.maximum(first, _first_page(window, self.lengths + counts)) for window in self.tail_only}
+        for window in self.tables:
+            self._own(window, tails.get(window or 0, first), ends)
+        for window, tail in tails.items():
+            if (tail > first).any():
+                begin, table = _first_page(window, self.lengths), np.zeros_like(self.tables[window])
+                rows, columns = flatten(np.maximum(ends - begin, 0), begin)
+                table[rows, columns] = places = np.arange(1, len(rows) + 1)
+                sources = np.pad(self.tables[window][rows, columns], (1, 0))
+                scratch[window] = ScratchTable(table, sources, places[columns >= tail[rows]])
+        return scratch
+
+    def add(self, counts: Ints, scratch: Mapping[Window, ScratchTable]) -> None:
+        """Count tokens that have been written. The windows from before them last until the next `evict`."""
+        earlier, self.lengths = self.lengths, self.lengths + counts
+        for window in self.pool.tail_only & scratch.keys():
+            self._move_window(window, _first_page(window, self.lengths))
+            self.earlier_lengths = earlier.copy()
 
     def has_room(self) -> bool:
         """Whether each sequence has a page of its own for one more token, as in 63 steps of 64."""
@@ -261,7 +354,15 @@ class BlockTables:
         self.lengths = self.lengths + 1
 
     def slots(self, window: Window, rows: Ints, tokens: Ints) -> Ints:
-        return self.tables[window][rows, tokens // PAGE_SIZE] * PAGE_SIZE + tokens % PAGE_SIZE
+        return slots_in(self.tables[window], rows, tokens)
+
+
+def _first_page(window: int, lengths: Ints) -> Ints:
+    return np.maximum(lengths - window, 0) // PAGE_SIZE
+
+
+def slots_in(table: Ints, rows: Ints, tokens: Ints) -> Ints:
+    return table[rows, tokens // PAGE_SIZE] * PAGE_SIZE + tokens % PAGE_SIZE
 
 
 def flatten(counts: Ints, starts: Ints) -> tuple[Ints, Ints]:

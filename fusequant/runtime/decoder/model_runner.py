@@ -1,7 +1,7 @@
 """Feeds new tokens to the decoder: in chunks, each of which replays a graph or runs as a prefill."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,9 +14,9 @@ from fusequant.kernels.cuda.backend import Cuda
 from fusequant.kernels.formats import ceil_div
 from fusequant.kernels.steps import MOST_CHOSEN, PAGE_SIZE
 from fusequant.runtime.decoder.decoder import Decoder
-from fusequant.runtime.decoder.forward_batch import ForwardBatch, Request
+from fusequant.runtime.decoder.forward_batch import ForwardBatch, Request, Scratch
 from fusequant.runtime.decoder.graph_runner import DecodeStep, GraphRunner, Shape
-from fusequant.runtime.decoder.kv_cache import BlockTables, Ints, PagePool, flatten
+from fusequant.runtime.decoder.kv_cache import BlockTables, Ints, PagePool, ScratchTable, Window, flatten, slots_in
 from fusequant.runtime.decoder.projector import MOST_GEMV_TOKENS, Projector
 from fusequant.runtime.decoder.sampler import Samplers
 from fusequant.runtime.decoder.stages import StagedDecoder
@@ -86,10 +86,11 @@ class ModelRunner:
         self.drafted = self.accepted = 0  # tokens that it has checked, of any source
         self._with_streams: ModelRunner | None = None
 
-    def _cover(self, positions: int, room: int) -> None:
+    def _cover(self, positions: int, keys: int, room: int) -> None:
+        """A compressor's entries turn by their place among the `keys`, whatever the positions."""
         rope = self.decoder.rope
-        if positions > len(self._cos_sin_cache):
-            self._cos_sin_cache = rope.cos_sin(_at_least(positions + room, _LEAST_POSITIONS))
+        if (rows := max(positions, keys)) > len(self._cos_sin_cache):
+            self._cos_sin_cache = rope.cos_sin(_at_least(rows + room, _LEAST_POSITIONS))
         if rope.varies:
             self._cos_sin_cache[:positions] = rope.cos_sin(positions)
 
@@ -124,24 +125,35 @@ class ModelRunner:
         return self.graphs(inputs, step, shape, self._cos_sin_cache)
 
     def _prefill(
-        self, tables: BlockTables, inputs: Tensor, counts: Ints, positions: Ints, hidden_states: bool
+        self,
+        tables: BlockTables,
+        inputs: Tensor,
+        counts: Ints,
+        positions: Ints,
+        scratch: Mapping[Window, ScratchTable],
+        hidden_states: bool,
     ) -> list[Tensor]:
-        def on_device(numbers: Ints) -> Tensor:
-            return torch.from_numpy(numbers.astype(np.int32)).to(inputs.device, non_blocking=True)
+        def on_device(numbers: Ints, dtype: type[np.integer] = np.int32) -> Tensor:
+            return torch.from_numpy(numbers.astype(dtype)).to(inputs.device, non_blocking=True)
 
+        addressed = tables.tables | {window: own.table for window, own in scratch.items()}
         rows, tokens = flatten(counts, tables.lengths)
         requests = np.stack([np.arange(len(counts)), counts.cumsum() - counts, counts, tables.lengths], 1)[counts > 0]
         is_embedded = inputs.is_floating_point()
         batch = ForwardBatch(
             positions=on_device(positions),
             seq_lens=on_device(tokens + 1),
-            slot_mapping={window: on_device(tables.slots(window, rows, tokens)) for window in tables.tables},
-            block_tables={window: on_device(table) for window, table in tables.tables.items()},
+            slot_mapping={window: on_device(slots_in(table, rows, tokens)) for window, table in addressed.items()},
+            block_tables={window: on_device(table) for window, table in addressed.items()},
             inputs_embeds=inputs.contiguous() if is_embedded else self.decoder.embed(inputs),
             input_ids=None if is_embedded else inputs,
             cos_sin_cache=self._cos_sin_cache,
             requests=[Request(*request) for request in requests.tolist()],
             host_tables=tables,
+            scratch={
+                window: Scratch(*(on_device(pages, np.int64) for pages in (sources, kept, sources[kept])))
+                for window, (_, sources, kept) in scratch.items()
+            },
         )
         return self.decoder(batch, self.pool.layers, self.projector, hidden_states)
 
@@ -151,21 +163,21 @@ class ModelRunner:
         if tables.evicts:
             tables.evict()
         one_each = bool(counts.max() == 1)
-        if not (one_each and tables.has_room()):
-            tables.make_room(counts)
-        lengths = tables.lengths + counts
-        keys = int(lengths[counts > 0].max())
+        keys = int((tables.lengths + counts)[counts > 0].max())
         shape = self._shape(len(inputs), keys, wanted, one_each)
-        is_step = wanted.as_decode or one_each
+        is_step, scratch = wanted.as_decode or one_each, {}
         if not wanted.as_prefill and (is_step or self._is_short(len(inputs), keys, shape)):
+            if not (one_each and tables.has_room()):
+                tables.make_room(counts)
             rows, tokens = flatten(counts, tables.lengths)
             states = self._decode(tables, inputs, rows, tokens + 1, positions, shape, True)
         else:
-            states = self._prefill(tables, inputs, counts, positions, wanted.hidden_states)
+            scratch = tables.make_room_for_prefill(counts)
+            states = self._prefill(tables, inputs, counts, positions, scratch, wanted.hidden_states)
         if wanted.follower:
             wanted.follower(inputs, counts, positions, states[0])
             states = states[-1:]
-        tables.lengths = lengths
+        tables.add(counts, scratch)
         return states
 
     def _chunks(
@@ -193,12 +205,14 @@ class ModelRunner:
     ) -> list[Tensor]:
         if (ranks := self.decoder.ranks) and not inputs.is_floating_point():
             ranks.check_tokens_later(inputs, int(counts @ np.arange(1, len(counts) + 1) ** 2))
-        self._cover(int(positions.max()) + 1, wanted.room)
+        self._cover(int(positions.max()) + 1, int((tables.lengths + counts).max()), wanted.room)
         if counts.max() == 1:
             return self._chunk(tables, inputs, counts, positions, wanted)
         tables.reserve(counts + wanted.room)
         if len(inputs) <= min(wanted.chunk_tokens or CHUNK_TOKENS, CHUNK_TOKENS):
             return self._chunks(tables, inputs, counts, positions, wanted)
+        if tables.tail_only and len(inputs) > CHUNK_TOKENS:  # in a graph, a short last chunk would need all its pages
+            wanted = wanted._replace(as_prefill=True)
         fork = tables.fork()  # so that a failure in a later chunk changes nothing
         states = self._chunks(fork, inputs, counts, positions, wanted)
         tables.swap(fork)
@@ -241,16 +255,16 @@ class ModelRunner:
         `is_self_contained`.
         """
         seq_lens, count, given = tables.lengths + 1, len(positions), positions.tolist()
-        shape = self._shape(count, max(seq_lens.tolist()), Wanted(), True)
+        shape = self._shape(count, keys := max(seq_lens.tolist()), Wanted(), True)
         with self.pool.locked(), _without_autocast(ids.device):
-            is_covered = min(given) >= 0 and max(given) < self._cos_sin_cache.shape[0]
+            is_covered = min(given) >= 0 and max(*given, keys - 1) < self._cos_sin_cache.shape[0]
             if not (is_covered and self.graphs.has(shape, self._cos_sin_cache)):
                 return None
             try:
                 if not tables.has_room():
-                    if not self.pool.has_free(count):
+                    if not tables.fits_pool(ones := np.ones_like(seq_lens)):
                         return None
-                    tables.make_room(np.ones_like(seq_lens))
+                    tables.make_room(ones)
                 return self._decode(tables, ids, np.arange(count), seq_lens, positions, shape, True)[0]
             except torch.OutOfMemoryError:  # `extend` names it, and frees what it can
                 return None
@@ -262,9 +276,10 @@ class ModelRunner:
     def query(self, tables: BlockTables, inputs: Tensor, rows: Ints, positions: Ints, wanted: Wanted) -> list[Tensor]:
         """The result for one more token of each of these `rows`, which sees the cache and doesn't enter it."""
         with self.pool.locked(), _without_autocast(inputs.device):
-            if positions.max() >= len(self._cos_sin_cache):
-                self._cover(int(positions.max()) + 1, 0)
-            shape = self._shape(len(rows), int(tables.lengths.max()), wanted)
+            keys = int(tables.lengths.max())
+            if max(positions.max() + 1, keys) > len(self._cos_sin_cache):
+                self._cover(int(positions.max()) + 1, keys, 0)
+            shape = self._shape(len(rows), keys, wanted)
             return self._decode(tables, inputs, rows, tables.lengths[rows], positions, shape, False)
 
 
@@ -272,12 +287,11 @@ def rehearse(decoder: Decoder, projector: Projector) -> None:
     """Take every road once, for first-use checks, or for a compiler that lists kernels and launches none."""
     runner = ModelRunner(decoder, projector, False)
     runner.graphs.captures = False
-    runner._cos_sin_cache = decoder.embedding.new_zeros(1, decoder.rope.width, dtype=torch.float32)
-    for count in (1, 2, MOST_GEMV_TOKENS + 1):
+    runner._cos_sin_cache = decoder.embedding.new_zeros(MOST_GEMV_TOKENS + 1, decoder.rope.width, dtype=torch.float32)
+    for count in (1, 2, len(runner._cos_sin_cache)):
         tables, counts, zeros = BlockTables(runner.pool, 1), np.array([count]), np.zeros(count, np.int64)
         ids = decoder.embedding.new_zeros(count, dtype=torch.int64)
         with runner.pool.locked():
-            tables.make_room(counts)
-            runner._prefill(tables, ids, counts, zeros, False)
+            runner._prefill(tables, ids, counts, zeros, tables.make_room_for_prefill(counts), False)
             for pages in (1,) if decoder.plain_attentions else (1, _INDEXED_PAGES):
                 runner._decode(tables, ids, zeros, zeros + 1, zeros, Shape(count, pages, False, count == 1), True)
