@@ -17,7 +17,6 @@ from fusequant.kernels.steps import PAGE_SIZE
 from fusequant.models.attention_options import options_of
 from fusequant.models.generation import engine
 from fusequant.models.placement.forecast import forecast
-from fusequant.runtime.decoder.model_runner import CHUNK_TOKENS
 from tests.models.generation.support import assert_same, in_pieces, on_modules, patched, token_errors, tokens
 from tests.models.tiny import WHOLE_RUNS, byte_tokenizer, tiny_model
 from tests.support import run
@@ -142,7 +141,7 @@ REAL_WIDTHS = {
 @pytest.mark.parametrize("family", REAL_WIDTHS)
 @pytest.mark.parametrize("recipe", ["fp8", "mxfp8", pytest.param("nvfp4", marks=pytest.mark.matrix)])
 def test_the_cache_takes_at_most_three_fifths_and_plan_counts_it(family, recipe, tmp_path):
-    """`plan` also counts a spare page, and the pages that a window has for one chunk of a prompt."""
+    """`plan` also counts a spare page, and those of a window while it moves on."""
     stock, length, kept = tiny_model(family, **WHOLE_RUNS | REAL_WIDTHS[family]), 1 << 17, []
     stock.config.save_pretrained(tmp_path)
     for chosen in (fq.Recipe(recipe), fq.Recipe(recipe, kv_cache="fp8")):
@@ -151,7 +150,7 @@ def test_the_cache_takes_at_most_three_fifths_and_plan_counts_it(family, recipe,
         rows = zip(itertools.chain(*pool.specs), itertools.chain(*pool.layers), strict=True)
         sizes = [(cache[0].nbytes, spec.window or length // PAGE_SIZE * spec.page_rows, spec) for spec, cache in rows]
         kept.append(sum(size * count for size, count, _ in sizes))
-        spare = sum(size * (CHUNK_TOKENS + 3 * PAGE_SIZE if spec.window else spec.page_rows) for size, _, spec in sizes)
+        spare = sum(size * (5 * PAGE_SIZE if spec.window else spec.page_rows) for size, _, spec in sizes)
         (load,) = forecast(str(tmp_path), chosen, 1, 1 << 40, tokens=length).layout.loads
         assert kept[-1] <= load.cache <= kept[-1] + spare
     assert kept[1] <= 0.6 * kept[0]

@@ -102,6 +102,14 @@ def test_requests_come_and_go_and_share_a_prefix(device, decoder, family):
     assert [found[id][-1].cached_tokens for id in range(4)] == [0, 0, 0, 128]
 
 
+@pytest.mark.parametrize("decoder", ["fused"], indirect=True)
+def test_a_prompt_parts_from_another_in_the_middle_of_its_windows(device, decoder):
+    model, first = model_of("deepseek_v4", device), prompt_of(400)
+    scheduler, second = scheduler_for(model, max_running=1, prefill_tokens=400), first[:200] + prompt_of(3, 1)
+    found = finish(scheduler, asking([first, second], 2))[1]
+    assert (found[0].cached_tokens, ids(found)) == (192, alone(model, second, 2))
+
+
 def test_a_long_prompt_goes_in_chunks_beside_decoding(model, decoder):
     scheduler = scheduler_for(model, prefill_tokens=64)
     finish(scheduler, asking([prompt_of(3), prompt_of(200)], 6), every=1)
