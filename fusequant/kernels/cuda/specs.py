@@ -170,16 +170,17 @@ class GemvTiling(NamedTuple):
 
 
 class RingTiling(NamedTuple):
-    """`warps` split K, for up to `slots` tokens at a time. Three more warps copy the weights and add up."""
+    """`warps` split K, for up to `slots` tokens at a time. `finishers` add up their sums, and one more copies."""
 
     warps: int
     slots: int
     shared_bytes: int
+    finishers: int = 2
     blocks_per_sm: int = 1
 
     @property
     def threads(self) -> int:
-        return 32 * (self.warps + 3)
+        return 32 * (self.warps + self.finishers + 1)
 
 
 class Scoring(NamedTuple):
@@ -200,3 +201,4 @@ class Gemv(NamedTuple):
     index_dtype: torch.dtype = torch.int64
     scoring: Scoring | None = None
     with_norm: bool = False
+    by_eights: bool = False  # dense tokens, of which there may then be more than slots
