@@ -67,8 +67,8 @@ class GemmTiling(NamedTuple):
     """`consumers` warpgroups each multiply `slabs` times 64 weight rows by `tokens` tokens.
 
     Shared memory holds `stages` steps of 128 along K, and a consumer starts `in_flight` of them before it waits.
-    Without `wgmma`, which only Hopper has, each warp multiplies on its own. With `pieces`, a WGMMA takes only a part
-    of the tokens, and `in_flight` counts those.
+    Without `wgmma`, which only Hopper has, each warp multiplies on its own. With `pieces`, a WGMMA takes at most that
+    part of the tokens, and `in_flight` counts those. A tile whose tokens fit a `narrower` count multiplies only so many.
     """
 
     tokens: int
@@ -79,6 +79,7 @@ class GemmTiling(NamedTuple):
     in_flight: int = 1
     wgmma: bool = True
     pieces: int = 1
+    narrower: tuple[int, ...] = ()
 
     @property
     def piece_tokens(self) -> int:
