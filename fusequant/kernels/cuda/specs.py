@@ -171,17 +171,16 @@ class GemvTiling(NamedTuple):
 
 
 class RingTiling(NamedTuple):
-    """`warps` split K, for up to `slots` tokens at a time. `finishers` add up their sums, and one more copies."""
+    """`warps` split K, for up to `slots` tokens at a time. Three more warps copy the weights and add up."""
 
     warps: int
     slots: int
     shared_bytes: int
-    finishers: int = 2
     blocks_per_sm: int = 1
 
     @property
     def threads(self) -> int:
-        return 32 * (self.warps + self.finishers + 1)
+        return 32 * (self.warps + 3)
 
 
 class Scoring(NamedTuple):
