@@ -48,11 +48,11 @@ FP8_DENSE = (
 # With the relative time that a tile takes, on an H200.
 PREFILL_DENSE = {
     PrefillFP8(PrefillFP8Tiling(1, 64, 12, 4, 2, 1)): 1.0,
-    PrefillFP8(PrefillFP8Tiling(2, 64, 8, 1, 1, 4)): 1.6,
-    PrefillFP8(PrefillFP8Tiling(2, 128, 6, 2, 1, 2)): 2.3,
-    PrefillFP8(PrefillFP8Tiling(2, 256, 4, 1, 1, 8)): 3.95,
+    PrefillFP8(PrefillFP8Tiling(2, 64, 8, 1, 1, 1)): 1.6,
+    PrefillFP8(PrefillFP8Tiling(2, 128, 6, 2, 1, 1)): 2.3,
+    PrefillFP8(PrefillFP8Tiling(2, 256, 4, 1, 1, 2)): 3.95,
 }
-PREFILL_GROUPED = PrefillFP8(PrefillFP8Tiling(2, 256, 4, 1, 2, 4))
+PREFILL_GROUPED = PrefillFP8(PrefillFP8Tiling(2, 256, 4, 1, 2, 1))
 WIDENED = WidenedMXFP4([*PREFILL_DENSE][-1].tiling)
 STREAMED_IN_FP8, STREAMED = StreamedInFP8(StreamedTiling(4, 64)), Streamed(StreamedTiling(4, 128))
 FP8_SPLIT = SplitFP8(FP8_DENSE[2].tiling), SplitFP8(GemmTiling(128, 1, 1, 8, 1, 2))

@@ -23,13 +23,14 @@ struct PrefillArguments {
   float limit, floor;
 };
 
-template <int Consumers, int Columns, int Stages, int Depth, int Cluster, int Unroll, Kind K, bool Grouped, Flavor F>
+template <int Consumers, int Columns, int Stages, int Depth, int Cluster, int Laps, Kind K, bool Grouped, Flavor F>
 struct PrefillGemm {
   static constexpr bool gated = F >= to_swiglu_codes, by_row = F == in_rows || F == in_int8_rows;
   static constexpr int tokens = 64 * Consumers, warps = 4 * Consumers, half = Columns / 2;
   static constexpr int piece = Columns < 128 ? Columns : 128, pieces = Columns / piece; // a WGMMA's weight rows
   static constexpr int box_count = gated || Columns < 256 ? 1 : 2;
-  static constexpr int band = 8 / Cluster; // clusters' token tiles that run together, and so share weights through L2
+  // Clusters' token tiles that run together, and so share weights through L2.
+  static constexpr int band = (Grouped ? 8 : 16) / Cluster;
 
   struct Shared {
     uint8_t x[Stages][tokens * 128], w[Stages][Columns * 128];
@@ -129,7 +130,8 @@ struct PrefillGemm {
     constexpr bool in_int8 = F == in_int8_rows;
     constexpr auto code = in_int8 ? tl::DataType::kInt8 : tl::DataType::kFloat8_e4m3;
     constexpr auto sum = in_int8 ? tl::DataType::kInt32 : tl::DataType::kFloat32;
-    uint64_t x = descriptor(shared.x[stage]) + warp / 4 * 64 * 8, w = descriptor(shared.w[stage]) + i * piece * 8;
+    uint64_t x = descriptor(shared.x[0] + warp / 4 * 64 * 128) + stage * tokens * 8;
+    uint64_t w = descriptor(shared.w[0]) + (stage * Columns + i * piece) * 8;
     tl::warpgroup_fence_operand(sums, piece / 2);
     tl::warpgroup_arrive();
     FQ_EACH(j, 4)
@@ -169,6 +171,22 @@ struct PrefillGemm {
       FQ_EACH(j, piece / 2) total[i * piece / 2 + j] += partial[d][j] * both[d][i][j / 2 % 2];
       tl::warpgroup_fence_operand(total + i * piece / 2, piece / 2);
     }
+  }
+
+  // In a whole lap of the ring each stage's addresses are constants, so nothing stands between its barrier and its WGMMA.
+  static FQ_DEVICE void add_fp8_stages(Shared &shared, Place<Stages> &place, int warp, int left, float *total) {
+    static_assert(Stages % Depth == 0);
+#pragma unroll 1
+    for (; place.stage != 0 && left > 0; --left) add_stages<1>(shared, place, warp, total);
+#pragma unroll 1
+    for (; left >= Laps * Stages; left -= Laps * Stages) {
+      place.stage = 0; // as it is, but the compiler can't tell
+      FQ_EACH(i, Laps * Stages / Depth) add_stages<Depth>(shared, place, warp, total);
+    }
+#pragma unroll 1
+    for (; left >= Depth; left -= Depth) add_stages<Depth>(shared, place, warp, total);
+#pragma unroll 1
+    for (; Depth > 1 && left > 0; --left) add_stages<1>(shared, place, warp, total);
   }
 
   // An integer sum is exact, so it stays in the matrix unit's registers over all of K.
@@ -261,13 +279,8 @@ struct PrefillGemm {
         continue;
       }
       float total[Columns / 2] = {};
-      if constexpr (F == in_int8_rows) {
-        add_int8_stages(shared, place, warp, k_blocks, total);
-      } else {
-#pragma unroll Unroll
-        for (int k = Depth; k <= k_blocks; k += Depth) add_stages<Depth>(shared, place, warp, total);
-        for (int k = 0; k < k_blocks % Depth; ++k) add_stages<1>(shared, place, warp, total);
-      }
+      if constexpr (F == in_int8_rows) add_int8_stages(shared, place, warp, k_blocks, total);
+      else add_fp8_stages(shared, place, warp, k_blocks, total);
       if constexpr (by_row) apply_row_scales(p, tile.w, column, total);
       if (count <= 16 * warp) continue;
       if constexpr (gated) store_codes(p, shared.boxes[warp][0], row, count - 16 * warp, column, total);

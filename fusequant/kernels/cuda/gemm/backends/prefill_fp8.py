@@ -22,7 +22,7 @@ _MOST_WIDENED_BYTES = 1 << 28
 class PrefillFP8Tiling(NamedTuple):
     """`consumers` warpgroups each multiply 64 tokens by all `weight_rows`, `in_flight` of the `stages` at a time.
 
-    The one or two thread blocks of a `cluster` share their weights. The loop over K is unrolled `unroll` times.
+    The one or two thread blocks of a `cluster` share their weights. The loop over K unrolls `laps` of the ring.
     """
 
     consumers: int
@@ -30,7 +30,7 @@ class PrefillFP8Tiling(NamedTuple):
     stages: int
     in_flight: int
     cluster: int
-    unroll: int
+    laps: int
 
     @property
     def tokens(self) -> int:
