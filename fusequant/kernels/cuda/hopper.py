@@ -86,7 +86,7 @@ MXFP4_GROUPED = (
     Skinny(SkinnyTiling(8, 4, 4, 1, 1, 4)),
     MXFP4InFP8(GemmTiling(32, 4, 1, 8)),
     MXFP4InFP8(GemmTiling(64, 3, 1, 8)),
-    MXFP4InFP8(GemmTiling(144, 2, 2, 5, in_flight=2, pieces=3)),
+    MXFP4InFP8(GemmTiling(160, 3, 1, 6, pieces=3, narrower=(48, 96, 128, 144))),
 )
 
 

@@ -56,11 +56,16 @@ FQ_DEVICE void decode_near_blocks(uint32_t *a, float *total, int *bases, uint32_
   FQ_EACH(r, 2) decode_block(a, r, rows + 4 * r, below[r]);
 }
 
-template <int Tokens> FQ_DEVICE void add_scaled(float *total, const float *partial, const float *token_scales) {
+// Those of a thread's tokens. The loads are volatile, so that they start before the wait for the product.
+template <int Tokens> FQ_DEVICE void load_token_scales(float *own, const float *token_scales) {
   FQ_EACH(j, Tokens / 8) {
-    float2 scales = reinterpret_cast<const float2 *>(token_scales)[4 * j + threadIdx.x % 4];
-    FQ_EACH(i, 4) total[4 * j + i] += partial[4 * j + i] * (i % 2 ? scales.y : scales.x);
+    uint32_t address = __cvta_generic_to_shared(token_scales + 8 * j + threadIdx.x % 4 * 2);
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(own[2 * j]), "=f"(own[2 * j + 1]) : "r"(address) : "memory");
   }
+}
+
+template <int Tokens> FQ_DEVICE void add_scaled(float *total, const float *partial, const float *own) {
+  FQ_EACH(i, Tokens / 2) total[i] += partial[i] * own[i / 4 * 2 + i % 2];
 }
 
 template <int Tokens> FQ_DEVICE void apply_bases(float *total, const int *bases) {

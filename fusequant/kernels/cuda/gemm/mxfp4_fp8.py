@@ -4,7 +4,7 @@ Consumers decode the weights to E4M3 in registers, under a base exponent that fo
 The tokens' codes are "interleaved" to match, and their scales multiply each stage's product.
 """
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from fusequant.kernels.cuda.gemm.pipeline import BLOCK, Ring, Work
 from fusequant.kernels.cuda.gemm.scale_ring import WARPS, ScaleRing
 from fusequant.kernels.cuda.gemm.weights import Weights
 from fusequant.kernels.cuda.specs import GemmTiling
-from fusequant.kernels.formats import MXFP4
+from fusequant.kernels.formats import MXFP4, ceil_div
 
 _HEADER = pipeline.HEADER + Path(__file__).with_suffix(".cuh").read_text(encoding="utf-8")
 
@@ -47,25 +47,27 @@ class _Sums:
 
 @T.macro
 def _add_piece(scales: ScaleRing, slot: Any, piece: range, product: Any, later: int, total: Any, slab: Any) -> None:
+    own = T.alloc_local((len(piece) // 4,), T.float32)
+    extern(f"load_token_scales<{len(piece)}>", held(own), T.address_of(scales.x[slot, piece.start]))
     T.warpgroup_wait(later)
     T.warpgroup_fence_operand(product, 0, len(piece) // 2)
-    extern(
-        f"add_scaled<{len(piece)}>",
-        held(total, slab, piece.start // 2), held(product), T.address_of(scales.x[slot, piece.start]),
-    )  # fmt: skip
+    extern(f"add_scaled<{len(piece)}>", held(total, slab, piece.start // 2), held(product), held(own))
 
 
 def _add_pieces(scales: ScaleRing, a: Any, stage: Any, slot: Any, tokens: int, total: Any, slab: Any) -> None:
     """The tokens are multiplied in pieces, since the registers can't hold all their products beside the totals."""
-    ring, size, in_flight = scales.ring, scales.ring.tiling.piece_tokens, scales.ring.tiling.in_flight
-    pieces = [range(first, first + size) for first in range(0, tokens, size)]
-    products = [T.alloc_local((size // 2,), T.float32) for _ in pieces[:in_flight]]
-    for piece, product in zip(pieces, products, strict=False):
-        _start_piece(ring, a, stage, piece, product)
-    for i, piece in enumerate(pieces):
-        _add_piece(scales, slot, piece, products[i % in_flight], len(pieces[i + 1 : i + in_flight]), total, slab)
+    ring, in_flight = scales.ring, scales.ring.tiling.in_flight
+    size = 8 * ceil_div(tokens // 8, ceil_div(tokens, ring.tiling.piece_tokens))
+    pieces = [range(first, min(first + size, tokens)) for first in range(0, tokens, size)]
+    # With registers of its own for each piece, ptxas would start pieces early, and spill.
+    registers = cache(lambda turn, count: T.alloc_local((count // 2,), T.float32))
+    products = [(piece, registers(i % in_flight, len(piece))) for i, piece in enumerate(pieces)]
+    for each in products[:in_flight]:
+        _start_piece(ring, a, stage, *each)
+    for i, each in enumerate(products):
+        _add_piece(scales, slot, *each, len(pieces[i + 1 : i + in_flight]), total, slab)
         if i + in_flight < len(pieces):
-            _start_piece(ring, a, stage, pieces[i + in_flight], products[i % in_flight])
+            _start_piece(ring, a, stage, *products[i + in_flight])
 
 
 @T.macro
@@ -102,16 +104,12 @@ def _add_far_blocks(scales: ScaleRing, x: Any, work: Work, group: Any, total: An
 
 
 @T.macro
-def _consume(scales: ScaleRing, x: Any, grouped: bool, result: totals.Result, work: Work, group: Any) -> None:
+def _consume(scales: ScaleRing, x: Any, result: totals.Result, work: Work, group: Any) -> None:
     tiling, sums = scales.ring.tiling, _Sums(scales.ring.tiling)
     sums.left_out[0] = T.uint32(0)
     for i in T.unroll(2 * tiling.slabs):
         sums.bases[i // 2, i % 2] = -1
-    # An expert's last tile often holds a few tokens. Through a shuffle, the compiler knows that a warp agrees on that.
-    if grouped and tiling.pieces > 1 and T.shfl_sync(work.token_count, 0) <= tiling.piece_tokens:
-        _add_stages(scales, work, group, tiling.piece_tokens, sums)
-    else:
-        _add_stages(scales, work, group, tiling.tokens, sums)
+    pipeline.narrowed(tiling, work, lambda tokens: _add_stages(scales, work, group, tokens, sums))
     for slab in T.unroll(tiling.slabs):
         extern(f"apply_bases<{tiling.tokens}>", held(sums.total, slab, 0), held(sums.bases, slab, 0))
     if T.any_sync(sums.left_out[0] != 0) != 0:
@@ -148,7 +146,7 @@ def mxfp4_fp8_gemm(tiling: GemmTiling, dtype: torch.dtype, grouped: bool, with_b
                 blocks,
                 lambda work: pipeline.produce_codes(ring, work, x, w, read_ahead=True),
                 scales.produce,
-                partial(_consume, scales, x, grouped, result),
+                partial(_consume, scales, x, result),
                 _HEADER,
             )
 

@@ -24,6 +24,7 @@ HEADER = chunks.HEADER + "".join(
 )
 BLOCK = 128
 _BAND = 8  # token tiles that run together, and so share a weight tile through L2
+_REGISTERS = {2: (40, 232), 3: (32, 160)}  # of a producer and of a consumer, by the number of consumers
 
 
 @dataclass
@@ -259,6 +260,26 @@ def produce_scales(
 
 
 @T.macro
+def _first_to_hold(counts: tuple[int, ...], tokens: Any, multiply: Callable[[int], None]) -> None:
+    if len(counts) == 1:  # noqa: SIM114 (only this is known while tracing)
+        multiply(counts[0])
+    elif tokens <= counts[0]:
+        multiply(counts[0])
+    else:
+        _first_to_hold(counts[1:], tokens, multiply)
+
+
+@T.macro
+def narrowed(tiling: GemmTiling, work: Work, multiply: Callable[[int], None]) -> None:
+    """Calls `multiply` with the least of the tiling's token counts that holds this tile's. Each gets its own code."""
+    if len(tiling.narrower) > 0:
+        # Read through a shuffle, the compiler knows that a warp agrees on it.
+        _first_to_hold((*tiling.narrower, tiling.tokens), pinned(T.shfl_sync(work.token_count, 0)), multiply)
+    else:
+        multiply(tiling.tokens)
+
+
+@T.macro
 def run(
     ring: Any,
     schedule: Schedule,
@@ -274,7 +295,7 @@ def run(
     A `multiplier` gets a warp of its own, where products go to tensor memory and not to the consumers' registers.
     """
     tiling, thread, block = ring.tiling, T.get_thread_binding(), T.get_block_binding(0)
-    trades_registers = tiling.consumers == 2 and tiling.blocks_per_sm == 1
+    trades_registers = (tiling.consumers == 2 or tiling.pieces > 1) and tiling.blocks_per_sm == 1
     T.import_source(header)
     T.annotate_min_blocks_per_sm(tiling.blocks_per_sm)
     ring.start()
@@ -285,7 +306,7 @@ def run(
 
     if thread >= 128 * tiling.consumers:
         if trades_registers:
-            T.dec_max_nreg(40)
+            T.dec_max_nreg(_REGISTERS[tiling.consumers][0])
         if thread < 128 * tiling.consumers + 32:
             for i in T.serial(rounds):
                 first_producer(schedule.work(i * blocks + block, token_tiles))
@@ -300,7 +321,7 @@ def run(
                     multiplier(schedule.work(i * blocks + block, token_tiles))
     else:
         if trades_registers:
-            T.inc_max_nreg(232)
+            T.inc_max_nreg(_REGISTERS[tiling.consumers][1])
         ring.describe()
         # Read through a shuffle, the compiler knows that a warp agrees on it.
         group = T.shfl_sync(thread // 128, 0) if tiling.consumers > 1 else 0
