@@ -68,7 +68,7 @@ class GemmTiling(NamedTuple):
 
     Shared memory holds `stages` steps of 128 along K, and a consumer starts `in_flight` of them before it waits.
     Without `wgmma`, which only Hopper has, each warp multiplies on its own. With `pieces`, a WGMMA takes at most that
-    part of the tokens, and `in_flight` counts those. A tile whose tokens fit a `narrower` count multiplies only so many.
+    part of the tokens, and `in_flight` counts those. A tile that fits a `narrower` count multiplies only so many.
     """
 
     tokens: int
