@@ -81,6 +81,7 @@ def test_a_grouped_step_in_one_launch(request, place, rotary, heads, key_heads, 
         *everywhere("fp8", 2, BF16, "pairs", [545], marks=()),
         *everywhere("nvfp4-a4", 2, FP16, "pairs_to_halves", [1, 64]),
         *(on_gpu_only(recipe, 2, BF16, "pairs", [1024, 161]) for recipe in (*SCHEMES, None)),
+        on_gpu_only("nvfp4", 16, BF16, "pairs", [225, 33]),
         on_gpu_only("fp8", 16, BF16, "pairs", [1, 256]),
     ],
 )
@@ -94,6 +95,8 @@ def test_a_latent_step_in_one_launch(request, place, recipe, heads, dtype, pairi
     ("place", "recipe", "heads", "own", "rank", "rotated", "pairing", "lengths"),
     [
         *everywhere("nvfp4-a4", 3, 16, 48, 8, "pairs_to_halves", list(range(40, 75))),
+        *everywhere("fp8", 18, 16, 512, 64, "pairs", [1, 32, 300]),
+        on_gpu_only("fp8", 16, 128, 512, 64, "pairs", [1024, *range(1, 300, 48)]),
         *(on_gpu_only(recipe, 2, 128, 512, 64, "pairs", [1025]) for recipe in SCHEMES),
         on_gpu_only("fp8", 20, 192, 512, 64, "halves", list(range(1, 200, 5))),
     ],
@@ -103,13 +106,14 @@ def test_other_latent_steps(request, place, recipe, heads, own, rank, rotated, p
     assert_attends(request.getfixturevalue(place), *step, 0.07, own, None, packed(recipe, heads * 2 * own, rank))
 
 
-@pytest.mark.parametrize(("heads", "keys", "launches"), [(16, 200, 1), (16, 1025, 4), (128, 200, 4)])
+@pytest.mark.parametrize(("heads", "keys", "launches"), [(16, 200, 1), (16, 1025, 4), (128, 200, 3), (256, 200, 4)])
 def test_only_few_heads_and_keys_take_one_launch(host_model, monkeypatch, heads, keys, launches):
     step, weight = (
         step_of(latent(128, 512, 64, "pairs", None), heads, 1, [keys]),
         torch.empty(heads * 256, 512, dtype=BF16),
     )
     monkeypatch.setattr(attention_steps, "launch", launch := Mock())
+    monkeypatch.setattr(attention_steps, "prepare", Mock())
     BACKENDS["hopper"].rope_and_attend(*step, 0.07, 128, None, weight)
     assert launch.call_count == launches
 

@@ -158,7 +158,14 @@ def test_the_other_blackwells_compile_one_kernel_of_each_kind(arch, tmp_path, py
         assert all(has(code, name) for name in wanted) and waits_for_the_previous_kernel(code), kernel_id
 
 
-ATTENTION_PRODUCTS = "split_kv_attention", "absorb_queries", "rope_and_absorb", "expand_latents", "_step"
+ATTENTION_PRODUCTS = (
+    "split_kv_attention",
+    "clustered_attention",
+    "absorb_queries",
+    "rope_and_absorb",
+    "expand_latents",
+    "_step",
+)
 
 
 def test_the_decoder_s_steps_compile_for_hopper(tmp_path):

@@ -164,6 +164,11 @@ def _rope_and_absorb(tokens: NewTokens, cache: Tensor, weight: Tensor | Quantize
     return out
 
 
+def _are_spread(blocks: int, device: torch.device) -> bool:
+    """Whether so many thread blocks, in clusters of eight, surely get a multiprocessor each."""
+    return 2 * blocks <= settings.usable_multiprocessors(device)
+
+
 def _latent_step(
     tokens: NewTokens, cache: Tensor, pages: Pages, scale: float, width: int, weight: Tensor | Quantized
 ) -> Tensor | None:
@@ -174,9 +179,13 @@ def _latent_step(
     if not fits or len(q) * heads > _FEW_HEADS or _most_keys(pages, None) > FEW_KEYS:
         return None
     out, (operand, tensors, *_) = q.new_empty(len(q), heads * width), matrix_of(weight)
-    choices = q.dtype, rotary, input_scale is not None, operand
+    kernel_id = "cuda.attention.whole_step:latent_step", q.dtype, rotary, input_scale is not None, operand
+    # Two thread blocks would land on the multiprocessors that come free first, and each take 2 µs longer. Nine warps
+    # leave no room for the next launches, which eight-bit weights need early, since reading them takes longer.
+    spread, paired = (*kernel_id, 9 if operand.format and operand.format.bits == 4 else 8, 1), (*kernel_id, 8, 2)
+    prepare([spread, paired], architecture(q.device))  # so that no later batch size has to
     launch(
-        ("cuda.attention.whole_step:latent_step", *choices),
+        spread if _are_spread(4 * heads * len(q), q.device) else paired,
         q, k, norm, None if input_scale is None else input_scale.view(1), *where, cache.flatten(0, 1), *pages,
         *tensors, out, eps, scale,
     )  # fmt: skip
@@ -204,6 +213,20 @@ def _grouped_step(tokens: NewTokens, cache: Tensor, pages: Pages, scale: float, 
     return out
 
 
+def _clustered_attention(queries: Tensor, cache: Tensor, pages: Pages, scale: float, rank: int) -> Tensor | None:
+    """Of absorbed queries of DeepSeek's width, with the merge. Smaller clusters lose on all but the shortest texts."""
+    (tokens, heads, width), splits = queries.shape, 8
+    are_few = is_listing() or _are_spread(splits * tokens * ceil_div(heads, 16), cache.device)
+    if (width, rank) != (576, 512) or not are_few or _most_keys(pages, None) > FEW_KEYS:
+        return None
+    out = queries.new_empty(tokens * heads, rank)
+    launch(
+        ("cuda.attention.whole_step:clustered_attention", queries.dtype, width, rank, splits),
+        queries.flatten(0, 1), cache.flatten(0, 1), *pages, out, heads, scale,
+    )  # fmt: skip
+    return out
+
+
 def rope_and_attend(
     tokens: NewTokens,
     cache: Tensor,
@@ -217,6 +240,10 @@ def rope_and_attend(
     if weight is None:
         return _grouped_step(tokens, cache, pages, scale, window)
     out = None if window else _latent_step(tokens, cache, pages, scale, width, weight)
-    if out is None or is_listing():
-        out = decode_attention(_rope_and_absorb(tokens, cache, weight), cache, pages, scale, width, window, weight)
-    return out
+    if out is not None and not is_listing():
+        return out
+    queries = _rope_and_absorb(tokens, cache, weight)
+    mixed = None if window else _clustered_attention(queries, cache, pages, scale, matrix_of(weight)[3])
+    if mixed is None or is_listing():
+        return decode_attention(queries, cache, pages, scale, width, window, weight)
+    return _expanded(mixed, queries, width, weight)

@@ -1,7 +1,7 @@
 // Each head's product with its rows of `kv_b_proj`. Needs decode.cuh and scalars.cuh before it.
 namespace fq {
 // Four of a thread's runs of eight weights become four operands of `multiply`, for each of the `Terms` 16-bit terms.
-// With two, a code times its scale is not rounded. `Absorbs` says that the sum runs down the weight's rows: the runs are
+// With two, a code times any scale is not rounded. `Absorbs` says that the sum runs down the weight's rows: the runs are
 // then of four neighbouring rows. Otherwise they are of two rows eight apart, and then of those 32 columns on.
 template <Kind K, bool Absorbs, int Terms> FQ_DEVICE void as_operands(uint32_t *operands, const float *weights) {
   FQ_EACH(tile, 4) FQ_EACH(i, 4) {

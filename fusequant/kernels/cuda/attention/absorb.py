@@ -14,16 +14,40 @@ from fusequant.kernels.cuda.common.chunks import Chunks, extern, extern_value, h
 from fusequant.kernels.cuda.common.integers import IntegerChunks, codes_of
 from fusequant.kernels.cuda.common.scalars import SCALARS_HEADER, header_of, kind
 from fusequant.kernels.cuda.specs import Operand
+from fusequant.kernels.formats import NVFP4, Format
 from fusequant.kernels.steps import Rotary
 
 HEADER = decode.HEADER + SCALARS_HEADER + header_of(__file__)
 _CHUNK, _TOKENS = 8, 32
 
 
-class Weights:
-    """A thread's `lots` of `count` runs of eight weights. `values` holds one lot at a time."""
+def _has_one_scale(fmt: Format | None) -> bool:
+    """For a tile of 32 rows by 64 columns."""
+    return fmt is not None and not fmt.is_int4 and fmt.block[0] % 32 == 0 and fmt.block[1] % 64 == 0
 
-    def __init__(self, operand: Operand, codes: Any, scales: Any, tensor_scale: Any, count: int, lots: int = 1) -> None:
+
+def terms_of(fmt: Format | None) -> int:
+    """How many 16-bit terms hold a factored weight exactly."""
+    return 1 if fmt is None or fmt.scale in ("e4m3", "e8m0", "pow2") or _has_one_scale(fmt) else 2
+
+
+class Weights:
+    """A thread's `lots` of `count` runs of eight weights. `values` holds one lot at a time.
+
+    If they are `factored`, `values` lacks NVFP4's tensor scale or a tile's one scale, and `factor` gives that.
+    """
+
+    def __init__(
+        self,
+        operand: Operand,
+        codes: Any,
+        scales: Any,
+        tensor_scale: Any,
+        count: int,
+        lots: int = 1,
+        factored: bool = False,
+    ) -> None:
+        self.factored, self.has_one_scale = factored, factored and _has_one_scale(operand.format)
         self.operand, self.codes, self.scales, self.tensor_scale = operand, codes, scales, tensor_scale
         fmt, self.count, runs = operand.format, count, lots * count
         self.chunks = Chunks(operand.dtype, _CHUNK, True, runs) if fmt is None else codes_of(fmt, _CHUNK, runs)
@@ -39,7 +63,8 @@ class Weights:
                 if self.operand.sf_dtype == torch.float8_e4m3fn:
                     byte = extern_value("int32", "load_byte", T.address_of(self.scales[row, column // 16]))
                     self.factors[d] = scaling.float_of(byte << 20) * 2.0**120  # a scale is never negative
-                    self.factors[d] *= self.tensor_scale[0]
+                    if not self.factored:
+                        self.factors[d] *= self.tensor_scale[0]
                 elif isinstance(self.chunks, IntegerChunks):
                     self.factors[d] = self.chunks.load_scale(d, self.scales, row, column)
                 else:
@@ -50,7 +75,15 @@ class Weights:
         for d in T.unroll(self.count):
             self.chunks.unpack(lot * self.count + d, self.one)
             for i in T.unroll(_CHUNK):
-                self.values[d, i] = self.one[i] * self.factors[lot * self.count + d]
+                if self.has_one_scale:
+                    self.values[d, i] = self.one[i]
+                else:
+                    self.values[d, i] = self.one[i] * self.factors[lot * self.count + d]
+
+    def factor(self, d: int) -> Any:
+        if self.has_one_scale:
+            return self.factors[d]
+        return self.tensor_scale[0] if self.factored and self.operand.format == NVFP4 else T.float32(1)
 
 
 @T.macro

@@ -3,10 +3,11 @@
 namespace fq {
 // Every thread calls these two, before any message is sent.
 FQ_DEVICE void open_mailboxes(uint64_t *barriers, int count) {
-  if (threadIdx.x < count)
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(uint32_t(__cvta_generic_to_shared(barriers + threadIdx.x))) : "memory");
+  int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0); // a warp would set up its lanes' barriers one at a time
+  FQ_EACH(i, (count + 7) / 8) if (threadIdx.x % 32 == 0 && warp < 8 && warp + 8 * i < count)
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(uint32_t(__cvta_generic_to_shared(barriers + warp + 8 * i))) : "memory");
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  __syncthreads();
+  __syncwarp();
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 

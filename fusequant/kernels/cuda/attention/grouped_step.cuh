@@ -97,4 +97,29 @@ FQ_DEVICE void grouped_step(void *shared, int split, const void *q, const void *
   if constexpr (Splits == 1) block.template write<K>(out, Group, 1);
   else merge_in_cluster<K, Splits>(block, reinterpret_cast<float *>(barriers + 8), barriers, split, min(Block::tiles_of(keys), Splits), out, Group);
 }
+
+// One of the `Splits` blocks for up to sixteen absorbed queries of one token, whose own row is the last of `keys`.
+template <Kind K, int Width, int Value, int Splits, int Stages>
+FQ_DEVICE void attend_in_cluster(void *shared, int split, const void *queries, int heads, Sequence keys, float scale, void *out) {
+  using Block = Attention<K, Width, Width, 0, Value, Stages>;
+  uint64_t *barriers = reinterpret_cast<uint64_t *>(static_cast<uint8_t *>(shared) + Block::shared_bytes);
+  open_mailboxes(barriers, 8);
+  Block block(shared, keys, split, Splits);
+  int newest = (keys.end - 1) % Block::tile;
+  const uint16_t *row = block.row_at(block.page, keys.end - 1);
+  block.start(split == 0 ? newest : -1);
+  block.prefetch_turns(Stages - 1, 4);
+  await_mailboxes();
+  await_the_kernel_ahead();
+  if (block.count > 0) {
+    copy_rows<16, Width>(block.queries(), queries, 1, 0, heads);
+    if (int chunk = threadIdx.x; split == 0 && chunk < padded_row<Width> / 8 - 1)
+      copy_chunk(block.cached + swizzled<Width>(newest, chunk), chunk * 8 < Width ? row + chunk * 8 : row, chunk * 8 < Width);
+    commit_rows();
+    await_rows<0>();
+    __syncthreads();
+    block.run(heads, scale);
+  }
+  merge_in_cluster<K, Splits>(block, reinterpret_cast<float *>(barriers + 8), barriers, split, min(Block::tiles_of(keys), Splits), out, heads);
+}
 } // namespace fq
