@@ -14,12 +14,14 @@ from torch import Tensor
 
 from fusequant.kernels.cpu import Cpu
 from fusequant.kernels.cpu.graph import CpuGraph
+from fusequant.kernels.cuda import carve_out
 from fusequant.kernels.formats import ceil_div
+from fusequant.runtime.decoder.attention import GroupedAttention
 from fusequant.runtime.decoder.decoder import Decoder
 from fusequant.runtime.decoder.forward_batch import ForwardBatch
 from fusequant.runtime.decoder.kv_cache import Ints, PagePool, Window
 from fusequant.runtime.decoder.pieces import PiecewiseGraph, Replayable
-from fusequant.runtime.decoder.projector import Projector
+from fusequant.runtime.decoder.projector import MOST_GEMV_TOKENS, Projector
 
 # During a capture, PyTorch refuses any other thread a random number from that GPU.
 CAPTURE_LOCK = threading.Lock()
@@ -122,14 +124,23 @@ class GraphRunner:
         return self._streams[device]
 
     @contextlib.contextmanager
-    def _record(self, device: torch.device) -> Iterator[torch.cuda.CUDAGraph]:
-        graph, other = torch.cuda.CUDAGraph(), next(iter(self._recorded[device]), None)
+    def _record(self, unifies: bool, device: torch.device) -> Iterator[torch.cuda.CUDAGraph]:
+        graph, other = torch.cuda.CUDAGraph(keep_graph=unifies), next(iter(self._recorded[device]), None)
         with torch.cuda.stream(self._streams_on(device)[0]), capturing(graph, None if other is None else other.pool()):
             yield graph
+        if unifies:
+            carve_out.unify(graph, device)
+            graph.instantiate()
         self._recorded[device].add(graph)
 
+    def _unifies(self, tokens: int) -> bool:
+        """One carve-out saves a layer of Qwen3-30B-A3B 1 to 3 µs on a Hopper, and costs latent attention up to 2."""
+        is_grouped = all(isinstance(layer.attention, GroupedAttention) for layer in self.decoder.layers)
+        return is_grouped and tokens <= MOST_GEMV_TOKENS and not self.decoder.ranks
+
     def _capture(self, batch: ForwardBatch, hidden_states: bool) -> tuple[Replayable, list[Tensor]]:
-        graph, device = PiecewiseGraph(self._record), self.pool.device
+        record, device = functools.partial(self._record, self._unifies(len(batch.positions))), self.pool.device
+        graph = PiecewiseGraph(record)
         projector = Projector(self.projector.steps, self.projector.uses_gemv, self._streams_on(device)[1])
         step = functools.partial(self.decoder, replace(batch), self.pool.layers, projector, hidden_states)
         with CAPTURE_LOCK:
