@@ -141,6 +141,15 @@ def test_more_routes_than_a_launch_takes_and_some_to_no_expert(on_both, monkeypa
     assert (actual[~is_route] > 1e38).all()  # the poison
 
 
+@pytest.mark.matrix
+@recipes("fp8", "nvfp4")
+def test_one_token_s_down_with_a_warp_for_each_block(on_both, recipe):
+    """The shared expert is twice as wide, as V2-Lite's is, and so takes two rounds."""
+    hidden, indices = [tokens_of(*shape).float() for shape in [(1, 2816), (2, 1408)]], torch.tensor([[2, 0]])
+    down = projection(recipe, hidden[0], 40), projection(recipe, hidden[1], 3, 40, routed=True)
+    assert_products(recipe, *on_both("project", down, BF16, indices, False, None, True))
+
+
 def test_a_rank_s_share_of_the_experts(on_both):
     """It has experts 4 to 6. Logits differ in their last bits only, which the quick ranking would overwrite."""
     x, routing = tokens_of(1, 128), Routing("softmax", 3)
@@ -152,9 +161,31 @@ def test_a_rank_s_share_of_the_experts(on_both):
     assert_products("fp8", [hidden[:1]], [expected[2][0][:1]])
 
 
-def test_too_many_tokens_are_refused():
-    with pytest.raises(ValueError, match="takes 8 tokens"):
-        gemv.project([projection("fp8", tokens_of(9, 128), 16)], BF16)
+@pytest.mark.parametrize(("recipe", "most"), [("fp8", 32), ("int8", 8)])
+def test_too_many_tokens_are_refused(recipe, most):
+    too_many = [projection(recipe, tokens_of(most + 1, 128), 16)]
+    assert not gemv.projects_many(too_many, 0, False)
+    with pytest.raises(ValueError, match=f"takes {most} tokens"):
+        gemv.project(too_many, BF16)
+
+
+@pytest.mark.parametrize("recipe", ["fp8", pytest.param("nvfp4", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize(("tokens", "width"), [(27, 416), pytest.param(5, 2048, marks=pytest.mark.exhaustive)])
+def test_dense_tokens_eight_at_a_time(on_both, recipe, tokens, width):
+    x = tokens_of(tokens, width)
+    projections = [projection(recipe, x, 40), projection(recipe, x, 17, bias=torch.randn(17).to(BF16) / 9)]
+    assert gemv.projects_many(projections, 0, False)
+    assert_products(recipe, *on_both("project", projections, BF16))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(BF16, 2.0**-50), (BF16, 2.0**50), pytest.param(torch.float16, 2.0**-3, marks=pytest.mark.matrix)],
+)
+def test_one_token_of_any_size_under_nvfp4(on_both, dtype, size):
+    """Its scales multiply sums, so those must stay in range without them."""
+    x = tokens_of(1, 416).to(dtype) * size
+    assert_products("nvfp4", *on_both("project", [projection("nvfp4", x, 40)], dtype))
 
 
 @pytest.mark.parametrize("size", [2.0**-120, 1, 2.0**20])

@@ -78,10 +78,10 @@ class Projector:
             return False
         if len(x) <= (MOST_GEMV_TOKENS if is_small else GEMV_TOKENS) and len(x) * top_k <= MOST_GROUPED_ROUTES:
             return True
-        if not top_k or self.steps.step_limits is None:
-            return False
+        if not top_k:
+            return is_small and self.steps.projects_many(_projections(x, cast("list[QuantLinear]", modules)), 0, False)
         launches = {name: mlp_projections(modules, name, [x] * len(modules)) for name in ("gate_up", "down")}
-        return all(gemv.projects_many(each, top_k, name == "gate_up") for name, each in launches.items())
+        return all(self.steps.projects_many(each, top_k, name == "gate_up") for name, each in launches.items())
 
     def together(self, first: Callable[[], _First], second: Callable[[], _Second]) -> tuple[_First, _Second]:
         if self.side is None:

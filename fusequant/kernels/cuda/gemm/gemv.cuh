@@ -5,11 +5,11 @@ namespace fq::gemv {
 enum Routing { dense, settled, given, scored };
 
 // As `GemvTiling` and `Gemv` in specs.py. `Chooser` is a `Router`, or the type of the indices.
-template <int Warps, int Slabs, int Depth, int Slots, Kind Source, Kind Dtype, bool Gated, bool WithNorm, Routing How, class Chooser>
+template <int Warps, int Slabs, int Depth, int Slots, Kind Source, Kind Dtype, bool Gated, bool WithNorm, bool ByEights, Routing How, class Chooser>
 struct Shape {
   static constexpr int warps = Warps, slabs = Slabs, depth = Depth, slots = Slots;
   static constexpr Kind source = Source, dtype = Dtype;
-  static constexpr bool gated = Gated, with_norm = WithNorm;
+  static constexpr bool gated = Gated, with_norm = WithNorm, by_eights = ByEights;
   static constexpr Routing routing = How;
   using chooser = Chooser;
 };
@@ -166,6 +166,8 @@ template <class Sh> FQ_DEVICE void store_result(void *out, int64_t at, float val
 template <class Sh, class S> struct Block {
   static constexpr int at_once = Sh::warps * Sh::depth, rounds = (S::blocks + at_once - 1) / at_once;
   static constexpr int source_words = bytes_of<Sh::source>;
+  static constexpr bool by_columns = Sh::slots == 1 && is_nvfp4<S> && S::cast_width == 0;  // see `add_by_columns`
+  using Partials = float[Sh::slots][36];
   Shared<Sh> &shared;
   const Launch &launch;
   const Part &part;
@@ -269,6 +271,7 @@ template <class Sh, class S> struct Block {
       auto share = [&](int slot, const uint32_t *words) {
         float values[4], multiplier = S::cast_width == whole_row ? __shfl_sync(all_lanes, row_multiplier, slot) : 1;
         unpack<Sh::source, 4>(values, words);
+        FQ_EACH(i, 4 * by_columns) values[i] *= token_gain<S>;
         float scale = share_block<S>(shared.operands[warp][slot], values, floor(), multiplier);
         FQ_EACH(i, 2) if (Sh::slots == 1 || lane % 4 * 2 + i == slot) x_scales[i] = scale;
       };
@@ -284,26 +287,55 @@ template <class Sh, class S> struct Block {
         }
       }
       __syncwarp();
-      uint32_t x[16];
-      FQ_EACH(j, 4) load<16>(x + 4 * j, shared.operands[warp][min(lane / 4, count() - 1u)] + 16 * j + lane % 4 * 4);
-      FQ_EACH(slab, Sh::slabs) slabs[d][slab].add(totals[slab], x, x_scales);
+      uint32_t x[16] = {};
+      if constexpr (by_columns) {
+        if (lane / 8 == lane % 4) FQ_EACH(j, 2) load<16>(x + 4 * j, shared.operands[warp][0] + 16 * (lane / 4 % 2 * 2 + j) + lane % 4 * 4);
+        FQ_EACH(slab, Sh::slabs) slabs[d][slab].add_by_columns(totals[slab], x);
+      } else {
+        FQ_EACH(j, 4) load<16>(x + 4 * j, shared.operands[warp][min(lane / 4, count() - 1u)] + 16 * j + lane % 4 * 4);
+        FQ_EACH(slab, Sh::slabs) slabs[d][slab].add(totals[slab], x, x_scales);
+      }
     }
   }
 
   // A warp takes a slot, and a lane a weight row. Warps' sums are added in their order.
-  FQ_DEVICE void finish(float (*totals)[4], float factor, float bias) {
+  FQ_DEVICE void finish(float (*totals)[4], float factor, float bias, Partials *partials, int first = 0) {
     uint32_t lane = threadIdx.x % 32, row = first_row(lane / 16) + lane % 16;
     FQ_EACH(i, 2) if (lane % 4 * 2 + i < count()) FQ_EACH(slab, Sh::slabs) FQ_EACH(half, 2)
-      shared.partials[warp][lane % 4 * 2 + i][16 * slab + 8 * half + lane / 4] = totals[slab][2 * half + i];
+      partials[warp][lane % 4 * 2 + i][16 * slab + 8 * half + lane / 4] = totals[slab][2 * half + i];
     __syncthreads();
 #pragma unroll 1
     for (int slot = warp; slot < count(); slot += Sh::warps) {
       float sums[4] = {};
-      FQ_EACH(i, Sh::warps) sums[i % 4] += shared.partials[i][slot][lane % (16 * Sh::slabs)];
+      FQ_EACH(i, Sh::warps) sums[i % 4] += partials[i][slot][lane % (16 * Sh::slabs)];
       float value = (sums[0] + sums[1] + (sums[2] + sums[3])) * factor;
       if constexpr (S::cast_width == whole_row) value *= __shfl_sync(all_lanes, row_scale, slot);
-      int64_t at = int64_t(Sh::routing == dense ? slot : of_slot(group.row, slot)) * part.out_stride + row;
+      int64_t at = int64_t(Sh::routing == dense ? first + slot : of_slot(group.row, slot)) * part.out_stride + row;
       store_result<Sh>(part.out, at, value + bias, 16, launch.limit, row < part.outputs && lane < 16 * Sh::slabs);
+    }
+  }
+
+  // The weights stay in registers for all tokens. Every other pass keeps its sums in the unused operands' memory.
+  FQ_DEVICE void add_eights(float factor, float bias) {
+    static_assert(S::blocks == Sh::warps && Sh::depth == 1 && Sh::slots == 8 && S::cast_width != whole_row);
+    uint32_t words[8 * source_words];
+    auto read = [&](int first) {
+      int row = first + threadIdx.x % 32 / 4;
+      Run<S>::template read<Sh::source>(words, part.x, part.x_stride, row < part.x_rows ? row : -1, warp);
+    };
+    read(0);
+#pragma unroll 1
+    for (int first = 0; first < part.x_rows; first += 8) {
+      float totals[Sh::slabs][4] = {};
+      Run<S> run;
+      run.template cast<Sh::source>(words, floor());
+      read(first + 8);
+      FQ_EACH(slab, Sh::slabs) {
+        keep_packed<2 * S::bits>(slabs[0][slab].codes);
+        slabs[0][slab].add(totals[slab], run.operands, run.scales);
+      }
+      group.count = min(part.x_rows - first, 8);
+      finish(totals, factor, bias, first / 8 % 2 ? reinterpret_cast<Partials *>(shared.operands) : shared.partials, first);
     }
   }
 
@@ -331,7 +363,7 @@ template <class Sh, class S> struct Block {
     if (Sh::gated && !is_routed && threadIdx.x == 32 * Sh::warps - 32) prefetch_next(part, tile, (part.outputs + 15) / 16);
     float factor = 1, bias = 0, given = 0, totals[Sh::slabs][4] = {};
     int own_slab = lane / 16 % Sh::slabs;
-    if constexpr (is_nvfp4<S>) factor = part.outer[matrix(own_slab)] * nvfp4_gain<S>;
+    if constexpr (is_nvfp4<S>) factor = part.outer[matrix(own_slab)] * (by_columns ? column_gain<S> : nvfp4_gain<S>);
     if constexpr (S::scale_bytes == 0) factor = static_cast<const float *>(part.scales)[stacked_row(own_slab, lane % 16)];
     if (S::cast_width == whole_row && part.outer) given = fmaxf(part.outer[matrix(0)], part.outer[matrix(1)]);
     if (part.bias) bias = value_at<Sh::dtype>(part.bias, stacked_row(own_slab, lane % 16));
@@ -341,12 +373,14 @@ template <class Sh, class S> struct Block {
     if (!is_late && Sh::gated) release_next_launch();
     if constexpr (Sh::with_norm) add_norm(norm, norm_weights, index == 0);
     if constexpr (S::cast_width == whole_row) scale_rows(given);
+    if constexpr (Sh::by_eights) return add_eights(factor, bias);
 #pragma unroll 1
     for (int round = 0;; fetch(++round)) {
       add_round(totals, round);
       if (round + 1 == rounds) break;
     }
-    finish(totals, factor, bias);
+    FQ_EACH(slab, by_columns * Sh::slabs) FQ_EACH(r, 2) FQ_EACH(bit, 2) totals[slab][2 * r] += __shfl_xor_sync(all_lanes, totals[slab][2 * r], 1 << bit);
+    finish(totals, factor, bias, shared.partials);
   }
 };
 

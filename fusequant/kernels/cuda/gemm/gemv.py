@@ -4,6 +4,8 @@ A thread block takes one or two slabs of 16 weight rows, gate's and up's or adja
 that meet them. Its warps split K, load their weights before the previous launch has ended, cast their own part of the
 tokens, and add up in a fixed order. Routes need no sorting, and the row of one that names no expert is not written.
 
+With `by_eights`, dense weights stay in registers while up to 32 tokens pass them, eight at a time.
+
 Before the products a thread block can add an update to the residual and normalize it, or choose the tokens' experts.
 
 With a `RingTiling`, Hopper takes a shared expert and routed ones for up to 64 tokens. Each multiprocessor then has one
@@ -51,7 +53,7 @@ def _function(config: Gemv) -> str:
     space, *sides = ("gemv::ring", 1, 1) if isinstance(tiling, RingTiling) else ("gemv", tiling.slabs, tiling.depth)
     shape = (
         tiling.warps, *sides, tiling.slots, kind(config.source), kind(config.dtype),
-        int(config.gated), int(config.with_norm), f"fq::gemv::{config.routes}",
+        int(config.gated), int(config.with_norm), int(config.by_eights), f"fq::gemv::{config.routes}",
         router_type(config.scoring, config.dtype) if config.scoring else f"{index}_t",
     )  # fmt: skip
     schemes = ", ".join(_scheme(part, config.dtype) for part in config.parts)

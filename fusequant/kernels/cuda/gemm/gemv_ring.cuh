@@ -7,6 +7,7 @@ constexpr int most_experts = 512, most_routes = 512, most_stages = 8, most_warps
 constexpr int finishers = 2;         // one alone can't keep up with small slabs
 constexpr int ring_start = 5120;     // in shared memory
 constexpr int most_ahead = 1 << 17;  // bytes that a thread block prefetches
+constexpr int beyond_ring = 96 << 10;  // and that it may have in L2 when its tokens come
 constexpr int toll = 2;              // slabs that could have been multiplied while a group's tokens are read and cast
 
 struct Shared {
@@ -75,52 +76,12 @@ template <class Sh> FQ_DEVICE int slabs_of(const Part &part) { return part.outpu
 // blocks side by side, and each product keeps only its own columns.
 template <class Sh, class S> struct Tokens {
   static constexpr int slots = pass_slots<Sh>, depth = (S::blocks + Sh::warps - 1) / Sh::warps, sets = (depth * slots + 7) / 8;
-  uint32_t operands[sets][16];
-  float scales[sets][2];  // of this thread's two columns of totals
+  Run<S> runs[sets];
 
   static FQ_DEVICE int turn_of(int set, int column) { return (8u * set + column) / slots; }
 
-  // This thread's run, as gemv_weights.cuh takes the weights'. Without a `row` it is zeros.
-  static FQ_DEVICE void read(float *values, const Part &part, int row, int warp, int set) {
-    constexpr int run = S::product == decoded ? 32 : 16, gap = S::product == decoded ? 16 : 64;
-    int first = (turn_of(set, threadIdx.x % 32 / 4) * Sh::warps + warp) * 128 + threadIdx.x % 4 * run;
-    FQ_EACH(half, 2) {
-      uint32_t words[4 * bytes_of<Sh::source>] = {};
-      auto from = static_cast<const uint8_t *>(part.x) + (int64_t(row) * part.x_stride + first + half * gap) * bytes_of<Sh::source>;
-      if (row >= 0 && first + half * gap < S::width) load<sizeof words>(words, from);
-      unpack<Sh::source, 16>(values + 16 * half, words);
-    }
-  }
-
-  static FQ_DEVICE float peak_of_run(const float *values, float peak) {
-    float peaks[4] = {peak};
-    FQ_EACH(i, 32) peaks[i % 4] = max_nan(peaks[i % 4], fabsf(values[i]));
-    return peak_of(peaks);
-  }
-
-  FQ_DEVICE void keep_scale(int set, float scale) { FQ_EACH(i, 2) scales[set][i] = __shfl_sync(all_lanes, scale, (threadIdx.x % 4 * 2 + i) * 4); }
-
-  FQ_DEVICE void cast(float *values, int set, float floor, float row_multiplier) {
-    float scale = 1, multiplier = row_multiplier;
-    if constexpr (S::cast_width > 0) {
-      float amax = peak_of_run(values, floor);
-      FQ_EACH(bit, 2) if (32 << bit < S::cast_width) amax = max_nan(amax, __shfl_xor_sync(all_lanes, amax, 1 << bit));
-      Scale<S> own(amax);
-      scale = own.scale, multiplier = own.multiplier;
-      if constexpr (S::product != decoded) keep_scale(set, scale);
-    }
-    uint32_t codes[8], *to = operands[set];
-    FQ_EACH(i, 8) codes[i] = cast_four<S>(values + 4 * i, multiplier);
-    if constexpr (S::product == decoded) {
-      FQ_EACH(i, 16) {
-        float pair[] = {values[i / 4 * 8 + i % 4] * scale, values[i / 4 * 8 + i % 4 + 4] * scale};
-        pack<S::operand, 2>(to + i, pair);
-      }
-    } else if constexpr (S::product == in_e4m3) {
-      pack<f16, 32>(to, values);
-    } else {
-      FQ_EACH(i, 8) to[i / 2 * 4 + i % 2] = codes[i];
-    }
+  static FQ_DEVICE void read(uint32_t *words, const Part &part, int row, int warp, int set) {
+    Run<S>::template read<Sh::source>(words, part.x, part.x_stride, row, turn_of(set, threadIdx.x % 32 / 4) * Sh::warps + warp);
   }
 };
 
@@ -171,13 +132,17 @@ template <class Sh, class S, int Bytes> struct Block {
   }
 
   FQ_DEVICE void copy() {
-    int lane = threadIdx.x % 32;
+    int lane = threadIdx.x % 32, copied = 0;
     auto codes = static_cast<const uint8_t *>(part.codes), scales = static_cast<const uint8_t *>(part.scales);
     bool is_read_once = part.experts || part.x_rows <= Sh::slots;
     for_each_group([&](const Group &group) {
 #pragma unroll 1
       for (int slab = group.first; slab < group.end; ++slab, place.advance()) {
         Barrier &full = shared.full[place.stage];
+        if constexpr (!Sh::gated && Stage::has_square_blocks) {  // the full ring waits for the previous launch's end
+          if (copied++ == stages && lane < 2 * min(group.end - slab, beyond_ring / (2 * Stage::codes)))
+            prefetch_bytes(codes + uint64_t((matrix(group, 0) * part.outputs + first_row(slab, 0)) / 8u + lane) * Stage::codes, Stage::codes);
+        }
         shared.empty[place.stage].wait(place.phase ^ 1);
         if constexpr (Stage::has_square_blocks) {
           int half = lane / 16, row = matrix(group, half) * ((part.outputs + 127u) / 128) + first_row(slab, 0) / 128u;
@@ -190,9 +155,12 @@ template <class Sh, class S, int Bytes> struct Block {
           full.arrive_and_expect_tx(2 * (Stage::codes + (Stage::has_square_blocks ? 0 : Stage::scales)));
           FQ_EACH(half, 2) {
             uint64_t eighth = (matrix(group, half) * part.outputs + first_row(slab, half)) / 8u;
-            if (is_read_once) tl::tma_load<tl::CacheHintSm90::EVICT_FIRST>(stage().halves[half], codes + eighth * Stage::codes, full, Stage::codes);
-            else tl::tma_load(stage().halves[half], codes + eighth * Stage::codes, full, Stage::codes);
-            if constexpr (!Stage::has_square_blocks) tl::tma_load(stage().halves[half] + Stage::codes, scales + eighth * Stage::scales, full, Stage::scales);
+            auto bring = [&](uint8_t *to, const uint8_t *from, int bytes) {
+              if (is_read_once) tl::tma_load<tl::CacheHintSm90::EVICT_FIRST>(to, from + eighth * bytes, full, bytes);
+              else tl::tma_load(to, from + eighth * bytes, full, bytes);
+            };
+            bring(stage().halves[half], codes, Stage::codes);
+            if constexpr (!Stage::has_square_blocks) bring(stage().halves[half] + Stage::codes, scales, Stage::scales);
           }
         }
       }
@@ -205,7 +173,11 @@ template <class Sh, class S, int Bytes> struct Block {
   FQ_DEVICE Scale<S> row_scale(const Group &group, int x_row, int turn) const {
     int lane = threadIdx.x % 32;
     float given = part.outer ? fmaxf(part.outer[matrix(group, 0)], part.outer[matrix(group, 1)]) : 0, amax = floor(), values[32];
-    FQ_EACH(set, Tokens::sets) Tokens::read(values, part, x_row, warp, set), amax = Tokens::peak_of_run(values, amax);
+    FQ_EACH(set, Tokens::sets) {
+      uint32_t words[8 * bytes_of<Sh::source>];
+      Tokens::read(words, part, x_row, warp, set), unpack<Sh::source, 32>(values, words);
+      amax = Run<S>::peak(values, amax);
+    }
     FQ_EACH(bit, 5) if (bit < 2 || 1 << bit >= 4 * Tokens::slots) amax = max_nan(amax, __shfl_xor_sync(all_lanes, amax, 1 << bit));
     if (lane % 4 == 0) shared.peaks[turn % 2][warp][lane / 4] = amax;
     __syncwarp();
@@ -219,35 +191,40 @@ template <class Sh, class S, int Bytes> struct Block {
     if (part.experts && x_row >= 0) x_row = int((x_row + .5f) * launch.rows_a_route);
     await_previous_launch();
     Tokens tokens;
-    float multiplier = 1, values[32];
+    float multiplier = 1;
+    uint32_t words[8 * bytes_of<Sh::source>];
     if constexpr (S::cast_width == whole_row) {
       Scale<S> own = row_scale(group, x_row, turn);
-      tokens.keep_scale(0, own.scale), multiplier = own.multiplier;
+      tokens.runs[0].keep_scale(own.scale), multiplier = own.multiplier;
     }
-    FQ_EACH(set, Tokens::sets) Tokens::read(values, part, x_row, warp, set), tokens.cast(values, set, floor(), multiplier);
+    FQ_EACH(set, Tokens::sets) Tokens::read(words, part, x_row, warp, set), tokens.runs[set].template cast<Sh::source>(words, floor(), multiplier);
     return tokens;
   }
 
-  FQ_DEVICE void multiply_slab(const Tokens &tokens, int pass) const {
+  template <int Passes> FQ_DEVICE void multiply_slab(const Tokens *tokens) const {
     constexpr int in_set = 8 / Tokens::slots;
     uint32_t lane = threadIdx.x % 32, rows[] = {lane / 8, lane / 8 + 4}, words[4];
     const uint8_t *half = stage().halves[lane / 4 % 2];
-    float totals[4] = {}, ones[] = {1, 1};
+    float totals[Passes][4] = {}, ones[] = {1, 1};
     FQ_EACH(set, Tokens::sets) {
       constexpr int whole_turns = S::blocks / Sh::warps;
       auto add_turn = [&](int turn) {
         Slab<S> slab;
-        float sums[4] = {};
         slab.template fetch<S::width % 128 != 0, true>(half, half + Stage::codes, rows, 0, turn * Sh::warps + warp);
-        slab.add(sums, tokens.operands[set], S::cast_width > 0 ? tokens.scales[set] : ones);
-        FQ_EACH(i, 4) if (in_set == 1 || Tokens::turn_of(set, lane % 4 * 2 + i % 2) == turn) totals[i] += sums[i];
+        FQ_EACH(pass, Passes) {  // which share the weights' conversion
+          float sums[4] = {};
+          slab.add(sums, tokens[pass].runs[set].operands, S::cast_width > 0 ? tokens[pass].runs[set].scales : ones);
+          FQ_EACH(i, 4) if (in_set == 1 || Tokens::turn_of(set, lane % 4 * 2 + i % 2) == turn) totals[pass][i] += sums[i];
+        }
       };
 #pragma unroll 2
       for (int turn = set * in_set; turn < min((set + 1) * in_set, whole_turns); ++turn) add_turn(turn);
       if (S::blocks % Sh::warps && whole_turns / in_set == set && warp < S::blocks % Sh::warps) add_turn(whole_turns);
     }
-    if constexpr (S::cast_width == whole_row) FQ_EACH(i, 4) totals[i] *= tokens.scales[0][i % 2];
-    pack<f32, 4>(words, totals), store<16>(stage().partials[pass][warp][lane], words);
+    FQ_EACH(pass, Passes) {
+      if constexpr (S::cast_width == whole_row) FQ_EACH(i, 4) totals[pass][i] *= tokens[pass].runs[0].scales[i % 2];
+      pack<f32, 4>(words, totals[pass]), store<16>(stage().partials[pass][warp][lane], words);
+    }
   }
 
   // Whether a later pass has any token, given the row of each lane's slot.
@@ -264,7 +241,7 @@ template <class Sh, class S, int Bytes> struct Block {
 #pragma unroll 1
       for (int slab = group.first; slab < group.end; ++slab, place.advance()) {
         shared.full[place.stage].wait(place.phase);
-        FQ_EACH(pass, passes<Sh>) if (is_used[pass]) multiply_slab(tokens[pass], pass);
+        is_used[passes<Sh> - 1] ? multiply_slab<passes<Sh>>(tokens) : multiply_slab<1>(tokens);
         __syncwarp();
         if (lane == 0) shared.added[place.stage].arrive();
       }

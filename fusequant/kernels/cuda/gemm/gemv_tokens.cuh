@@ -121,6 +121,13 @@ template <class S> struct Scale {
   }
 };
 
+FQ_DEVICE uint32_t halves_of(uint16_t e4m3_pair) {
+  __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(e4m3_pair, __NV_E4M3);
+  uint32_t word;
+  memcpy(&word, &pair, 4);
+  return word;
+}
+
 // Gives four values' codes, if tokens are cast at all. E4M3's codes also replace the values.
 template <class S> FQ_DEVICE uint32_t cast_four(float *values, float multiplier) {
   uint32_t codes = 0;
@@ -159,4 +166,56 @@ template <class S> FQ_DEVICE float share_block(uint32_t *operands, float *values
   }
   return scale;
 }
+
+// The other way, for several tokens at once: a thread casts the 32 values of a block that it will multiply, as
+// gemv_weights.cuh takes the weights'. Four lanes have a token.
+template <class S> struct Run {
+  uint32_t operands[16];
+  float scales[2];  // of this thread's two columns of totals
+
+  // Without a `row` they are zeros.
+  template <Kind K> static FQ_DEVICE void read(uint32_t *words, const void *x, int stride, int row, int block) {
+    constexpr int run = S::product == decoded ? 32 : 16, gap = S::product == decoded ? 16 : 64, half_words = 4 * bytes_of<K>;
+    int first = block * 128 + threadIdx.x % 4 * run;
+    FQ_EACH(half, 2) {
+      FQ_EACH(i, half_words) words[half * half_words + i] = 0;
+      auto from = static_cast<const uint8_t *>(x) + (int64_t(row) * stride + first + half * gap) * bytes_of<K>;
+      if (row >= 0 && first + half * gap < S::width) load<4 * half_words>(words + half * half_words, from);
+    }
+  }
+
+  static FQ_DEVICE float peak(const float *values, float floor) {
+    float peaks[4] = {floor};
+    FQ_EACH(i, 32) peaks[i % 4] = max_nan(peaks[i % 4], fabsf(values[i]));
+    return peak_of(peaks);
+  }
+
+  FQ_DEVICE void keep_scale(float scale) { FQ_EACH(i, 2) scales[i] = __shfl_sync(all_lanes, scale, (threadIdx.x % 4 * 2 + i) * 4); }
+
+  template <Kind K> FQ_DEVICE void cast(const uint32_t *words, float floor, float row_multiplier = 1) {
+    float values[32], scale = 1, multiplier = row_multiplier;
+    unpack<K, 32>(values, words);
+    if constexpr (S::cast_width > 0) {
+      float amax = peak(values, floor);
+      FQ_EACH(bit, 2) if (32 << bit < S::cast_width) amax = max_nan(amax, __shfl_xor_sync(all_lanes, amax, 1 << bit));
+      Scale<S> own(amax);
+      scale = own.scale, multiplier = own.multiplier;
+      if constexpr (S::product != decoded) keep_scale(scale);
+    }
+    uint32_t codes[8];
+    FQ_EACH(i, 8) codes[i] = cast_four<S>(values + 4 * i, multiplier);
+    if constexpr (S::cast_width == 0 && K == S::operand) {
+      FQ_EACH(i, 16) operands[i] = permute(words[i / 4 * 4 + i % 4 / 2], words[i / 4 * 4 + i % 4 / 2 + 2], i % 2 ? 0x7632 : 0x5410);
+    } else if constexpr (S::product == decoded) {
+      FQ_EACH(i, 16) {
+        float pair[] = {values[i / 4 * 8 + i % 4] * scale, values[i / 4 * 8 + i % 4 + 4] * scale};
+        pack<S::operand, 2>(operands + i, pair);
+      }
+    } else if constexpr (S::product == in_e4m3) {
+      FQ_EACH(i, 16) operands[i] = halves_of(codes[i / 2] >> i % 2 * 16);
+    } else {
+      FQ_EACH(i, 8) operands[i / 2 * 4 + i % 2] = codes[i];
+    }
+  }
+};
 } // namespace fq::gemv

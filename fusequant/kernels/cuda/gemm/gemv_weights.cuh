@@ -9,6 +9,11 @@ template <class S> constexpr bool is_nvfp4 = S::scale_bytes == 2 && std::is_same
 template <class S> constexpr bool is_plain_int4 = S::bits == 4 && S::operand == bf16 && std::is_same_v<decltype(S::weights), const FloatScaled> && int(S::weights) == int4_bf16;
 template <class S> constexpr float nvfp4_gain = S::operand == bf16 ? 0x1p8f : 0x1p7f;  // see decoding.cuh
 
+// For `add_by_columns`. Unscaled codes read 2^126 times too small in BF16, and the token makes up for half of that, which
+// leaves its values a range of 2^-63 to 2^63.
+template <class S> constexpr float token_gain = S::operand == bf16 ? 0x1p64f : 1;
+template <class S> constexpr float column_gain = S::operand == bf16 ? 0x1p62f : 0x1p14f;
+
 // Weights are read once. So they bypass L1, and are the first to leave L2, where the kernels' code should stay.
 FQ_DEVICE void read_once(uint32_t *words, const void *from) {
   uint64_t policy = 0;
@@ -65,6 +70,21 @@ template <class S> struct Slab {
     }
   }
 
+  // A single token leaves the matrix unit's columns free. Column c has its 16 values number c, and else zeros, so NVFP4's
+  // scales multiply four sums instead of 64 weights. `x` is this thread's part of its column. Four lanes share each total.
+  FQ_DEVICE void add_by_columns(float *total, const uint32_t *x) const {
+    float sums[2][4] = {}, factors[2];
+    FQ_EACH(step, 4) FQ_EACH(half, 2) {
+      uint32_t a[4];
+      FQ_EACH(i, 4) a[i] = spread<nvfp4, S::operand>(codes + i % 2 * 4, 2 * half + step / 2, step % 2 * 2 + i / 2);
+      multiply<S::operand>(sums[half], a, x[2 * step], x[2 * step + 1]);
+    }
+    FQ_EACH(r, 2) {
+      unpack<e4m3, 2>(factors, scales + r);
+      FQ_EACH(half, 2) total[2 * r] += sums[half][2 * r + half] * factors[half];
+    }
+  }
+
   // In bits 4 to 7 of a BF16, a code reads as itself times 2^-129. A scale below a half can make up for that, and then
   // one instruction gives (code - 8) * scale.
   FQ_DEVICE void add_int4(float *total, const uint32_t *x) {
@@ -88,10 +108,7 @@ template <class S> struct Slab {
     float partial[2][4] = {};  // two chains, since each product waits for the one before
     FQ_EACH(step, 8) {
       uint32_t a[4];
-      FQ_EACH(i, 4) {
-        __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(uint16_t(codes[i % 2 * 8 + step] >> i / 2 * 16), __NV_E4M3);
-        memcpy(a + i, &pair, 4);
-      }
+      FQ_EACH(i, 4) a[i] = halves_of(codes[i % 2 * 8 + step] >> i / 2 * 16);
       multiply<f16>(partial[step % 2], a, x[2 * step], x[2 * step + 1]);
     }
     FQ_EACH(i, 4) {

@@ -13,6 +13,7 @@ from torch import Tensor
 from fusequant.kernels import plans, settings
 from fusequant.kernels.backend import ExpertsPlan, RoutedLinearPlan, WeightTensors
 from fusequant.kernels.cuda import steps
+from fusequant.kernels.cuda.chips import HOPPER
 from fusequant.kernels.cuda.gemm.backends import gemv_ring
 from fusequant.kernels.cuda.gemm.backends.base import Job, Problem, tensors_of
 from fusequant.kernels.cuda.jit import compiler
@@ -23,6 +24,7 @@ from fusequant.kernels.plans import TensorSpec
 from fusequant.kernels.steps import Projection, Routing, Update
 
 MOST_TOKENS = 8  # the columns of a matrix instruction
+_MOST_DENSE_TOKENS = 32  # of a small launch. Each thread block reads them all, which takes 1.3 µs for every eight
 _TENSORS = 18  # six for each of up to three products
 _NO_SCORES, _NO_NORM = (None, None, None, 0), (*(None,) * 7, 0, 0, 1.0, 0.0)
 _GRID_HEIGHT = 65535
@@ -68,7 +70,11 @@ def _tiling(products: Sequence[_Product], slots: int, options: _Options) -> Gemv
     """Streaming warps hold 4 KB of weights each, in 80 registers. A small launch's hold as much of K as they can."""
     part, bits = products[-1].part, max(product.part.weights.bits for product in products)
     outputs, blocks = sum(product.outputs for product in products) << options.gated, ceil_div(part.width, 128)
-    if part.routed or not is_small(outputs):
+    is_one_down = part.routed and options.settled and slots == 1 and not options.one_kernel
+    if is_one_down and 8 < blocks <= 12 and compiler.architecture(products[-1].x.device) == HOPPER:
+        # A warp for each block of K. On an H100, that saves a V2-Lite layer 2.4 µs in FP8, and 1 µs in four bits.
+        slabs, most_warps, depth, warps_per_sm = 2, blocks, 1, 24 if bits == 8 else 36
+    elif part.routed or not is_small(outputs):
         slabs, most_warps, depth, warps_per_sm = 2, 8, min(8 // bits, blocks), 24
     else:
         slabs, most_warps = 2 if options.gated or outputs > _WAVE * 20 else 1, 16 if outputs <= _WAVE * 32 else 8
@@ -76,6 +82,18 @@ def _tiling(products: Sequence[_Product], slots: int, options: _Options) -> Gemv
         depth, warps_per_sm = min(most_depth, ceil_div(blocks, most_warps)), 16
     warps = ceil_div(blocks, depth * ceil_div(blocks, depth * most_warps))
     return GemvTiling(warps, slabs, depth, slots, min(warps_per_sm // warps, 16))
+
+
+def _by_eights(products: Sequence[_Product], gated: bool) -> bool:
+    """Whether Hopper casts eight dense tokens at once, where each warp has one block of K.
+
+    That takes so many registers that later launches start late, and so it pays only from five tokens on.
+    """
+    (_, x, *_), tiling = products[0], _tiling(products, MOST_TOKENS, _Options(gated))
+    are_plain = all(not p.routed and not (p.activations and p.activations.is_per_row) for p, *_ in products)
+    are_held = tiling.depth == 1 and all(ceil_div(p.width, 128) == tiling.warps for p, *_ in products)
+    fits = are_plain and are_held and is_small(sum(product.outputs for product in products) << gated)
+    return fits and x.shape[0] > 4 and x.dtype != torch.float32 and compiler.architecture(x.device) == HOPPER
 
 
 def _ring(products: Sequence[_Product], tokens: int, top_k: int, gated: bool) -> RingTiling | None:
@@ -95,16 +113,17 @@ def _plan(
         own.new(routes if part.routed else own.shape[0], outputs, dtype=torch.float32 if gated else dtype)
         for part, own, outputs, _ in products
     ]
-    most_tokens = 1 if options.with_norm else MOST_TOKENS
+    by_eights = _by_eights(products, gated)
+    most_tokens = 1 if options.with_norm else _MOST_DENSE_TOKENS if by_eights else MOST_TOKENS
     ring = _ring(products, *indices.shape, gated) if indices is not None and experts else None
     if not ring and any(not part.routed and own.shape[0] > most_tokens for part, own, *_ in products):
-        raise ValueError(f"a GEMV takes {MOST_TOKENS} tokens, or one with their norm; not {tokens}")
+        raise ValueError(f"this GEMV takes {most_tokens} tokens; not {tokens}")
     if routes >= _GRID_HEIGHT:
         return _in_pieces(products, dtype, options), results
     tiling = _tiling(products, 1 if tokens == 1 or options.one_kernel else MOST_TOKENS, options)
     source = "dense" if indices is None else "scored" if options.scoring else "settled" if options.settled else "given"
     parts, index_dtype = tuple(product.part for product in products), torch.int64 if indices is None else indices.dtype
-    how = ring or tiling, source, index_dtype, options.scoring, options.with_norm
+    how = ring or tiling, source, index_dtype, options.scoring, options.with_norm, by_eights
     kernel = compiler.kernel(("cuda.gemm.gemv:gemv", Gemv(parts, x.dtype, dtype, gated, *how)), x.device)
 
     # With routes, the grid has a row for each, after the rows that the dense products' tiles fill.
@@ -165,8 +184,10 @@ def _product(projection: Projection, is_paired: bool, with_next: bool = False) -
 
 
 def projects_many(projections: Sequence[Projection], top_k: int, gated: bool) -> bool:
-    products = [_product(each, True) for each in projections]
-    return projections[-1].routed and _ring(products, len(projections[0].x), top_k, gated) is not None
+    products, tokens = [_product(each, True) for each in projections], len(projections[0].x)
+    if projections[-1].routed:
+        return _ring(products, tokens, top_k, gated) is not None
+    return tokens <= _MOST_DENSE_TOKENS and _by_eights(products, gated)
 
 
 def _prefetched(projection: Projection) -> list[Tensor]:
