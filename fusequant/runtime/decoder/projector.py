@@ -20,6 +20,7 @@ from fusequant.runtime.modules.mlp import QuantMLP
 
 GEMV_TOKENS = 2  # from four on, the tiled GEMMs read large weights faster, unless they are experts in Hopper's ring
 MOST_GEMV_TOKENS = gemv.MOST_TOKENS  # for small linears, whose launches count most
+_LEAST_PLAIN_WEIGHTS = 1 << 25  # as in a head, which our GEMV reads a tenth faster than cuBLAS on an H100
 _FEW_CPU_TOKENS = 16
 _First = TypeVar("_First")
 _Second = TypeVar("_Second")
@@ -29,6 +30,14 @@ def _has_gemv(module: nn.Module) -> bool:
     if not isinstance(module, QuantModule) or not gemv.casts_to(module.scheme.activations):
         return False
     return all(weight.shape[-1] % 32 == 0 for weight in module._weights())
+
+
+def _is_large_and_plain(module: nn.Module, x: Tensor) -> bool:
+    if not (isinstance(module, nn.Linear) and is_plain_linear(module) and module.bias is None):
+        return False
+    weight = module.weight
+    is_alike = (weight.dtype, weight.device) == (x.dtype, x.device) and weight.is_contiguous()
+    return is_alike and weight.numel() >= _LEAST_PLAIN_WEIGHTS
 
 
 def _outputs(modules: Sequence[nn.Module]) -> int:
@@ -135,6 +144,8 @@ class Projector:
         if len(packed) == len(modules) and self.takes_gemv(x, packed):
             return list(map(joined, packed, self.steps.project(_projections(x, packed), x.dtype)))
         if len(modules) == 1:
+            if self.uses_gemv and len(x) <= GEMV_TOKENS and _is_large_and_plain(plain := modules[0], x):
+                return [joined(plain, *self.steps.project_plain(x, [cast(Tensor, plain.weight)]))]
             return [self.call(modules[0], x)]
         first, others = self.together(
             lambda: self.call(modules[0], x), lambda: [self.call(module, x) for module in modules[1:]]
