@@ -30,7 +30,7 @@ from fusequant.runtime.decoder import npu
 from fusequant.runtime.decoder.decoder import Decoder
 from fusequant.runtime.decoder.kv_cache import PagePool
 from fusequant.runtime.decoder.model_runner import ModelRunner, rehearse
-from fusequant.runtime.decoder.projector import CpuProjector, Projector
+from fusequant.runtime.decoder.projector import MOST_GEMV_TOKENS, CpuProjector, Projector
 from fusequant.runtime.decoder.stages import HeadProjector, StagedDecoder
 from fusequant.runtime.distributed.expert_shard import own_shard
 from fusequant.runtime.modules.base import QuantModule
@@ -95,7 +95,7 @@ def kernels_of(decoder: Decoder, projector: Projector, arch: str, *heads: nn.Mod
     """Every kernel that a batch or a prompt of any size needs."""
     with compiler.listing(arch) as kernels, decoder.alone():
         rehearse(decoder, projector)
-        for head, tokens in itertools.product(heads, (1, 2)):
+        for head, tokens in itertools.product(heads, (1, 2, MOST_GEMV_TOKENS)):
             projector.linears(decoder.embedding.new_zeros(tokens, decoder.embedding.shape[1]), head)
     for dtype in (decoder.embedding.dtype, torch.float32):  # the logits', and a processor's scores'
         kernels += sampling.kernel_ids(dtype)
