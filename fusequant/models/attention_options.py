@@ -116,6 +116,7 @@ def options_of(base: nn.Module) -> AttentionOptions:
 
 def attach(model: PreTrainedModel, options: AttentionOptions | None) -> None:
     """The decoder sees only the text model."""
-    vars(text_model(model)).pop(_ATTRIBUTE, None)
+    base: nn.Module = text_model(model)
+    vars(base).pop(_ATTRIBUTE, None)
     if options and options.settings:
-        vars(text_model(model))[_ATTRIBUTE] = options
+        vars(base)[_ATTRIBUTE] = options
