@@ -59,7 +59,7 @@ def weight_rate(layer: fq.nn.QuantExperts, inputs: Sequence[Routed], microsecond
 
 
 def _beside_stock(stock: Any, ours: fq.nn.QuantExperts, inputs: Sequence[Routed]) -> dict[str, float | None]:
-    row = {}
+    row: dict[str, float | None] = {}
     for mode, clock in (("eager", wall_us), ("graph", graph_us)):
         theirs, mine = stock and clock(stock, inputs, 5), clock(ours, inputs, 5)
         row |= {f"stock {mode}": theirs, f"fp8 {mode}": mine, f"speed-up {mode}": theirs and theirs / mine}
