@@ -115,7 +115,7 @@ def _plan(
     ]
     by_eights = _by_eights(products, gated)
     most_tokens = 1 if options.with_norm else _MOST_DENSE_TOKENS if by_eights else MOST_TOKENS
-    ring = _ring(products, *indices.shape, gated) if indices is not None and experts else None
+    ring = _ring(products, tokens, indices.shape[1], gated) if indices is not None and experts else None
     if not ring and any(not part.routed and own.shape[0] > most_tokens for part, own, *_ in products):
         raise ValueError(f"this GEMV takes {most_tokens} tokens; not {tokens}")
     if routes >= _GRID_HEIGHT:
