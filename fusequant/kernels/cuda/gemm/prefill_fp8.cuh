@@ -80,6 +80,17 @@ struct PrefillGemm {
   static FQ_DEVICE int row_of(const Tile &tile, int h) { return tile.column + (gated ? 0 : h * half); }
   static FQ_DEVICE int token_of(const Tile &tile, int i) { return tile.first + max(min(i, tile.count - 1), 0); }
 
+  // Asks L2 for a dense product's first weights while the kernel ahead still runs, which is safe even if that one writes
+  // them. Thread blocks with the same weights take turns. Asking for more, or with wider tiles, holds up the first loads.
+  static FQ_DEVICE void prefetch(const CUtensorMap &w_map, int rows, int width, int outputs) {
+    if (Grouped || Consumers > 1 || threadIdx.x != 32 * warps) return;
+    const PrefillArguments p{w_map, w_map, w_map, nullptr, nullptr, nullptr, nullptr, nullptr, rows, width, outputs};
+    Tile tile = tile_of(p, 0);
+    for (int i = tile.first / tokens; i < Stages / 3 * 2 && i / 2 * 128 < width; i += min(token_tiles(p), band * Cluster))
+      asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&w_map), "r"(i / 2 * 128),
+                   "r"(row_of(tile, i % 2)), "r"(matrix_of(tile, i % 2)));
+  }
+
   static FQ_DEVICE void produce_codes(const PrefillArguments &p, Shared &shared) {
     Place<Stages> place;
     for (int round = 0, count = rounds(p); round < count; ++round) {

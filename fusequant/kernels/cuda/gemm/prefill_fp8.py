@@ -32,6 +32,7 @@ def prefill_fp8_gemm(tiling: PrefillFP8Tiling, product: PrefillProduct) -> Any:
     gated, codes = product.cast is not None, T.dtype(DATA_DTYPES[product.rows.element if product.rows else "e4m3"])
     choices = ", ".join(map(str, (*tiling, f"fq::{KINDS[product.dtype][0]}", product.grouped)))
     body, shared_bytes = f"PrefillGemm<{choices.lower()}, fq::{_flavor(product)}>", tiling.shared_bytes(gated)
+    w_box = 128, tiling.weight_rows // 2, 1
 
     @T.prim_func
     def prefill_fp8_gemm(
@@ -50,11 +51,12 @@ def prefill_fp8_gemm(tiling: PrefillFP8Tiling, product: PrefillProduct) -> Any:
             T.annotate_min_blocks_per_sm(1)
             shared = T.alloc_shared((shared_bytes,), T.uint8)
             extern(f"{body}::prepare<{shared_bytes}>", T.address_of(shared[0]))
+            extern(f"{body}::prefetch", tensor_map(w, w_box), rows, width, outputs)
             T.pdl_sync()
             T.pdl_trigger()
             extern(
                 f"{body}::run", T.address_of(shared[0]), tensor_map(x, (128, tiling.tokens)),
-                tensor_map(w, (128, tiling.weight_rows // 2, 1)), tensor_map(out, (128, 16)),
+                tensor_map(w, w_box), tensor_map(out, (128, 16)),
                 T.address_of(x_sf[0, 0]), T.address_of(w_sf[0, 0, 0]),
                 T.address_of(tiles[0, 0]) if product.grouped else nothing(),
                 T.address_of(out[0, 0]), T.address_of(out_sf[0, 0]) if gated else nothing(),
