@@ -110,6 +110,18 @@ def test_every_grouped_tiling(kernel_device, recipe, gemm):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("recipe", "gemm"), [("nvfp4", DECODING_GROUPED[-1]), ("mxfp4", MXFP4_GROUPED[-1])])
+def test_experts_on_either_side_of_each_narrower_tile(gpu, recipe, gemm):
+    fq.ops.set_num_ai_cores(2)
+    sizes = torch.tensor([count + more for count in (*gemm.tiling.narrower, gemm.tile_rows) for more in (0, 1)])
+    scheme, expert_of_token = SCHEMES[recipe], torch.arange(len(sizes)).repeat_interleave(sizes)
+    x, weight = activations(len(expert_of_token), 384), uneven_weights(scheme.weights, len(sizes), 2, 200, 384)
+    actual = run_routed(gpu, gemm, scheme, x, weight, expert_of_token)
+    by_expert = as_cast(x, scheme.activations) @ decoded(weight).flatten(1, 2).double().mT
+    assert_rows_close(actual, by_expert[expert_of_token, torch.arange(len(x))], ONE_PRODUCT)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("gemm", MXFP4_GROUPED, ids=lambda gemm: str(gemm.tile_rows))
 @pytest.mark.parametrize("span", [3, 40])
 def test_an_identity_returns_mxfp4_experts_exactly(gpu, gemm, span):

@@ -78,7 +78,7 @@ DECODING_GROUPED = (
     SKINNY_GROUPED[0],
     Decoding(GemmTiling(32, 2, 2), _SHARED_BYTES, gates=True),
     Decoding(GemmTiling(64, 2, 2), _SHARED_BYTES, gates=True),
-    Decoding(GemmTiling(144, 2, 2), _SHARED_BYTES, gates=True, gathers=True),
+    Decoding(GemmTiling(144, 2, 2, narrower=(128,)), _SHARED_BYTES, gates=True, gathers=True),
 )
 # With many tokens, MXFP4 takes the FP8 tensor cores, which are twice as fast and need half as much decoding.
 MXFP4_DENSE = (*CAST_DENSE[:-1], MXFP4InFP8(GemmTiling(256, 2, 1, 4, in_flight=2, pieces=4)))

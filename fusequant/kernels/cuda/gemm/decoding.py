@@ -86,10 +86,10 @@ def _add_stage(ring: Ring, weights: Weights, kind: str, own: _Rows, scales: Any,
 
 @T.macro
 def _consume(
-    ring: Ring, weights: Weights, kind: str, result: totals.Result, limit: Any, work: Work, group: Any
+    ring: Ring, weights: Weights, kind: str, result: totals.Result, limit: Any, work: Work, group: Any, tokens: int
 ) -> None:
     """With a `limit`, the product is gated."""
-    tiling, own = ring.tiling, _Rows(ring.tiling, group, limit is not None)
+    tiling, own = ring.tiling._replace(tokens=tokens), _Rows(ring.tiling, group, limit is not None)
     total = totals.zeroed(tiling)
     scales = T.alloc_local((2 * tiling.slabs,), T.uint32)
     coming = T.alloc_local((2 * tiling.slabs,), T.uint32)
@@ -197,6 +197,7 @@ def decoding_gemm(tiling: GemmTiling, product: Product, split: bool, gated: bool
             )
             prefetch = partial(_prefetch_scales, ring, weights, gated)
             result = weights.result(product, out, bias, tensor_scales, row_scales)
+            consume = partial(_consume, ring, weights, kind, result, limit if gated else None)
             grouping, partials = tiles if product.grouped else None, splits if split else None
             pipeline.run(
                 ring,
@@ -204,7 +205,7 @@ def decoding_gemm(tiling: GemmTiling, product: Product, split: bool, gated: bool
                 blocks,
                 lambda work: pipeline.produce_codes(ring, work, None if gathers else x, w, gated=gated),
                 partial(_gather, ring, prefetch, x, row_tokens) if gathers else partial(_keep_in_step, ring, prefetch),
-                partial(_consume, ring, weights, kind, result, limit if gated else None),
+                lambda work, group: pipeline.narrowed(tiling, work, partial(consume, work, group)),
                 weights.header + header,
             )
 

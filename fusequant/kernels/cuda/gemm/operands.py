@@ -21,15 +21,15 @@ def load_rows(ring: Ring, weights: Weights, stage: Any, row_of: Callable[[Any], 
 
 @T.macro
 def start_wgmma(ring: Ring, kind: str, a: Any, at: Any, panel: Any, to: Any, slab: Any) -> None:
-    """to[slab] gains the product of a[at] and a panel of tokens."""
-    name, tokens = {"bf16": "bf16", "f16": "fp16"}[kind], ring.tiling.tokens
+    """to[slab] gains the product of a[at] and as many of a panel's tokens as it has room for."""
+    name, tokens, totals = {"bf16": "bf16", "f16": "fp16"}[kind], ring.tiling.tokens, int(to.shape[1])
     T.warpgroup_fence_operand(a, at * 16, 16)
     T.warpgroup_arrive()
     for step in T.unroll(4):
         # Descriptors count in units of 16 bytes.
         T.ptx_wgmma_rs(
-            "float32", f"m64n{tokens}k16", True, name, name, "fp32",
+            "float32", f"m64n{2 * totals}k16", True, name, name, "fp32",
             a.data, at * 16 + step * 4, ring.x_descriptor.data, panel * tokens * 8 + step * 2,
-            to.data, slab * (tokens // 2), 1, 1, 1,
+            to.data, slab * totals, 1, 1, 1,
         )  # fmt: skip
     T.warpgroup_commit_batch()

@@ -9,7 +9,7 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from fusequant.kernels.cuda.common.chunks import KINDS, extern, held, pinned
+from fusequant.kernels.cuda.common.chunks import KINDS, extern, extern_value, held, pinned
 from fusequant.kernels.cuda.gemm.pipeline import Work
 from fusequant.kernels.cuda.specs import GemmTiling
 
@@ -52,6 +52,11 @@ class Result:
     def factor(self, matrix: Any) -> Any:
         return T.float32(self.gain) if self.tensor_scales is None else self.tensor_scales[matrix] * self.gain
 
+    def _stride(self, tiling: GemmTiling) -> Any:
+        """Hidden where there are several stores: the compiler would find all their addresses early, and spill."""
+        stride = self.out.strides[0]
+        return extern_value("uint32", "opaque", stride) if tiling.narrower else stride
+
     @T.inline
     def _scale(self, tiling: GemmTiling, work: Work, total: Any) -> None:
         factor = self.factor(work.matrix)
@@ -89,13 +94,13 @@ class Result:
                 row = warp_row + lane % 2 * 8 + lane % 4 // 2 * 4
                 extern(
                     f"store_fragments<fq::{KINDS[self.dtype][0]}, {tiling.tokens}>",
-                    T.address_of(self.out[work.out_row + lane // 4, work.out_column + row]), self.out.strides[0],
+                    T.address_of(self.out[work.out_row + lane // 4, work.out_column + row]), self._stride(tiling),
                     T.Select(row < self.outputs, work.token_count - lane // 4, 0), held(total, slab, 0),
                 )  # fmt: skip
             else:
                 row, token = warp_row + lane // 4, lane % 4 * 2
                 extern(
                     f"store_values<{tiling.tokens}>",
-                    T.address_of(self.out[work.out_row + token, work.out_column + row]), self.out.strides[0],
+                    T.address_of(self.out[work.out_row + token, work.out_column + row]), self._stride(tiling),
                     work.token_count - token, self.outputs - row, held(total, slab, 0),
                 )  # fmt: skip
