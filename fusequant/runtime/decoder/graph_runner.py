@@ -15,13 +15,14 @@ from torch import Tensor
 from fusequant.kernels.cpu import Cpu
 from fusequant.kernels.cpu.graph import CpuGraph
 from fusequant.kernels.cuda import carve_out
+from fusequant.kernels.cuda.attention_steps import FEW_KEYS
 from fusequant.kernels.formats import ceil_div
 from fusequant.runtime.decoder.attention import GroupedAttention
 from fusequant.runtime.decoder.decoder import Decoder
 from fusequant.runtime.decoder.forward_batch import ForwardBatch
 from fusequant.runtime.decoder.kv_cache import Ints, PagePool, Window
 from fusequant.runtime.decoder.pieces import PiecewiseGraph, Replayable
-from fusequant.runtime.decoder.projector import MOST_GEMV_TOKENS, Projector
+from fusequant.runtime.decoder.projector import Projector
 
 # During a capture, PyTorch refuses any other thread a random number from that GPU.
 CAPTURE_LOCK = threading.Lock()
@@ -133,13 +134,16 @@ class GraphRunner:
             graph.instantiate()
         self._recorded[device].add(graph)
 
-    def _unifies(self, tokens: int) -> bool:
-        """One carve-out saves a layer of Qwen3-30B-A3B 1 to 3 µs on a Hopper, and costs latent attention up to 2."""
+    def _unifies(self, batch: ForwardBatch) -> bool:
+        """On an H100, one carve-out saves a layer 2.5 µs for one token whose grouped attention is one launch.
+
+        With more tokens, more keys or latent attention, it can cost as much or more.
+        """
         is_grouped = all(isinstance(layer.attention, GroupedAttention) for layer in self.decoder.layers)
-        return is_grouped and tokens <= MOST_GEMV_TOKENS and not self.decoder.ranks
+        return is_grouped and len(batch.positions) == 1 and batch.most_keys <= FEW_KEYS and not self.decoder.ranks
 
     def _capture(self, batch: ForwardBatch, hidden_states: bool) -> tuple[Replayable, list[Tensor]]:
-        record, device = functools.partial(self._record, self._unifies(len(batch.positions))), self.pool.device
+        record, device = functools.partial(self._record, self._unifies(batch)), self.pool.device
         graph = PiecewiseGraph(record)
         projector = Projector(self.projector.steps, self.projector.uses_gemv, self._streams_on(device)[1])
         step = functools.partial(self.decoder, replace(batch), self.pool.layers, projector, hidden_states)
