@@ -1,6 +1,7 @@
 """transformers' greedy and sampling loop, without its wait for each token."""
 
 import copy
+import functools
 from typing import Any, cast
 
 import numpy as np
@@ -25,6 +26,12 @@ class NoDistribution(FuseQuantError, RuntimeError):
     """`torch.multinomial` raises the second."""
 
 
+@functools.cache
+def _copy_stream(index: int) -> torch.cuda.Stream:
+    """Each priority has its own pool of streams, so this is none that a capture takes."""
+    return torch.cuda.Stream(index, priority=-1)
+
+
 class _Readback:
     """A chooser's report, on its way to the host."""
 
@@ -34,9 +41,26 @@ class _Readback:
         self.arrived = torch.get_device_module(like.device).Event() if is_queued else None
 
     def send(self, report: Tensor) -> None:
+        """Leave `report` as it is until it has been received."""
+        if report.is_cuda and self.arrived:
+            return self._send_aside(report, self.arrived)
         self.values[: len(report)].copy_(report, non_blocking=self.arrived is not None)
         if self.arrived:
             self.arrived.record(torch.get_device_module(report.device).current_stream(report.device))
+
+    def _send_aside(self, report: Tensor, event: torch.cuda.Event) -> None:
+        """So that the next step doesn't wait for it. `torch.cuda.stream` would cost the host more than all this."""
+        index = report.get_device()
+        main, side = torch.cuda.current_stream(index), _copy_stream(index)
+        event.record(main)
+        side.wait_event(event)
+        with torch.cuda.device(index):
+            torch.cuda.set_stream(side)
+            try:
+                self.values[: len(report)].copy_(report, non_blocking=True)
+            finally:
+                torch.cuda.set_stream(main)
+        event.record(side)
 
     def receive(self) -> tuple[Tensor, bool, list[int]]:
         if self.arrived:
